@@ -1,0 +1,62 @@
+cmake_minimum_required(VERSION 3.25)
+
+file(STRINGS include/raggedmm/raggedmm.h version_line REGEX "define RAGGEDMM_VERSION")
+string(REGEX MATCH "[0-9.]+" version "${version_line}")
+project(raggedmm VERSION ${version} LANGUAGES C CXX)
+
+option(RAGGEDMM_CUDA "Build the GPU kernels, if nvcc is found" ON)
+option(RAGGEDMM_TESTS "Build the C++ tests and the C example" OFF)
+option(RAGGEDMM_BOUNDED_WAITS "Make a deadlocked kernel trap instead of hang" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(warnings -Wall -Wextra -Wno-missing-field-initializers -Wno-psabi)
+
+# Everything that needs no CUDA, so that the tests can reach it on any machine.
+add_library(raggedmm_host STATIC
+  src/core/failure.cpp
+  src/core/request.cpp
+  src/core/tensor_checks.cpp
+  src/core/tensor_map.cpp
+  src/cpu/grouped_mm.cpp
+  src/runtime/choice.cpp
+  src/runtime/operands.cpp)
+target_include_directories(raggedmm_host PUBLIC include src)
+# A fused multiply-add would make the CPU's bits depend on the processor.
+target_compile_options(raggedmm_host PRIVATE ${warnings} -ffp-contract=off)
+find_package(OpenMP COMPONENTS CXX)
+if(OpenMP_CXX_FOUND)
+  target_link_libraries(raggedmm_host PRIVATE OpenMP::OpenMP_CXX)
+else()
+  message(WARNING "raggedmm: no OpenMP, so the CPU back end will use one thread")
+endif()
+
+add_library(raggedmm SHARED src/api/raggedmm.cpp)
+add_library(raggedmm::raggedmm ALIAS raggedmm)
+target_include_directories(raggedmm PUBLIC include)
+target_link_libraries(raggedmm PRIVATE raggedmm_host)
+target_compile_options(raggedmm PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${warnings}>")
+target_link_options(raggedmm PRIVATE
+  "LINKER:--version-script=${PROJECT_SOURCE_DIR}/src/api/exports.map" "LINKER:--no-undefined")
+
+include(cmake/kernels.cmake)
+
+if(SKBUILD)
+  add_subdirectory(python/binding)
+else()
+  install(TARGETS raggedmm)
+  install(DIRECTORY include/raggedmm TYPE INCLUDE)
+endif()
+
+if(RAGGEDMM_TESTS)
+  enable_testing()
+  add_subdirectory(examples)
+  add_subdirectory(tests/host)
+endif()

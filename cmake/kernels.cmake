@@ -1,0 +1,48 @@
+# Adds the GPU back end to the raggedmm target, or its stand-in if there is no nvcc.
+
+if(RAGGEDMM_CUDA AND NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
+  find_program(CMAKE_CUDA_COMPILER nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda PATH_SUFFIXES bin)
+endif()
+if(NOT RAGGEDMM_CUDA OR NOT (CMAKE_CUDA_COMPILER OR DEFINED ENV{CUDACXX}))
+  message(WARNING "raggedmm: building without nvcc, so this build is CPU-only")
+  target_sources(raggedmm PRIVATE src/runtime/no_gpu.cpp)
+  return()
+endif()
+
+enable_language(CUDA)
+set_target_properties(raggedmm PROPERTIES CUDA_ARCHITECTURES 90a-real CUDA_RUNTIME_LIBRARY Static)
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 13.0)
+  message(FATAL_ERROR "raggedmm: nvcc is version ${CMAKE_CUDA_COMPILER_VERSION}, expected 13.0 or later. "
+                      "Set CUDACXX to a newer one, or pass -DRAGGEDMM_CUDA=OFF for a CPU-only build.")
+endif()
+
+# One translation unit for each line of the table of variants.
+set(table "${PROJECT_SOURCE_DIR}/src/runtime/variants.hpp")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${table}")
+file(STRINGS "${table}" variants REGEX "^ +Variant{")
+set(index 0)
+foreach(variant IN LISTS variants)
+  string(REGEX MATCH "\"(.+)\"" quoted_name "${variant}")
+  set(source "${PROJECT_BINARY_DIR}/variants/${CMAKE_MATCH_1}.cu")
+  file(CONFIGURE OUTPUT "${source}"
+       CONTENT "#define RAGGEDMM_VARIANT ${index}\n#include \"runtime/instantiate.cu\"\n")
+  target_sources(raggedmm PRIVATE "${source}")
+  math(EXPR index "${index} + 1")
+endforeach()
+
+target_sources(raggedmm PRIVATE
+  src/portable/fp32_gemm.cu
+  src/portable/write_words.cu
+  src/runtime/cuda.cpp
+  src/runtime/device.cpp
+  src/runtime/gpu.cpp
+  src/runtime/status_word.cu)
+target_include_directories(raggedmm SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+# CMake 3.25 does not know cuda_std_20, so the standard is a plain flag.
+set(nvcc_flags -std=c++20 --expt-relaxed-constexpr -Xptxas=-v -Xcompiler=-fvisibility=hidden,-Wno-psabi)
+target_compile_options(raggedmm PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${nvcc_flags}>")
+if(RAGGEDMM_BOUNDED_WAITS)
+  target_compile_definitions(raggedmm PRIVATE RAGGEDMM_BOUNDED_WAITS)
+endif()
+set_property(TARGET raggedmm PROPERTY CUDA_COMPILER_LAUNCHER
+             sh "${PROJECT_SOURCE_DIR}/cmake/check_ptxas.sh" ${CMAKE_CUDA_COMPILER_LAUNCHER})

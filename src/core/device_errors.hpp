@@ -1,0 +1,11 @@
+// The bits of the status word, in which kernels report bad input that only the GPU can see.
+#pragma once
+
+#include <cstdint>
+
+namespace raggedmm {
+
+inline constexpr uint32_t kBadOffsets = 1U << 0;
+inline constexpr uint32_t kBadCounts = 1U << 1;
+
+}  // namespace raggedmm

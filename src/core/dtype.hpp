@@ -1,0 +1,35 @@
+// The element types, and their names in messages.
+#pragma once
+
+#include <cstdint>
+
+#include "raggedmm/raggedmm.h"
+
+namespace raggedmm {
+
+enum class DType : int32_t {
+  kBFloat16 = RAGGEDMM_BFLOAT16,
+  kFloat16 = RAGGEDMM_FLOAT16,
+  kFloat32 = RAGGEDMM_FLOAT32,
+  kInt32 = RAGGEDMM_INT32,
+  kInt64 = RAGGEDMM_INT64,
+};
+
+constexpr int size_of(DType dtype) {
+  if (dtype == DType::kBFloat16 || dtype == DType::kFloat16) return 2;
+  return dtype == DType::kInt64 ? 8 : 4;
+}
+
+// Null for a value that is no dtype.
+constexpr const char* name_of(DType dtype) {
+  switch (dtype) {
+    case DType::kBFloat16: return "bfloat16";
+    case DType::kFloat16: return "float16";
+    case DType::kFloat32: return "float32";
+    case DType::kInt32: return "int32";
+    case DType::kInt64: return "int64";
+  }
+  return nullptr;
+}
+
+}  // namespace raggedmm

@@ -1,0 +1,85 @@
+// The one product that every form of grouped_mm comes down to:
+//
+//   out(g, row, column) = sum over k of left(g, row, k) * right(g, k, column) + bias(g, column)
+//
+// In a forward pass the rows are tokens, `left` holds activations and `right` the experts' weights.
+#pragma once
+
+#include <cstdint>
+
+#include "core/dtype.hpp"
+#include "core/host_device.hpp"
+
+namespace raggedmm {
+
+// Rows, columns, depth and groups stay below this, so that they can be rounded up to a tile in 32 bits.
+inline constexpr int64_t kMaxExtent = (int64_t{1} << 31) - 1024;
+
+// What the group sizes measure.
+enum class Split : int32_t {
+  kRows,   // consecutive rows of left and out
+  kDepth,  // consecutive stretches of the reduction
+  kSlabs,  // the leading rows of each group's own left and out
+};
+
+// A matrix for each group. One that all groups share has a group stride of zero.
+struct Matrix {
+  void* data = nullptr;
+  int64_t group_stride = 0;
+  int64_t row_stride = 0;
+  int64_t column_stride = 0;
+
+  [[nodiscard]] RAGGEDMM_HOST_DEVICE int64_t offset(int64_t group, int64_t row, int64_t column) const {
+    return group * group_stride + row * row_stride + column * column_stride;
+  }
+  [[nodiscard]] Matrix transposed() const { return {data, group_stride, column_stride, row_stride}; }
+};
+
+// The caller's offs or counts. Without data, every slab is full.
+struct GroupSizes {
+  const void* data = nullptr;
+  int64_t stride = 0;
+  bool is_int64 = false;
+  bool cumulative = false;
+
+  [[nodiscard]] RAGGEDMM_HOST_DEVICE int64_t operator[](int64_t group) const {
+    return is_int64 ? static_cast<const int64_t*>(data)[group * stride]
+                    : static_cast<const int32_t*>(data)[group * stride];
+  }
+};
+
+struct Shape {
+  Split split = Split::kRows;
+  int32_t groups = 0;
+  int32_t rows = 0;
+  int32_t columns = 0;
+  int32_t depth = 0;
+
+  // The extent that the group sizes must stay within.
+  [[nodiscard]] RAGGEDMM_HOST_DEVICE int32_t split_extent() const {
+    return split == Split::kDepth ? depth : rows;
+  }
+  [[nodiscard]] bool has_output() const {
+    return rows > 0 && columns > 0 && (groups > 0 || split == Split::kRows);
+  }
+  [[nodiscard]] bool has_products() const { return has_output() && groups > 0 && depth > 0; }
+};
+
+// How many multiplications a problem takes if its groups fill the split dimension.
+inline double multiplications(const Shape& shape) {
+  const double slabs = shape.split == Split::kSlabs ? shape.groups : 1;
+  return slabs * shape.rows * shape.columns * shape.depth;
+}
+
+struct Problem {
+  Shape shape;
+  GroupSizes sizes;
+  Matrix left, right, out;
+  Matrix bias;  // without data if there is none; its row stride is zero
+  DType input_dtype = DType::kBFloat16;
+  DType out_dtype = DType::kBFloat16;
+  DType bias_dtype = DType::kBFloat16;
+  bool accumulate = false;
+};
+
+}  // namespace raggedmm

@@ -1,0 +1,34 @@
+// A grouped_mm call after validation: what the back ends work from.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/failure.hpp"
+#include "core/problem.hpp"
+#include "raggedmm/raggedmm.h"
+
+namespace raggedmm {
+
+struct Request {
+  Problem problem;
+  raggedmm_tuning tuning{};
+  bool on_gpu = false;
+  int32_t device = 0;
+  bool sizes_by_value = false;  // problem.sizes points to host memory, even if the operands are on a GPU
+  bool transposed = false;      // left is mat_b's transpose, and right is mat_a's
+};
+
+// Checks everything that the host can see, but for the workspace, and restates the call as a Problem.
+Request validate(const raggedmm_grouped_mm_args& args);
+
+// Checks the leading size of a struct from the caller, and returns the struct.
+template <class Struct>
+Struct& require_sized(const char* name, Struct* pointer) {
+  RAGGEDMM_REQUIRE(pointer != nullptr, "%s is NULL, expected a struct", name);
+  RAGGEDMM_REQUIRE(pointer->struct_size == sizeof(Struct), "%s->struct_size is %zu, expected %zu", name,
+                   pointer->struct_size, sizeof(Struct));
+  return *pointer;
+}
+
+}  // namespace raggedmm

@@ -1,0 +1,48 @@
+// Checks on one or two of the caller's tensors. Each throws a Failure that names the argument.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <initializer_list>
+
+#include "core/dtype.hpp"
+#include "raggedmm/raggedmm.h"
+
+namespace raggedmm {
+
+// A tensor that is known to be well formed, with the name that messages give it.
+class Argument {
+ public:
+  // Checks the rank, the enum values, the extents, the strides and the address.
+  Argument(const char* name, const raggedmm_tensor* tensor, int min_rank, int max_rank);
+
+  [[nodiscard]] const char* name() const { return name_; }
+  [[nodiscard]] const raggedmm_tensor* operator->() const { return tensor_; }
+  [[nodiscard]] DType dtype() const { return static_cast<DType>(tensor_->dtype); }
+  // Negative dimensions count from the last, as in Python.
+  [[nodiscard]] int32_t extent(int dimension) const {
+    return static_cast<int32_t>(tensor_->shape[resolve(dimension)]);
+  }
+  [[nodiscard]] int64_t stride(int dimension) const { return tensor_->strides[resolve(dimension)]; }
+
+  void require_dtype(std::initializer_list<DType> accepted) const;
+  void require_shape(std::initializer_list<int64_t> expected) const;
+  void require_device_of(const Argument& other) const;
+  // For an output: no two of its elements share an address, and none lies in `other`.
+  void require_distinct_elements() const;
+  void require_apart_from(const Argument& other) const;
+
+  using Text = std::array<char, 96>;
+  [[nodiscard]] Text shape_text() const;
+  [[nodiscard]] Text device_text() const;
+
+ private:
+  [[nodiscard]] int resolve(int dimension) const { return dimension < 0 ? dimension + tensor_->rank : dimension; }
+  [[nodiscard]] int64_t bytes_spanned_within(int64_t pitch) const;
+
+  const char* name_;
+  const raggedmm_tensor* tensor_;
+  int64_t bytes_spanned_ = 0;  // from the first element to past the last; zero if there is none
+};
+
+}  // namespace raggedmm

@@ -1,0 +1,108 @@
+#include "cpu/grouped_mm.hpp"
+
+#include <algorithm>
+#include <array>
+
+#include "core/schedule.hpp"
+#include "cpu/elements.hpp"
+
+// The loader picks the widest clone that the processor runs. All of them give the same bits.
+#if defined(__x86_64__) && !defined(__SANITIZE_THREAD__)
+#define RAGGEDMM_CLONED __attribute__((target_clones("avx2", "default")))
+#else
+#define RAGGEDMM_CLONED
+#endif
+
+namespace raggedmm::cpu {
+namespace {
+
+constexpr int kSide = 64;
+constexpr TileShape kTileShape{.max_rows = kSide, .row_step = 1, .columns = kSide, .band = 8};
+// Below this many multiplications, waking the threads costs more than they save.
+constexpr double kMinThreadedWork = 1 << 18;
+
+using Row = std::array<float, kSide>;
+using Block = std::array<Row, kSide>;
+
+struct Window {
+  int32_t group, first_row, rows, first_column, columns;
+};
+
+// Fills the corner of `block` with a window of `matrix`, as FP32.
+void pack(const Matrix& matrix, DType dtype, const Window& window, Block& block) {
+  for (int row = 0; row < window.rows; ++row) {
+    for (int column = 0; column < window.columns; ++column) {
+      const int64_t offset = matrix.offset(window.group, window.first_row + row, window.first_column + column);
+      block[row][column] = load(matrix.data, dtype, offset);
+    }
+  }
+}
+
+// Every element is summed in order of k, so its bits do not depend on the tile that it falls in.
+RAGGEDMM_CLONED void multiply_add(const Block& left, const Block& right, int rows, int depth, Block& sums) {
+  for (int row = 0; row < rows; ++row) {
+    Row sum = sums[row];
+    for (int k = 0; k < depth; ++k) {
+#pragma omp simd
+      for (int column = 0; column < kSide; ++column) sum[column] += left[row][k] * right[k][column];
+    }
+    sums[row] = sum;
+  }
+}
+
+// The bias and then the old output are added in FP32, and the total is rounded once.
+void write(const Problem& problem, const Tile& tile, int columns, const Block& sums) {
+  const bool has_bias = problem.bias.data != nullptr && tile.is_blank == 0;
+  for (int row = 0; row < tile.rows; ++row) {
+    for (int i = 0; i < columns; ++i) {
+      const int64_t column = tile.first_column + i;
+      const int64_t offset = problem.out.offset(tile.group, tile.first_row + row, column);
+      float value = sums[row][i];
+      if (has_bias) value += load(problem.bias.data, problem.bias_dtype, problem.bias.offset(tile.group, 0, column));
+      if (problem.accumulate) value += load(problem.out.data, problem.out_dtype, offset);
+      store(problem.out.data, problem.out_dtype, offset, value);
+    }
+  }
+}
+
+void compute_tile(const Problem& problem, const Tile& tile) {
+  const int columns = std::min(kSide, problem.shape.columns - tile.first_column);
+  Block left{};
+  Block right{};
+  Block sums{};
+  for (int32_t done = 0; done < tile.depth; done += kSide) {
+    const int32_t k = tile.first_k + done;
+    const int depth = std::min(kSide, tile.depth - done);
+    pack(problem.left, problem.input_dtype, {tile.group, tile.first_row, tile.rows, k, depth}, left);
+    pack(problem.right, problem.input_dtype, {tile.group, k, depth, tile.first_column, columns}, right);
+    multiply_add(left, right, tile.rows, depth, sums);
+  }
+  write(problem, tile, columns, sums);
+}
+
+template <bool kRaggedDepth>
+void compute_all_tiles(const Problem& problem) {
+  const Schedule<kRaggedDepth> schedule(problem, kTileShape);
+  [[maybe_unused]] const double work = multiplications(problem.shape);
+  // Every thread walks the segments, and takes tiles of each until none is left.
+#pragma omp parallel if (work >= kMinThreadedWork)
+  for_each_segment(schedule, [&](const Extent& segment) {
+    const int32_t tiles = schedule.tile_count(segment);
+#pragma omp for schedule(dynamic) nowait
+    for (int32_t index = 0; index < tiles; ++index) compute_tile(problem, schedule.tile(segment, index));
+  });
+}
+
+}  // namespace
+
+void grouped_mm(const Problem& problem) {
+  if (!problem.shape.has_output()) return;
+  require_countable_tiles(problem.shape, kTileShape);
+  if (problem.shape.split == Split::kDepth) {
+    compute_all_tiles<true>(problem);
+  } else {
+    compute_all_tiles<false>(problem);
+  }
+}
+
+}  // namespace raggedmm::cpu

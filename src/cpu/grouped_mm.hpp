@@ -1,0 +1,10 @@
+// The CPU back end. It is also the plainest statement of what every back end computes.
+#pragma once
+
+#include "core/problem.hpp"
+
+namespace raggedmm::cpu {
+
+void grouped_mm(const Problem& problem);
+
+}  // namespace raggedmm::cpu

@@ -1,0 +1,52 @@
+// A block's place in a cluster of kSize. With kSize 1, everything here is plain block code.
+#pragma once
+
+#include "isa/mbarrier.cuh"
+#include "isa/threads.cuh"
+
+namespace raggedmm::device {
+
+template <int kSize>
+struct Cluster {
+  static RAGGEDMM_DEVICE int rank() { return static_cast<int>(unsigned_block() % kSize); }
+  static RAGGEDMM_DEVICE int index() { return static_cast<int>(unsigned_block() / kSize); }
+  static RAGGEDMM_DEVICE int count() { return isa::block_count() / kSize; }
+
+  static RAGGEDMM_DEVICE void arrive(isa::Barrier& barrier, int rank, bool arrives) {
+    if constexpr (kSize == 1) {
+      isa::arrive(barrier, arrives);
+    } else {
+      isa::arrive_in_block(barrier, rank, arrives);
+    }
+  }
+
+  // After this, any block may use any block's barriers.
+  static RAGGEDMM_DEVICE void publish_barriers() {
+    isa::fence_barrier_init();
+    if constexpr (kSize == 1) {
+      isa::sync_block();
+    } else {
+      isa::sync_cluster_relaxed();
+    }
+  }
+
+  // A block must not exit while another may still arrive on its barriers.
+  static RAGGEDMM_DEVICE void leave() {
+    if constexpr (kSize > 1) isa::sync_cluster_relaxed();
+  }
+
+ private:
+  static RAGGEDMM_DEVICE uint32_t unsigned_block() { return static_cast<uint32_t>(isa::block_index()); }
+};
+
+// A position in a circle of barriers: which one, and the parity of the phase that it is in.
+template <uint32_t kSlots>
+struct Turn {
+  static_assert((kSlots & (kSlots - 1)) == 0, "the count wraps at 2^32");
+  uint32_t count = 0;
+
+  [[nodiscard]] RAGGEDMM_DEVICE uint32_t slot() const { return count % kSlots; }
+  [[nodiscard]] RAGGEDMM_DEVICE uint32_t parity() const { return count / kSlots % 2; }
+};
+
+}  // namespace raggedmm::device

@@ -1,0 +1,103 @@
+// The pipeline between the thread that loads operands and the warps that multiply them.
+//
+// Stages differ in size, as tiles differ in height, so they are cut one after another from a circular pool:
+//
+//   | 48 KB, tall tile | 48 KB | 20 KB, short tile | 20 KB | 20 KB | 20 KB | (unused) |
+//
+// A short tile streams weights and needs many loads in flight, and in this way it gets them. Both ends, in
+// every block of the cluster, see the same sizes in the same order, and so agree on the offsets.
+#pragma once
+
+#include <cstdint>
+
+#include "device/cluster.cuh"
+#include "isa/mbarrier.cuh"
+
+namespace raggedmm::device {
+
+template <uint32_t kPoolBytes, int kClusterSize, int kConsumerWarps>
+class StageRing {
+ public:
+  static constexpr uint32_t kSlots = 16;
+
+  struct Barriers {
+    isa::Barrier full[kSlots];
+    isa::Barrier empty[kSlots];
+    uint32_t bytes_held[kSlots];  // the producer's own record
+
+    RAGGEDMM_DEVICE void init(uint32_t thread) {
+      if (thread >= kSlots) return;
+      isa::init(full[thread], 1);
+      isa::init(empty[thread], kConsumerWarps * kClusterSize);
+    }
+  };
+
+  struct Stage {
+    uint32_t offset;  // in the pool
+    uint32_t slot;
+  };
+
+  // One thread.
+  class Producer {
+   public:
+    explicit RAGGEDMM_DEVICE Producer(Barriers& barriers) : barriers_(barriers) {}
+
+    // Waits until the whole cluster has finished with the next `bytes` of the pool: at most half of it.
+    RAGGEDMM_DEVICE Stage acquire(uint32_t bytes) {
+      const uint32_t offset = place(end_, bytes);
+      const uint32_t held = bytes + (offset == end_ ? 0 : kPoolBytes - end_);
+      for (; free_bytes_ < held || next_.count - oldest_.count == kSlots; ++oldest_.count) {
+        free_bytes_ += barriers_.bytes_held[oldest_.slot()];
+        isa::wait(barriers_.empty[oldest_.slot()], oldest_.parity());
+      }
+      const Stage stage{offset, next_.slot()};
+      barriers_.bytes_held[stage.slot] = held;
+      free_bytes_ -= held;
+      end_ = offset + bytes;
+      ++next_.count;
+      return stage;
+    }
+
+   private:
+    Barriers& barriers_;
+    Turn<kSlots> next_;
+    Turn<kSlots> oldest_;
+    uint32_t end_ = 0;
+    uint32_t free_bytes_ = kPoolBytes;
+  };
+
+  // Whole warps.
+  class Consumer {
+   public:
+    explicit RAGGEDMM_DEVICE Consumer(Barriers& barriers) : barriers_(barriers) {}
+
+    // Waits for the next stage's loads, and returns its offset in the pool.
+    RAGGEDMM_DEVICE uint32_t wait(uint32_t bytes) {
+      const uint32_t offset = place(end_, bytes);
+      isa::wait(barriers_.full[next_.slot()], next_.parity());
+      end_ = offset + bytes;
+      ++next_.count;
+      return offset;
+    }
+
+    // Gives back the latest stage waited for (0), or the one before it (1).
+    template <uint32_t kAge>
+    RAGGEDMM_DEVICE void release() {
+      const Turn<kSlots> turn{next_.count - 1 - kAge};
+      const int lane = isa::lane_index();
+      Cluster<kClusterSize>::arrive(barriers_.empty[turn.slot()], lane % kClusterSize, lane < kClusterSize);
+    }
+
+   private:
+    Barriers& barriers_;
+    Turn<kSlots> next_;
+    uint32_t end_ = 0;
+  };
+
+ private:
+  static RAGGEDMM_DEVICE uint32_t place(uint32_t previous_end, uint32_t bytes) {
+    return previous_end + bytes <= kPoolBytes ? previous_end : 0;
+  }
+};
+
+}  // namespace raggedmm::device

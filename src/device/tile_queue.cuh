@@ -1,0 +1,85 @@
+// Hands tiles from the cluster's one scheduler warp to every other warp, so that they cannot disagree.
+#pragma once
+
+#include <cstdint>
+
+#include "core/schedule.hpp"
+#include "device/cluster.cuh"
+#include "isa/mbarrier.cuh"
+
+namespace raggedmm::device {
+
+// kReaders counts the readers of one block; each is a warp or a single thread. A tile of no rows ends the queue.
+template <int kClusterSize, int kReaders>
+class TileQueue {
+ public:
+  static constexpr uint32_t kSlots = 4;
+  static constexpr int kWords = 8;
+
+  struct Storage {
+    alignas(16) int32_t tiles[kSlots][kWords];
+    isa::Barrier full[kSlots];
+    isa::Barrier empty[kSlots];  // used in the scheduler's block only
+
+    RAGGEDMM_DEVICE void init(uint32_t thread) {
+      if (thread >= kSlots) return;
+      isa::init(full[thread], 1);
+      isa::init(empty[thread], kReaders * kClusterSize);
+    }
+  };
+
+  explicit RAGGEDMM_DEVICE TileQueue(Storage& storage) : storage_(storage) {}
+
+  // By the whole scheduler warp, in the cluster's first block.
+  RAGGEDMM_DEVICE void push(const Tile& tile) {
+    const uint32_t slot = turn_.slot();
+    isa::wait(storage_.empty[slot], turn_.parity() ^ 1);
+    isa::sync_warp();
+    const int32_t words[kWords] = {tile.group, tile.first_row, tile.rows,        tile.first_k,
+                                   tile.depth, tile.is_blank,  tile.first_column};
+    if (const int rank = isa::lane_index(); rank < kClusterSize) {
+      if constexpr (kClusterSize == 1) {
+#pragma unroll
+        for (int i = 0; i < kWords; ++i) storage_.tiles[slot][i] = words[i];
+        isa::arrive(storage_.full[slot]);
+      } else {
+        isa::arrive_expecting_in_block(storage_.full[slot], sizeof words, rank);
+        isa::send_to_block(&storage_.tiles[slot][0], &words[0], storage_.full[slot], rank);
+        isa::send_to_block(&storage_.tiles[slot][4], &words[4], storage_.full[slot], rank);
+      }
+    }
+    ++turn_.count;
+  }
+
+  RAGGEDMM_DEVICE Tile pop_as_thread() {
+    const Tile tile = read([](int32_t word) { return word; });
+    release(true);
+    return tile;
+  }
+
+  // The result is warp-uniform, and the compiler knows it.
+  RAGGEDMM_DEVICE Tile pop_as_warp() {
+    const Tile tile = read([](int32_t word) { return isa::warp_uniform(word); });
+    release(isa::lane_index() == 0);
+    return tile;
+  }
+
+ private:
+  template <class Pass>
+  RAGGEDMM_DEVICE Tile read(const Pass& pass) {
+    isa::wait(storage_.full[turn_.slot()], turn_.parity());
+    const int32_t* words = storage_.tiles[turn_.slot()];
+    return {{pass(words[0]), pass(words[1]), pass(words[2]), pass(words[3]), pass(words[4]), pass(words[5])},
+            pass(words[6])};
+  }
+
+  RAGGEDMM_DEVICE void release(bool arrives) {
+    Cluster<kClusterSize>::arrive(storage_.empty[turn_.slot()], 0, arrives);
+    ++turn_.count;
+  }
+
+  Storage& storage_;
+  Turn<kSlots> turn_;
+};
+
+}  // namespace raggedmm::device

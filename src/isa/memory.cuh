@@ -1,0 +1,68 @@
+// Shared memory, atomics and number formats.
+#pragma once
+
+#include <cstdint>
+
+#include "core/dtype.hpp"
+#include "isa/threads.cuh"
+
+namespace raggedmm::isa {
+
+// An address in the 32-bit shared window, as instructions and descriptors take it.
+using SharedAddress = uint32_t;
+
+// The block's dynamic shared memory, aligned for the 128-byte swizzle.
+template <class Storage>
+RAGGEDMM_DEVICE Storage& shared_storage() {
+  extern __shared__ __align__(1024) uint8_t dynamic_shared[];
+  return *reinterpret_cast<Storage*>(dynamic_shared);
+}
+
+RAGGEDMM_DEVICE SharedAddress shared_address(const void* pointer) {
+  return static_cast<SharedAddress>(__cvta_generic_to_shared(pointer));
+}
+
+// The same place in another block of the cluster.
+RAGGEDMM_DEVICE SharedAddress address_in_block(const void* pointer, int rank) {
+  SharedAddress mapped = 0;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(shared_address(pointer)), "r"(rank));
+  return mapped;
+}
+
+// Four 8x8 matrices of 16-bit values, each transposed. Lane l gives the address of row l % 8 of matrix l / 8.
+RAGGEDMM_DEVICE void store_matrices_transposed(SharedAddress row, const uint32_t* matrices) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+               "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3])
+               : "memory");
+}
+
+RAGGEDMM_DEVICE int32_t atomic_increment(int32_t* counter) { return atomicAdd(counter, 1); }
+RAGGEDMM_DEVICE void atomic_or(uint32_t* word, uint32_t bits) { atomicOr(word, bits); }
+
+RAGGEDMM_DEVICE float multiply_add(float a, float b, float sum) { return __fmaf_rn(a, b, sum); }
+
+// Two values rounded to a 16-bit type, `low` in the low half.
+template <DType kDType>
+RAGGEDMM_DEVICE uint32_t round_pair(float low, float high) {
+  uint32_t pair = 0;
+  if constexpr (kDType == DType::kBFloat16) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+// The value of an element's bits.
+template <DType kDType>
+RAGGEDMM_DEVICE float widen(uint32_t bits) {
+  if constexpr (kDType == DType::kFloat16) {
+    float value = 0;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(static_cast<uint16_t>(bits)));
+    return value;
+  } else {
+    return __uint_as_float(kDType == DType::kBFloat16 ? bits << 16 : bits);
+  }
+}
+
+}  // namespace raggedmm::isa

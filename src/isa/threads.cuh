@@ -1,0 +1,63 @@
+// Who a thread is, and how threads, blocks and kernels meet.
+//
+// isa/ is the only place with inline PTX or CUDA built-ins: one function for each instruction.
+#pragma once
+
+#include <cstdint>
+
+#define RAGGEDMM_DEVICE __device__ __forceinline__
+
+namespace raggedmm::isa {
+
+inline constexpr int kWarpSize = 32;
+inline constexpr int kWarpgroupSize = 128;
+inline constexpr uint32_t kAllLanes = ~0U;
+
+RAGGEDMM_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
+RAGGEDMM_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
+RAGGEDMM_DEVICE int block_index() { return static_cast<int>(blockIdx.x); }
+RAGGEDMM_DEVICE int block_count() { return static_cast<int>(gridDim.x); }
+
+RAGGEDMM_DEVICE int shuffle(int value, int lane) { return __shfl_sync(kAllLanes, value, lane); }
+RAGGEDMM_DEVICE int shuffle_up(int value, int distance) { return __shfl_up_sync(kAllLanes, value, distance); }
+RAGGEDMM_DEVICE uint32_t ballot(bool vote) { return __ballot_sync(kAllLanes, vote ? 1 : 0); }
+RAGGEDMM_DEVICE int lowest_set_bit(uint32_t mask) { return __ffs(static_cast<int>(mask)) - 1; }
+
+// For a value that all lanes hold: tells the compiler so, which lets it use the warp's uniform registers.
+RAGGEDMM_DEVICE int warp_uniform(int value) { return shuffle(value, 0); }
+
+// True in one lane of a converged warp, always the same one.
+RAGGEDMM_DEVICE bool elect_one() {
+  uint32_t elected = 0;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected != 0;
+}
+
+RAGGEDMM_DEVICE void sync_warp() { __syncwarp(); }
+RAGGEDMM_DEVICE void sync_block() { __syncthreads(); }
+
+// Barrier 0 belongs to sync_block.
+RAGGEDMM_DEVICE void sync_warpgroup(int warpgroup) {
+  asm volatile("bar.sync %0, %1;" ::"r"(warpgroup + 1), "n"(kWarpgroupSize) : "memory");
+}
+
+// It orders no memory but barrier initialisation that fence_barrier_init has released.
+RAGGEDMM_DEVICE void sync_cluster_relaxed() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+template <int kRegisters>
+RAGGEDMM_DEVICE void lower_register_limit() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+RAGGEDMM_DEVICE void raise_register_limit() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// Programmatic dependent launch. A kernel touches no global memory before it has waited.
+RAGGEDMM_DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+RAGGEDMM_DEVICE void let_next_kernel_launch() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+
+}  // namespace raggedmm::isa

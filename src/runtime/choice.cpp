@@ -1,0 +1,146 @@
+#include "runtime/choice.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <string>
+#include <utility>
+
+#include "core/failure.hpp"
+#include "portable/fp32_gemm.hpp"
+#include "runtime/operands.hpp"
+#include "runtime/variants.hpp"
+
+namespace raggedmm::runtime {
+namespace {
+
+using sm90::Geometry;
+
+// The measurements behind these rules are in docs/performance.md.
+constexpr double kMaxShortRows = 16;
+constexpr double kMinPairedRows = 96;
+constexpr double kMinDrawnMultiplications = 3e10;
+constexpr int32_t kBand = 16;
+
+double mean_rows(const Shape& shape) {
+  return shape.split == Split::kRows ? static_cast<double>(shape.rows) / std::max(shape.groups, 1) : shape.rows;
+}
+
+bool serves(const Variant& variant, const Geometry& operands) {
+  const Geometry& own = variant.geometry;
+  return own.dtype == operands.dtype && (variant.is_fp32() || (own.left == operands.left && own.right == operands.right &&
+                                                               own.ragged_depth == operands.ragged_depth));
+}
+
+std::string names_that_serve(const Geometry& operands) {
+  std::string names;
+  for (const Variant& variant : kVariants) {
+    if (serves(variant, operands)) names += std::string(names.empty() ? "" : " or ") + variant.name;
+  }
+  return names;
+}
+
+int forced_variant(const raggedmm_tuning& tuning, const Geometry& operands) {
+  const auto* found = std::ranges::find_if(kVariants, [&](const Variant& variant) {
+    return serves(variant, operands) && std::strcmp(variant.name, tuning.variant) == 0;
+  });
+  RAGGEDMM_REQUIRE(found != kVariants.end(), "tuning.variant is '%.64s', expected %s for these operands", tuning.variant,
+                   names_that_serve(operands).c_str());
+  RAGGEDMM_REQUIRE(tuning.max_sms == 0 || tuning.max_sms >= found->geometry.cluster_size,
+                   "tuning.max_sms is %d, expected at least %d for %s", tuning.max_sms, found->geometry.cluster_size,
+                   found->name);
+  return static_cast<int>(found - kVariants.begin());
+}
+
+int best_variant(const Request& request, const Geometry& operands) {
+  const Shape& shape = request.problem.shape;
+  const bool is_short = operands.left == sm90::Major::kK && mean_rows(shape) <= kMaxShortRows;
+  // Sharing `left` between two blocks pays once it is a fair part of the traffic.
+  const bool is_paired = !is_short && mean_rows(shape) >= kMinPairedRows && request.tuning.max_sms != 1 &&
+                         shape.columns > sm90::kWarpgroups * sm90::kStripColumns;
+  const auto* found = std::ranges::find_if(kVariants, [&](const Variant& variant) {
+    return serves(variant, operands) && (variant.is_fp32() || (variant.geometry.is_short() == is_short &&
+                                                               variant.geometry.cluster_size == (is_paired ? 2 : 1)));
+  });
+  return static_cast<int>(found - kVariants.begin());
+}
+
+// Drawing tiles evens out their costs, but its counter takes a launch to clear.
+bool draws_tiles(const Request& request) {
+  if (request.tuning.schedule != RAGGEDMM_SCHEDULE_DEFAULT) return request.tuning.schedule == RAGGEDMM_SCHEDULE_DYNAMIC;
+  return multiplications(request.problem.shape) >= kMinDrawnMultiplications;
+}
+
+CachePolicy policy_of(int32_t eviction, CachePolicy by_default) {
+  return std::array{by_default, CachePolicy::kEvictNormal, CachePolicy::kEvictFirst, CachePolicy::kEvictLast}[eviction];
+}
+
+int32_t promotion_bytes_of(int32_t promotion, int32_t by_default) {
+  return std::array{by_default, 0, 64, 128, 256}[promotion];
+}
+
+void choose_cache_hints(const Request& request, Choice& choice) {
+  const raggedmm_tuning& tuning = request.tuning;
+  std::pair promotions(tuning.l2_promotion_a, tuning.l2_promotion_b);
+  std::pair evictions(tuning.eviction_a, tuning.eviction_b);
+  if (request.transposed) {
+    std::swap(promotions.first, promotions.second);
+    std::swap(evictions.first, evictions.second);
+  }
+  choice.left.l2_promotion_bytes = promotion_bytes_of(promotions.first, 256);
+  choice.right.l2_promotion_bytes = promotion_bytes_of(promotions.second, 256);
+  choice.left.policy = policy_of(evictions.first, CachePolicy::kEvictNormal);
+  choice.right.policy = policy_of(evictions.second, CachePolicy::kEvictNormal);
+  choice.out_policy = policy_of(tuning.eviction_out, CachePolicy::kEvictNormal);
+}
+
+}  // namespace
+
+Choice choose(const Request& request) {
+  const Problem& problem = request.problem;
+  Choice choice;
+  Geometry operands{.dtype = problem.input_dtype, .ragged_depth = problem.shape.split == Split::kDepth};
+  if (problem.input_dtype != DType::kFloat32) {
+    const auto left = Operand::left_of(problem).major();
+    const auto right = Operand::right_of(problem).major();
+    choice.left.needs_copy = !left;
+    choice.right.needs_copy = !right;
+    if (!left || !right) return choice;
+    operands.left = *left;
+    operands.right = *right;
+  }
+
+  choice.variant =
+      request.tuning.variant != nullptr ? forced_variant(request.tuning, operands) : best_variant(request, operands);
+  const Variant& variant = kVariants.at(choice.variant);
+  const int32_t band = request.tuning.band > 0 ? request.tuning.band : kBand;
+  if (variant.is_fp32()) {
+    choice.tile_shape = {portable::kFp32Side, 1, portable::kFp32Side, band};
+  } else {
+    const Geometry& geometry = variant.geometry;
+    choice.store_path = store_path_of(problem);
+    const int row_step = geometry.row_step(choice.store_path == sm90::StorePath::kNarrow);
+    choice.tile_shape = {geometry.max_rows, row_step, geometry.tile_columns(), band};
+    choice.draws_tiles = draws_tiles(request);
+    choose_cache_hints(request, choice);
+  }
+  require_countable_tiles(problem.shape, choice.tile_shape);
+  if (problem.shape.has_output() && (choice.draws_tiles || request.sizes_by_value)) {
+    choice.workspace_words = kWordsBeforeSizes + (request.sizes_by_value ? problem.shape.groups : 0);
+  }
+  return choice;
+}
+
+int grid_size(const Request& request, const Choice& choice, int sm_count) {
+  const Variant& variant = kVariants.at(choice.variant);
+  const int cluster_size = variant.is_fp32() ? 1 : variant.geometry.cluster_size;
+  int blocks = variant.is_fp32() ? sm_count * portable::kFp32BlocksPerSm : sm_count;
+  if (request.tuning.max_sms > 0) blocks = std::min(blocks, request.tuning.max_sms);
+#ifdef X_TWO
+  if (variant.geometry.is_short()) blocks *= 2;
+#endif
+  const double tiles = max_tile_count(request.problem.shape, choice.tile_shape);
+  return std::clamp(static_cast<int>(tiles), 1, std::max(blocks / cluster_size, 1)) * cluster_size;
+}
+
+}  // namespace raggedmm::runtime

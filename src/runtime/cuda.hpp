@@ -1,0 +1,34 @@
+// The library's few uses of the CUDA runtime and driver. The driver is looked up at run time, so the library
+// loads on a machine that has none.
+#pragma once
+
+#include <cuda.h>
+#include <cuda_runtime_api.h>
+
+#include "core/tensor_map.hpp"
+#include "runtime/kernel.hpp"
+
+namespace raggedmm::runtime {
+
+void check_cuda(cudaError_t result, const char* what);
+
+// Makes a device current for this thread, and puts back what was current before.
+class DeviceGuard {
+ public:
+  explicit DeviceGuard(int device);
+  ~DeviceGuard();
+  DeviceGuard(const DeviceGuard&) = delete;
+  DeviceGuard& operator=(const DeviceGuard&) = delete;
+
+ private:
+  CUcontext previous_ = nullptr;
+  bool switched_ = false;
+};
+
+// The one place where tensor maps are encoded. The spec's device must be current.
+TensorMap encode_tensor_map(const TensorMapSpec& spec);
+
+// Launches a kernel of one argument. It may start before the previous kernel ends, and must wait for it.
+void launch(const Kernel& kernel, int blocks, void* params, void* stream);
+
+}  // namespace raggedmm::runtime

@@ -1,0 +1,93 @@
+#include "runtime/device.hpp"
+
+#include <utility>
+
+#include "core/device_errors.hpp"
+#include "core/failure.hpp"
+#include "runtime/cuda.hpp"
+#include "runtime/status_word.hpp"
+
+namespace raggedmm::runtime {
+namespace {
+
+constexpr int kMaxDevices = 256;
+constinit std::array<Device, kMaxDevices> devices;
+
+constexpr auto kVariantKernels = []<size_t... kIndex>(std::index_sequence<kIndex...>) {
+  return std::array{&variant_kernel<kIndex>...};
+}(std::make_index_sequence<kVariants.size()>());
+
+}  // namespace
+
+Device& Device::get(int index) {
+  if (index < 0 || index >= kMaxDevices) {
+    fail(RAGGEDMM_UNSUPPORTED_DEVICE, "the device is cuda:%d, expected an index under %d", index, kMaxDevices);
+  }
+  Device& device = devices[index];
+  if (!device.is_set_up_.load(std::memory_order_acquire)) device.set_up(index);
+  return device;
+}
+
+void Device::set_up(int index) {
+  const std::scoped_lock lock(set_up_mutex_);
+  if (is_set_up_) return;
+  const auto attribute = [index](cudaDeviceAttr which) {
+    int value = 0;
+    check_cuda(cudaDeviceGetAttribute(&value, which, index), "cudaDeviceGetAttribute");
+    return value;
+  };
+  const int major = attribute(cudaDevAttrComputeCapabilityMajor);
+  const int minor = attribute(cudaDevAttrComputeCapabilityMinor);
+  if (major != 9 || minor != 0) {
+    cudaDeviceProp properties{};
+    check_cuda(cudaGetDeviceProperties(&properties, index), "cudaGetDeviceProperties");
+    fail(RAGGEDMM_UNSUPPORTED_DEVICE, "cuda:%d is %s, of compute capability %d.%d, expected a Hopper GPU (9.0)", index,
+         properties.name, major, minor);
+  }
+  sm_count_ = attribute(cudaDevAttrMultiProcessorCount);
+  void* address = nullptr;
+  check_cuda(cudaGetSymbolAddress(&address, status_word_symbol()), "cudaGetSymbolAddress");
+  error_word_ = static_cast<uint32_t*>(address);
+  is_set_up_.store(true, std::memory_order_release);
+}
+
+Kernel Device::kernel(int variant) {
+  const Kernel kernel = kVariantKernels[variant]();
+  // Two threads may both get here, which does no harm.
+  if (!kernel_is_set_up_[variant].load(std::memory_order_acquire)) {
+    check_cuda(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize, kernel.shared_bytes),
+               "cudaFuncSetAttribute");
+    kernel_is_set_up_[variant].store(true, std::memory_order_release);
+  }
+  return kernel;
+}
+
+uint32_t Device::take_errors(int index) const {
+  const DeviceGuard guard(index);
+  uint32_t errors = 0;
+  check_cuda(cudaDeviceSynchronize(), "cudaDeviceSynchronize");
+  check_cuda(cudaMemcpy(&errors, error_word_, sizeof errors, cudaMemcpyDeviceToHost), "cudaMemcpy");
+  if (errors != 0) {
+    check_cuda(cudaMemset(error_word_, 0, sizeof errors), "cudaMemset");
+    check_cuda(cudaDeviceSynchronize(), "cudaDeviceSynchronize");
+  }
+  return errors;
+}
+
+void Device::check_errors() {
+  uint32_t errors = 0;
+  int last_failed = 0;
+  for (int index = 0; index < kMaxDevices; ++index) {
+    if (!devices[index].is_set_up_.load(std::memory_order_acquire)) continue;
+    if (const uint32_t own = devices[index].take_errors(index); own != 0) {
+      errors |= own;
+      last_failed = index;
+    }
+  }
+  if (errors == 0) return;
+  fail(RAGGEDMM_BAD_DEVICE_DATA, "a kernel on cuda:%d clamped bad group sizes.%s%s", last_failed,
+       (errors & kBadOffsets) != 0 ? " offs decreased or left the tensor, expected ends that rise from 0 to its size." : "",
+       (errors & kBadCounts) != 0 ? " counts were negative or too large, expected sizes that fit in the tensor." : "");
+}
+
+}  // namespace raggedmm::runtime

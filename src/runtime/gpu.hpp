@@ -1,0 +1,20 @@
+// The GPU back end, as the entry points see it. gpu.cpp implements it, or no_gpu.cpp in a build without CUDA.
+#pragma once
+
+#include <span>
+
+#include "core/request.hpp"
+#include "raggedmm/raggedmm.h"
+#include "runtime/choice.hpp"
+#include "runtime/variants.hpp"
+
+namespace raggedmm::runtime {
+
+std::span<const Variant> built_variants();
+
+// The choice must be runnable, and the workspace as large as it asks.
+void enqueue_grouped_mm(const Request& request, const Choice& choice, void* workspace, void* stream);
+
+void check_device_errors();
+
+}  // namespace raggedmm::runtime

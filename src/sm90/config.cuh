@@ -1,0 +1,100 @@
+// Everything that a Hopper GEMM kernel knows at compile time, derived from its geometry and checked.
+#pragma once
+
+#include <cstdint>
+
+#include "core/host_device.hpp"
+#include "core/schedule.hpp"
+#include "device/cluster.cuh"
+#include "device/stage_ring.cuh"
+#include "device/tile_queue.cuh"
+#include "sm90/geometry.hpp"
+
+namespace raggedmm::sm90 {
+
+template <Geometry kGeometry>
+struct Config {
+  static constexpr DType kDType = kGeometry.dtype;
+  static constexpr Major kLeft = kGeometry.left;
+  static constexpr Major kRight = kGeometry.right;
+  static constexpr bool kRaggedDepth = kGeometry.ragged_depth;
+  static constexpr int kMaxRows = kGeometry.max_rows;
+  static constexpr int kNarrowRowStep = kGeometry.row_step(true);
+  static constexpr int kWideRowStep = kGeometry.row_step(false);
+  static constexpr int kClusterSize = kGeometry.cluster_size;
+
+  // Warps: the consumers, then the loader and the scheduler. A tall kernel pads those two to a warpgroup,
+  // which hands its registers to the consumers.
+  static constexpr bool kMovesRegisters = !kGeometry.is_short();
+  static constexpr int kConsumerWarps = 4 * kWarpgroups;
+  static constexpr int kLoaderWarp = kConsumerWarps;
+  static constexpr int kSchedulerWarp = kConsumerWarps + 1;
+  static constexpr int kThreads = (kConsumerWarps + (kMovesRegisters ? 4 : 2)) * isa::kWarpSize;
+  static constexpr int kConsumerRegisters = 232;
+  static constexpr int kProducerRegisters = 40;
+  static constexpr int kBlocksPerSm = kGeometry.is_short() ? 2 : 1;
+
+  // A stage holds a strip of `right` for each warpgroup, then as many boxes of `left` as the tile needs.
+  static constexpr int kStripBytes = kStripColumns * kSwizzleBytes;
+  static constexpr int kLeftOffset = kWarpgroups * kStripBytes;
+  static constexpr int kLeftBoxRows = kGeometry.left_box_rows();
+  static constexpr int kLeftBoxBytes = kLeftBoxRows * kSwizzleBytes;
+  static RAGGEDMM_HOST_DEVICE constexpr uint32_t left_boxes(uint32_t rows) {
+    return ceil_div<uint32_t>(rows, kLeftBoxRows);
+  }
+  static RAGGEDMM_HOST_DEVICE constexpr uint32_t stage_bytes(uint32_t rows) {
+    return kLeftOffset + left_boxes(rows) * kLeftBoxBytes;
+  }
+
+  static constexpr int kNarrowStoreRows = kGeometry.store_rows(kDType);
+  static constexpr int kWideStoreRows = kGeometry.store_rows(DType::kFloat32);
+  static constexpr int kStagingBytes = kNarrowStoreRows * kSwizzleBytes;
+  static constexpr int kStagingBuffers = 2;
+
+  static constexpr int kSmSharedBytes = 228 * 1024;
+  static constexpr int kReservedBytes = 1024;  // by the system, for each block
+  static constexpr int kBookkeepingBytes = 1024;
+  static constexpr int kPoolBytes = kSmSharedBytes / kBlocksPerSm - kReservedBytes - kBookkeepingBytes -
+                                    kWarpgroups * kStagingBuffers * kStagingBytes;
+
+  using Cluster = device::Cluster<kClusterSize>;
+  using Ring = device::StageRing<kPoolBytes, kClusterSize, kConsumerWarps>;
+  using Queue = device::TileQueue<kClusterSize, kConsumerWarps + 1>;
+
+  struct Shared {
+    uint8_t pool[kPoolBytes];
+    uint8_t staging[kWarpgroups][kStagingBuffers][kStagingBytes];
+    typename Queue::Storage queue;
+    typename Ring::Barriers ring;
+    isa::Barrier tile_wanted;
+  };
+
+  // Strips alternate between the blocks of a cluster, so that a narrow last tile still uses all of them.
+  static RAGGEDMM_DEVICE int32_t strip_column(const Tile& tile, int warpgroup) {
+    return tile.first_column + (warpgroup * kClusterSize + Cluster::rank()) * kStripColumns;
+  }
+
+  // The slab of `left` and of the output. Groups that split the rows all lie in one.
+  static RAGGEDMM_DEVICE int32_t own_slab(const Problem& problem, const Tile& tile) {
+    return !kRaggedDepth && problem.shape.split == Split::kRows ? 0 : tile.group;
+  }
+
+  static RAGGEDMM_DEVICE int32_t block_count(const Tile& tile) {
+    return static_cast<int32_t>(ceil_div<uint32_t>(tile.depth, kBlockDepth));
+  }
+
+  // A ragged reduction is padded at its start, with this many zeros.
+  static RAGGEDMM_DEVICE int32_t leading_zeros(const Tile& tile) {
+    return kRaggedDepth ? block_count(tile) * kBlockDepth - tile.depth : 0;
+  }
+
+  static_assert(size_of(kDType) * kBlockDepth == kSwizzleBytes);
+  static_assert(kMaxRows % kLeftBoxRows == 0 && kLeftBoxRows % kNarrowRowStep == 0 && kMaxRows % kNarrowStoreRows == 0);
+  static_assert(!kRaggedDepth || (kLeft == Major::kMN && kRight == Major::kMN), "TMA cannot split a line");
+  static_assert(kPoolBytes % 1024 == 0 && kLeftBoxBytes % 1024 == 0, "the swizzle repeats every 1024 bytes");
+  static_assert(kPoolBytes >= 3 * stage_bytes(kMaxRows));
+  static_assert((sizeof(Shared) + kReservedBytes) * kBlocksPerSm <= kSmSharedBytes);
+  static_assert((kWarpgroups * kConsumerRegisters + kProducerRegisters) * isa::kWarpgroupSize <= 64 * 1024);
+};
+
+}  // namespace raggedmm::sm90

@@ -1,0 +1,112 @@
+// What the epilogues share. A warpgroup's sums get their bias, and go through a staging buffer to the output.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "device/elements.cuh"
+#include "isa/tma.cuh"
+#include "sm90/config.cuh"
+#include "sm90/params.hpp"
+
+namespace raggedmm::sm90 {
+
+// Output rows that a warpgroup has yet to write.
+struct Strip {
+  int32_t slab = 0;
+  int32_t column = 0;
+  int32_t row = 0;
+  int32_t rows = 0;
+
+  RAGGEDMM_DEVICE void drop_rows(int32_t count) {
+    row += count;
+    rows -= count;
+  }
+
+  // Where to store a box so that it stops at the strip's last row: see kClipExtent.
+  [[nodiscard]] RAGGEDMM_DEVICE isa::Coordinates<5> clipped(int32_t column_offset) const {
+    return {column + column_offset, kClipExtent - rows, row + rows, kClipExtent, slab};
+  }
+};
+
+RAGGEDMM_DEVICE uint32_t thread_in_warpgroup() {
+  return static_cast<uint32_t>(isa::thread_index()) % isa::kWarpgroupSize;
+}
+
+// Where in the strip a thread's sum lies. The MMA's result is the strip's transpose.
+RAGGEDMM_DEVICE uint32_t row_of_sum(int index) { return index / 4 * 8 + thread_in_warpgroup() % 4 * 2 + index % 2; }
+RAGGEDMM_DEVICE uint32_t column_of_sum(int index) {
+  return thread_in_warpgroup() / isa::kWarpSize * 16 + thread_in_warpgroup() % isa::kWarpSize / 4 + index / 2 % 2 * 8;
+}
+
+// The 128-byte swizzle: the 16-byte pieces of a line are permuted by the line's number.
+RAGGEDMM_DEVICE uint32_t swizzled(uint32_t line, uint32_t byte) {
+  return line * kSwizzleBytes + (byte ^ line % 8 * 16);
+}
+
+// The bias of a thread's two columns. It is loaded before the mainloop, which hides the latency.
+template <class Config>
+class Bias {
+ public:
+  RAGGEDMM_DEVICE Bias(const Problem& problem, const Tile& tile, int32_t strip_column)
+      : elements_(problem.bias.data, problem.bias_dtype),
+        applies_(isa::ballot(problem.bias.data != nullptr && tile.is_blank == 0) != 0),
+ bits_{elements_.minus_zero(), elements_.minus_zero()} {
+    if (!applies_) return;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const uint32_t column = std::min<uint32_t>(strip_column + column_of_sum(2 * i), problem.shape.columns - 1);
+      bits_[i] = elements_.load_bits(problem.bias.offset(tile.group, 0, column));
+    }
+  }
+
+  [[nodiscard]] RAGGEDMM_DEVICE bool applies() const { return applies_; }
+  [[nodiscard]] RAGGEDMM_DEVICE float of_sum(int index) const { return elements_.widen(bits_[index / 2 % 2]); }
+
+ private:
+  device::Elements<Config::kDType> elements_;
+  bool applies_;  // the result of a vote, or ptxas works it out again for each height
+  uint32_t bits_[2];
+};
+
+// A warpgroup's staging buffers, used in turn.
+template <class Config>
+class Staging {
+ public:
+  RAGGEDMM_DEVICE Staging(typename Config::Shared& shared, int warp)
+      : buffers_(shared.staging[warp / 4][0]), warpgroup_(warp / 4), issues_(warp % 4 == 0) {}
+
+  // Only the thread that issued a store can tell when its buffer is free.
+  RAGGEDMM_DEVICE uint8_t* acquire() {
+    if (issues_ && isa::elect_one()) isa::wait_for_store_reads<Config::kStagingBuffers - 1>();
+    sync();
+    current_ = (current_ + 1) % Config::kStagingBuffers;
+    return buffers_ + current_ * Config::kStagingBytes;
+  }
+
+  RAGGEDMM_DEVICE void sync() const { isa::sync_warpgroup(warpgroup_); }
+
+  // Once every thread has written its part, one of them calls issue_stores().
+  template <class IssueStores>
+  RAGGEDMM_DEVICE void send(const IssueStores& issue_stores) const {
+    isa::fence_shared_for_tma();
+    sync();
+    if (issues_ && isa::elect_one()) {
+      issue_stores();
+      isa::commit_stores();
+    }
+  }
+
+  // Shared memory must outlive the stores that read it.
+  RAGGEDMM_DEVICE void finish() const {
+    if (issues_ && isa::elect_one()) isa::wait_for_store_reads<0>();
+  }
+
+ private:
+  uint8_t* buffers_;
+  int warpgroup_;
+  bool issues_;
+  uint32_t current_ = 0;
+};
+
+}  // namespace raggedmm::sm90

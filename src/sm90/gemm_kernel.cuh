@@ -1,0 +1,124 @@
+// The Hopper grouped GEMM: persistent, with one branch for each role.
+//
+//   scheduler (a warp of the cluster's first block) --tiles--> loader (a thread) --stages--> 2 warpgroups
+//
+// | Barrier      | Who arrives                          | Who waits         | What it protects             |
+// |--------------|--------------------------------------|-------------------|------------------------------|
+// | queue.full   | the scheduler                        | loader, consumers | a tile has been written      |
+// | queue.empty  | the cluster's loaders and consumers  | the scheduler     | a tile has been read         |
+// | tile_wanted  | the loader, near the end of a tile   | the scheduler     | no tile is drawn too early   |
+// | ring.full    | the loader, and the bytes of TMA     | consumers         | a stage has been loaded      |
+// | ring.empty   | the cluster's consumer warps         | the loader        | a stage has been multiplied  |
+// | named 1, 2   | a warpgroup                          | that warpgroup    | its staging buffers          |
+#pragma once
+
+#include <cstdint>
+
+#include "device/static_switch.cuh"
+#include "device/tile_finder.cuh"
+#include "sm90/config.cuh"
+#include "sm90/loader.cuh"
+#include "sm90/mainloop.cuh"
+#include "sm90/narrow_epilogue.cuh"
+#include "sm90/params.hpp"
+#include "sm90/wide_epilogue.cuh"
+
+namespace raggedmm::sm90 {
+
+template <class Config>
+RAGGEDMM_DEVICE void schedule_tiles(const Params& params, typename Config::Shared& shared) {
+  device::TileFinder<Config::kRaggedDepth> finder(params.problem, params.tile_shape, params.error_word);
+  typename Config::Queue queue(shared.queue);
+  int32_t number = Config::Cluster::index();
+  uint32_t parity = 0;
+  for (Tile tile; finder.find(number, tile); parity ^= 1) {
+    queue.push(tile);
+    if (params.tile_counter == nullptr) {
+      number += Config::Cluster::count();
+    } else {
+      isa::wait(shared.tile_wanted, parity);
+      if (isa::lane_index() == 0) number = Config::Cluster::count() + isa::atomic_increment(params.tile_counter);
+      number = isa::shuffle(number, 0);
+    }
+  }
+  queue.push(Tile{});
+}
+
+template <class Config>
+RAGGEDMM_DEVICE void load_tiles(const Params& params, typename Config::Shared& shared) {
+  typename Config::Queue queue(shared.queue);
+  Loader<Config> loader(params, shared);
+  for (Tile tile = queue.pop_as_thread(); tile.rows > 0; tile = queue.pop_as_thread()) loader.load(tile);
+}
+
+template <class Config, class Epilogue>
+RAGGEDMM_DEVICE void compute_tiles(const Params& params, typename Config::Shared& shared, int warp) {
+  const Problem& problem = params.problem;
+  const int warpgroup = warp / 4;
+  typename Config::Queue queue(shared.queue);
+  Mainloop<Config> mainloop(shared, warpgroup);
+  Staging<Config> staging(shared, warp);
+  Epilogue epilogue(params, staging);
+
+  for (Tile tile = queue.pop_as_warp(); tile.rows > 0; tile = queue.pop_as_warp()) {
+    const Strip strip{Config::own_slab(problem, tile), Config::strip_column(tile, warpgroup), tile.first_row, tile.rows};
+    if (strip.column >= problem.shape.columns) {
+      mainloop.skip(tile);
+      continue;
+    }
+    if (tile.depth == 0) epilogue.advance(true);
+    const Bias<Config> bias(problem, tile, strip.column);
+    // The MMA's N is an immediate, so each height has its own loop. The sums must not outlive the branch:
+    // ptxas would copy them, and spill.
+    constexpr int kStep = Epilogue::kRowStep;
+    const auto steps = static_cast<int>(ceil_div<uint32_t>(tile.rows, kStep));
+    device::static_switch<1, Config::kMaxRows / kStep + 1>(steps, [&](auto step_count) {
+      float sums[decltype(step_count)::value * kStep / 2] = {};
+      mainloop.multiply(tile, sums, [&](bool is_last_block) { epilogue.advance(is_last_block); });
+      epilogue.accept(strip, sums, bias);
+    });
+  }
+  epilogue.advance(true);
+  staging.finish();
+}
+
+template <class Config>
+__global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
+    gemm_kernel(const __grid_constant__ Params params) {
+  auto& shared = isa::shared_storage<typename Config::Shared>();
+  const int warp = isa::warp_uniform(isa::thread_index() / isa::kWarpSize);
+
+  shared.ring.init(isa::thread_index());
+  shared.queue.init(isa::thread_index());
+  if (warp == Config::kLoaderWarp && isa::elect_one()) {
+    isa::init(shared.tile_wanted, 1);
+    if (params.problem.shape.depth > 0) {
+      isa::prefetch(params.left);
+      isa::prefetch(params.right);
+    }
+    if (params.store_path != StorePath::kScatter) isa::prefetch(params.out);
+  }
+  Config::Cluster::publish_barriers();
+  isa::wait_for_previous_kernel();
+  isa::let_next_kernel_launch();
+
+  if (warp < Config::kConsumerWarps) {
+    if constexpr (Config::kMovesRegisters) isa::raise_register_limit<Config::kConsumerRegisters>();
+    if (params.store_path == StorePath::kNarrow) {
+      compute_tiles<Config, NarrowEpilogue<Config>>(params, shared, warp);
+    } else {
+      compute_tiles<Config, WideEpilogue<Config>>(params, shared, warp);
+    }
+  } else {
+    if constexpr (Config::kMovesRegisters) isa::lower_register_limit<Config::kProducerRegisters>();
+    if (warp == Config::kLoaderWarp) {
+      if (isa::elect_one()) load_tiles<Config>(params, shared);
+    } else if (warp == Config::kSchedulerWarp && Config::Cluster::rank() == 0) {
+      schedule_tiles<Config>(params, shared);
+    }
+  }
+  isa::sync_warp();
+  Config::Cluster::leave();
+}
+
+}  // namespace raggedmm::sm90

@@ -1,0 +1,80 @@
+// The loader: one thread that fills the stage ring by TMA.
+#pragma once
+
+#include <cstdint>
+
+#include "isa/tma.cuh"
+#include "sm90/config.cuh"
+#include "sm90/params.hpp"
+
+namespace raggedmm::sm90 {
+
+template <class Config>
+class Loader {
+ public:
+  RAGGEDMM_DEVICE Loader(const Params& params, typename Config::Shared& shared)
+      : params_(params), shared_(shared), ring_(shared.ring) {}
+
+  RAGGEDMM_DEVICE void load(const Tile& tile) {
+    // Rows past the tile's end are loaded with the rest of their box. They only reach sums that are dropped.
+    const uint32_t left_boxes = Config::left_boxes(tile.rows);
+    const int strips = (has_strip(tile, 0) ? 1 : 0) + (has_strip(tile, 1) ? 1 : 0);
+    const uint32_t loaded_bytes = strips * Config::kStripBytes + left_boxes * Config::kLeftBoxBytes;
+    const int32_t right_slab = Config::kRaggedDepth ? tile.first_k : tile.group;
+    const int32_t left_slab = Config::kRaggedDepth ? tile.first_k : Config::own_slab(params_.problem, tile);
+
+    const int32_t blocks = Config::block_count(tile);
+    if (blocks <= kLookahead) isa::arrive(shared_.tile_wanted);
+    int32_t k = -Config::leading_zeros(tile);
+#pragma unroll 1
+    for (int32_t blocks_left = blocks; blocks_left > 0; --blocks_left, k += kBlockDepth) {
+      const auto stage = ring_.acquire(Config::stage_bytes(tile.rows));
+      const isa::SharedAddress to = isa::shared_address(shared_.pool) + stage.offset;
+      isa::Barrier& full = shared_.ring.full[stage.slot];
+      isa::arrive_expecting(full, loaded_bytes);
+#pragma unroll
+      for (int strip = 0; strip < kWarpgroups; ++strip) {
+        if (strip >= strips) continue;
+        isa::load_box(to + strip * Config::kStripBytes, params_.right,
+                      box_at<Config::kRight>(Config::strip_column(tile, strip), k, right_slab), full,
+                      params_.right_policy);
+      }
+      // The blocks of a cluster take turns, and each box goes to all of them.
+#pragma unroll 1
+      for (uint32_t box = Config::Cluster::rank(); box < left_boxes; box += Config::kClusterSize) {
+        load_left(to + Config::kLeftOffset + box * Config::kLeftBoxBytes,
+                  box_at<Config::kLeft>(tile.first_row + box * Config::kLeftBoxRows, k, left_slab), full);
+      }
+      if (blocks_left == kLookahead + 1) isa::arrive(shared_.tile_wanted);
+    }
+  }
+
+ private:
+  // The next tile is drawn this many blocks before it is needed: soon enough to hide the draw, and late
+  // enough that it goes to the cluster that will be free first.
+  static constexpr int kLookahead = 3;
+
+  template <Major kMajor>
+  static RAGGEDMM_DEVICE isa::Coordinates<3> box_at(int32_t row_or_column, int32_t k, int32_t slab) {
+    if constexpr (kMajor == Major::kK) return {k, row_or_column, slab};
+    return {row_or_column, k, slab};
+  }
+
+  [[nodiscard]] RAGGEDMM_DEVICE bool has_strip(const Tile& tile, int warpgroup) const {
+    return Config::strip_column(tile, warpgroup) < params_.problem.shape.columns;
+  }
+
+  RAGGEDMM_DEVICE void load_left(isa::SharedAddress to, isa::Coordinates<3> from, isa::Barrier& full) const {
+    if constexpr (Config::kClusterSize == 1) {
+      isa::load_box(to, params_.left, from, full, params_.left_policy);
+    } else {
+      isa::multicast_box(to, params_.left, from, full, params_.left_policy, (1 << Config::kClusterSize) - 1);
+    }
+  }
+
+  const Params& params_;
+  typename Config::Shared& shared_;
+  typename Config::Ring::Producer ring_;
+};
+
+}  // namespace raggedmm::sm90

@@ -1,0 +1,102 @@
+// The mainloop: a warpgroup multiplies its strip of `right` by the tile's rows of `left`.
+//
+// The product is computed transposed. The strip is the MMA's A, and the rows are its B, because only N can be
+// narrow: a tile of 20 tokens costs an N of 32, not an M of 64 or 128.
+#pragma once
+
+#include <cstdint>
+
+#include "device/static_switch.cuh"
+#include "isa/wgmma.cuh"
+#include "sm90/config.cuh"
+
+namespace raggedmm::sm90 {
+
+inline constexpr int kMmaDepth = 16;
+inline constexpr int kMmasPerBlock = kBlockDepth / kMmaDepth;
+
+// wgmma's description of an operand in swizzled boxes. It is built once, and passed through
+// warp_uniform so that the compiler keeps it rather than rebuilds it; a stage and a step only add to it.
+template <Major kMajor>
+class OperandDescriptor {
+ public:
+  explicit RAGGEDMM_DEVICE OperandDescriptor(isa::SharedAddress start)
+      : low_(isa::warp_uniform(static_cast<int>((start & kAddressMask) / kUnit | kNextBoxBytes / kUnit << 16))) {}
+
+  [[nodiscard]] RAGGEDMM_DEVICE uint64_t at(uint32_t stage_offset, int step) const {
+    return uint64_t{kHigh} << 32 | (low_ + stage_offset / kUnit + step * (kStepBytes / kUnit));
+  }
+
+ private:
+  static constexpr uint32_t kUnit = 16;
+  static constexpr uint32_t kAddressMask = 0x3FFFF;
+  static constexpr uint32_t kNextBoxBytes = kBlockDepth * kSwizzleBytes;  // ignored if K-major
+  static constexpr uint32_t kNextEightLinesBytes = 8 * kSwizzleBytes;
+  static constexpr uint32_t kSwizzle128 = 1U << 30;
+  static constexpr uint32_t kHigh = kSwizzle128 | kNextEightLinesBytes / kUnit;
+  static constexpr uint32_t kStepBytes = kMmaDepth * (kMajor == Major::kK ? 2 : kSwizzleBytes);
+
+  uint32_t low_;
+};
+
+template <class Config>
+class Mainloop {
+ public:
+  RAGGEDMM_DEVICE Mainloop(typename Config::Shared& shared, int warpgroup)
+      : ring_(shared.ring),
+        strip_(isa::shared_address(shared.pool) + warpgroup * Config::kStripBytes),
+        rows_(isa::shared_address(shared.pool) + Config::kLeftOffset) {}
+
+  // Adds the tile's product to `sums`, whose size sets the MMA's N. While each block's MMAs run, it calls
+  // meanwhile(is_last_block).
+  template <int kCount, class Meanwhile>
+  RAGGEDMM_DEVICE void multiply(const Tile& tile, float (&sums)[kCount], const Meanwhile& meanwhile) {
+    const int32_t blocks = Config::block_count(tile);
+    if (blocks == 0) return;
+    const uint32_t stage_bytes = Config::stage_bytes(tile.rows);
+    int first_step = Config::leading_zeros(tile) / kMmaDepth;  // steps that are all padding are skipped
+    int32_t block = 0;
+    isa::pin(sums);
+#pragma unroll 1
+    do {
+      const uint32_t stage = ring_.wait(stage_bytes);
+      device::static_switch<0, Config::kRaggedDepth ? kMmasPerBlock : 1>(
+          first_step, [&](auto step) { start_block<decltype(step)::value>(sums, stage); });
+      first_step = 0;
+      isa::wgmma_wait<1>();
+      if (block > 0) ring_.template release<1>();
+      meanwhile(++block == blocks);
+    } while (block < blocks);
+    isa::wgmma_wait<0>();
+    isa::pin(sums);
+    ring_.template release<0>();
+  }
+
+  // For a strip that lies past the last column: keeps the ring turning.
+  RAGGEDMM_DEVICE void skip(const Tile& tile) {
+#pragma unroll 1
+    for (int32_t block = Config::block_count(tile); block > 0; --block) {
+      ring_.wait(Config::stage_bytes(tile.rows));
+      isa::sync_warp();
+      ring_.template release<0>();
+    }
+  }
+
+ private:
+  template <int kFirstStep, int kCount>
+  RAGGEDMM_DEVICE void start_block(float (&sums)[kCount], uint32_t stage) const {
+    isa::wgmma_fence();
+#pragma unroll
+    for (int step = kFirstStep; step < kMmasPerBlock; ++step) {
+      isa::wgmma<Config::kDType, Config::kRight == Major::kMN, Config::kLeft == Major::kMN>(
+          sums, strip_.at(stage, step), rows_.at(stage, step));
+    }
+    isa::wgmma_commit();
+  }
+
+  typename Config::Ring::Consumer ring_;
+  OperandDescriptor<Config::kRight> strip_;
+  OperandDescriptor<Config::kLeft> rows_;
+};
+
+}  // namespace raggedmm::sm90

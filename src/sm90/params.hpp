@@ -1,0 +1,44 @@
+// What the host passes to a Hopper GEMM kernel.
+#pragma once
+
+#include <cstdint>
+
+#include "core/problem.hpp"
+#include "core/schedule.hpp"
+#include "core/tensor_map.hpp"
+
+namespace raggedmm::sm90 {
+
+enum class StorePath : int32_t {
+  kNarrow,   // 16-bit, by TMA, hidden behind the next tile's MMAs
+  kWide,     // FP32, by TMA
+  kWideAdd,  // FP32, added by TMA
+  kScatter,  // element by element: any strides, and accumulation in 16 bits
+};
+
+// A store must stop at its group's last row, but TMA clips only at the edge of a map. So the output's map
+// has three dimensions for its rows, with pitch s:
+//
+//   extent  kClipExtent   rows + 1     kClipExtent + 1
+//   stride  s             s            kClipWrapStride - s
+//   start   extent - n    row + n      kClipExtent
+//
+// Row i of the box then lands at (row + i) s + 2^64, which wraps, and rows from n on leave the first
+// dimension and are dropped. One constant map serves every group.
+inline constexpr int32_t kClipExtent = 1 << 30;
+inline constexpr int64_t kClipWrapStride = int64_t{1} << 34;
+
+struct Params {
+  // (k, row or column, slab) if K-major, and (row or column, k, slab) if not. Where the groups split the
+  // reduction, the last dimension counts k again: it takes the group's start, and a negative k reads zeros.
+  TensorMap left, right;
+  TensorMap out;  // (column, the three above, slab)
+  Problem problem;
+  TileShape tile_shape;
+  CachePolicy left_policy, right_policy, out_policy;
+  int32_t* tile_counter;  // zero at launch; null for a round-robin schedule
+  uint32_t* error_word;
+  StorePath store_path;
+};
+
+}  // namespace raggedmm::sm90

@@ -1,0 +1,104 @@
+// The epilogue that stages FP32: for FP32 results, for accumulation, and for outputs that TMA cannot write.
+// There are no registers to hold such a strip back, so it is written before the next tile starts.
+#pragma once
+
+#include <cstdint>
+
+#include "device/elements.cuh"
+#include "device/static_switch.cuh"
+#include "sm90/epilogue.cuh"
+
+namespace raggedmm::sm90 {
+
+template <class Config>
+class WideEpilogue {
+ public:
+  static constexpr int kRowStep = Config::kWideRowStep;
+
+  RAGGEDMM_DEVICE WideEpilogue(const Params& params, Staging<Config>& staging)
+      : params_(params), staging_(staging) {}
+
+  template <int kCount>
+  RAGGEDMM_DEVICE void accept(Strip strip, const float (&sums)[kCount], const Bias<Config>& bias) {
+    constexpr int kSumsPerChunk = kChunkRows / 2;
+#pragma unroll 1
+    for (int index = 0; strip.rows > 0; ++index, strip.drop_rows(kChunkRows)) {
+      uint8_t* buffer = staging_.acquire();
+      device::static_switch<0, kCount / kSumsPerChunk>(index, [&](auto chunk) {
+#pragma unroll
+        for (int i = 0; i < kSumsPerChunk; ++i) {
+          element(buffer, row_of_sum(i), column_of_sum(i)) =
+              sums[decltype(chunk)::value * kSumsPerChunk + i] + bias.of_sum(i);
+        }
+      });
+      if (params_.store_path == StorePath::kScatter) {
+        staging_.sync();
+        scatter(strip, buffer);
+      } else {
+        staging_.send([&] { store_boxes(strip, isa::shared_address(buffer)); });
+      }
+    }
+  }
+
+  RAGGEDMM_DEVICE void advance(bool /*to_the_end*/) const {}
+
+ private:
+  // A chunk is two boxes, side by side in the output.
+  static constexpr int kChunkRows = Config::kWideStoreRows;
+  static constexpr int kBoxColumns = kSwizzleBytes / sizeof(float);
+  static constexpr int kBoxBytes = kChunkRows * kSwizzleBytes;
+
+  static RAGGEDMM_DEVICE float& element(uint8_t* buffer, uint32_t row, uint32_t column) {
+    return *reinterpret_cast<float*>(buffer + column / kBoxColumns * kBoxBytes +
+                                     swizzled(row, column % kBoxColumns * sizeof(float)));
+  }
+
+  RAGGEDMM_DEVICE void store_boxes(const Strip& strip, isa::SharedAddress buffer) const {
+#pragma unroll
+    for (int box = 0; box < kStripColumns / kBoxColumns; ++box) {
+      const isa::Coordinates<5> to = strip.clipped(box * kBoxColumns);
+      if (params_.store_path == StorePath::kWideAdd) {
+        isa::add_box(params_.out, to, buffer + box * kBoxBytes, params_.out_policy);
+      } else {
+        isa::store_box(params_.out, to, buffer + box * kBoxBytes, params_.out_policy);
+      }
+    }
+  }
+
+  // Neighbouring lanes follow the output's smaller stride. Old values are loaded in batches, to wait less.
+  RAGGEDMM_DEVICE void scatter(const Strip& strip, uint8_t* buffer) const {
+    constexpr int kPerThread = kChunkRows * kStripColumns / isa::kWarpgroupSize;
+    constexpr int kBatch = kPerThread / 2;
+    const Problem& problem = params_.problem;
+    const device::Elements<Config::kDType> out(problem.out.data, problem.out_dtype);
+    const auto thread = static_cast<int>(thread_in_warpgroup());
+    const bool along_columns = problem.out.column_stride <= problem.out.row_stride;
+    const int row_step = along_columns ? isa::kWarpgroupSize / kStripColumns : 0;
+    const int column_step = along_columns ? 0 : isa::kWarpgroupSize / kChunkRows;
+    const int64_t step = problem.out.offset(0, row_step, column_step);
+#pragma unroll 1
+    for (int done = 0; done < kPerThread; done += kBatch) {
+      const int row = (along_columns ? thread / kStripColumns : thread % kChunkRows) + done * row_step;
+      const int column = (along_columns ? thread % kStripColumns : thread / kChunkRows) + done * column_step;
+      const int64_t first = problem.out.offset(strip.slab, strip.row + row, strip.column + column);
+      const auto is_inside = [&](int i) {
+        return row + i * row_step < strip.rows && strip.column + column + i * column_step < problem.shape.columns;
+      };
+      uint32_t old_bits[kBatch] = {};
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        old_bits[i] = problem.accumulate && is_inside(i) ? out.load_bits(first + i * step) : out.minus_zero();
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const float sum = element(buffer, row + i * row_step, column + i * column_step);
+        if (is_inside(i)) out.store(first + i * step, sum + out.widen(old_bits[i]));
+      }
+    }
+  }
+
+  const Params& params_;
+  Staging<Config>& staging_;
+};
+
+}  // namespace raggedmm::sm90
