@@ -1,0 +1,106 @@
+#include "tensor_view.hpp"
+
+#include <nanobind/ndarray.h>
+
+#include <string>
+
+namespace nb = nanobind;
+
+namespace raggedmm::binding {
+namespace {
+
+// The layout of DLPackExchangeAPI, major version 1.
+struct ExchangeTable {
+  uint32_t major_version, minor_version;
+  const ExchangeTable* older_version;
+  void* allocate;
+  void* export_owned;
+  void* import_owned;
+  int (*export_borrowed)(void* object, nb::dlpack::dltensor* out);
+  int (*current_stream)(int32_t device_type, int32_t device, void** stream);
+};
+
+constexpr int32_t kDlCpu = 1;
+constexpr int32_t kDlCuda = 2;
+constexpr int32_t kDlPinnedHost = 3;
+
+const ExchangeTable* table = nullptr;
+PyTypeObject* tensor_type = nullptr;
+
+// PyTorch 2.10 publishes the table's address as an integer, under another name than later versions.
+const ExchangeTable* table_of(nb::handle type) {
+  nb::object published = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
+  if (published.is_none()) published = nb::getattr(type, "__c_dlpack_exchange_api__", nb::none());
+  if (nb::isinstance<nb::capsule>(published)) {
+    return static_cast<const ExchangeTable*>(nb::borrow<nb::capsule>(published).data());
+  }
+  if (nb::isinstance<nb::int_>(published)) return static_cast<const ExchangeTable*>(PyLong_AsVoidPtr(published.ptr()));
+  return nullptr;
+}
+
+// Zero for a dtype that the library does not know.
+int32_t dtype_of(nb::dlpack::dtype dtype) {
+  using enum nb::dlpack::dtype_code;
+  const auto code = static_cast<nb::dlpack::dtype_code>(dtype.code);
+  if (code == Bfloat && dtype.bits == 16) return RAGGEDMM_BFLOAT16;
+  if (code == Float && dtype.bits == 16) return RAGGEDMM_FLOAT16;
+  if (code == Float && dtype.bits == 32) return RAGGEDMM_FLOAT32;
+  if (code == Int && dtype.bits == 32) return RAGGEDMM_INT32;
+  if (code == Int && dtype.bits == 64) return RAGGEDMM_INT64;
+  return 0;
+}
+
+[[noreturn]] void refuse(nb::handle tensor, const char* name, const char* attribute, const char* expected) {
+  const nb::str value(nb::getattr(tensor, attribute));
+  throw nb::value_error((std::string(name) + " has " + attribute + " " + value.c_str() + ", expected " + expected).c_str());
+}
+
+}  // namespace
+
+void use_tensor_type(nb::handle type) {
+  table = table_of(type);
+  while (table != nullptr && table->major_version != 1) table = table->older_version;
+  if (table == nullptr || table->export_borrowed == nullptr) {
+    throw nb::import_error("this PyTorch has no DLPack C exchange API, expected version 2.10 or later");
+  }
+  tensor_type = reinterpret_cast<PyTypeObject*>(type.inc_ref().ptr());
+}
+
+raggedmm_tensor view_of(nb::handle tensor, const char* name) {
+  if (PyObject_TypeCheck(tensor.ptr(), tensor_type) == 0) {
+    throw nb::type_error((std::string(name) + " is " + nb::inst_name(tensor).c_str() + ", expected a Tensor").c_str());
+  }
+  nb::dlpack::dltensor source;
+  if (table->export_borrowed(tensor.ptr(), &source) != 0) {
+    const nb::python_error cause;
+    const nb::str reason(cause.value());
+    throw nb::value_error(
+        (std::string(name) + " cannot be read (" + reason.c_str() + "), expected a dense CPU or CUDA tensor").c_str());
+  }
+  const int32_t device_type = source.device.device_type;
+  if (device_type != kDlCpu && device_type != kDlCuda && device_type != kDlPinnedHost) {
+    refuse(tensor, name, "device", "a CPU or a CUDA device");
+  }
+  raggedmm_tensor view{.data = static_cast<char*>(source.data) + source.byte_offset,
+                       .dtype = dtype_of(source.dtype),
+                       .memory = device_type == kDlCuda ? RAGGEDMM_CUDA : RAGGEDMM_CPU,
+                       .device = source.device.device_id,
+                       .rank = source.ndim};
+  if (view.dtype == 0) {
+    refuse(tensor, name, "dtype", "bfloat16, float16 or float32 for values, and int32 or int64 for group sizes");
+  }
+  // The library refuses a higher rank, by its number.
+  for (int i = 0; i < source.ndim && i < RAGGEDMM_MAX_RANK; ++i) {
+    view.shape[i] = source.shape[i];
+    view.strides[i] = source.strides[i];
+  }
+  return view;
+}
+
+void* current_stream(int32_t device) {
+  void* stream = nullptr;
+  if (table->current_stream(kDlCuda, device, &stream) != 0) throw nb::python_error();
+  return stream;
+}
+
+}  // namespace raggedmm::binding

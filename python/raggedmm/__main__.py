@@ -1,0 +1,3 @@
+from raggedmm.cli import main
+
+raise SystemExit(main())

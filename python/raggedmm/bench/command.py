@@ -1,0 +1,151 @@
+"""The flags of `raggedmm bench`, and the run that they describe."""
+
+import argparse
+import dataclasses
+import importlib.util
+from pathlib import Path
+
+import torch
+from rich.console import Console
+from rich.progress import track
+
+import raggedmm
+from raggedmm.bench import contenders, report, workloads
+from raggedmm.bench.measure import WrongResultError, measure, summarise
+from raggedmm.bench.timing import measure_rates
+from raggedmm.bench.workloads import REGIME_TOKENS, WORKS, Case, Layer, Workload
+
+SUMMARY = "Check and time grouped products beside every peer that is installed."
+
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_QUICK_LAYERS = ("deepseek-v3-ep8", "gpt-oss-20b", "qwen3-30b-a3b")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    shapes = parser.add_argument_group("shapes (default: the standard suite, or one small layer on a CPU)")
+    source = shapes.add_mutually_exclusive_group()
+    source.add_argument("--suite", choices=("standard", "other"), help="six real layers, or six more")
+    source.add_argument("--quick", action="store_true", help="three layers of the standard suite")
+    source.add_argument("--workloads", type=Path, metavar="FILE", help="JSON: see docs/performance.md")
+    source.add_argument(
+        "--layer", type=_positive, nargs=4, metavar=("EXPERTS", "TOP_K", "HIDDEN", "INTERMEDIATE"), help="one gated layer"
+    )
+    source.add_argument("--shape", type=_positive, nargs=2, metavar=("N", "K"), help="one product; needs --sizes")
+    shapes.add_argument("--sizes", type=int, nargs="+", metavar="ROWS", help="each group's rows, for --shape")
+    shapes.add_argument("--tokens", type=_positive, help="for --layer or --suite other (default: 8192, 512 and 16)")
+    shapes.add_argument("--skew", type=float, help="of their routing: 0 is uniform (default: 0.5)")
+    parser.add_argument("--regime", choices=REGIME_TOKENS, action="append", help="keep only these")
+    parser.add_argument("--work", choices=WORKS, action="append", help="default: forward, and gradients in train")
+    parser.add_argument("--dtype", choices=_DTYPES, default="bf16")
+    parser.add_argument("--device", choices=("cuda", "cpu"), help="default: the GPU, if there is one")
+    parser.add_argument("--rounds", type=_positive, default=15, help="timed turns for each contender")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every figure")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw a PNG or SVG; needs matplotlib")
+
+
+def run(options: argparse.Namespace) -> int:
+    console = Console(highlight=False)
+    device = _choose_device(options.device, console)
+    cases = _cases(options, device)
+    _check_outputs(options)
+    dtype = _DTYPES[options.dtype]
+    device_name = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
+    rates = measure_rates(dtype, device)
+    console.print(
+        f"raggedmm {raggedmm.__version__} on {device_name}, {options.dtype.upper()}, "
+        f"beside {', '.join(contenders.peers(device))}\n"
+        f"The floor is set by {rates.flops_per_second / 1e12:.3g} TFLOP/s dense "
+        f"and {rates.bytes_per_second / 1e12:.3g} TB/s read.\n"
+    )
+    results = []
+    try:
+        for case in track(cases, "Checking and timing", console=Console(stderr=True), transient=True):
+            results.append(measure(case, dtype, device, rates, options.rounds))
+    except WrongResultError as error:
+        console.print(f"raggedmm: error: {error}", markup=False)
+        return 1
+
+    report.print_tables(console, results)
+    if options.json:
+        versions = {"raggedmm": raggedmm.__version__} | contenders.peer_versions(device)
+        setting = {"device": device_name, "dtype": options.dtype, "versions": versions}
+        report.write_json(options.json, setting | dataclasses.asdict(rates), results)
+    if options.chart:
+        report.write_chart(options.chart, f"{options.dtype.upper()} grouped products on {device_name}", summarise(results))
+    return 0
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)
+
+
+def _choose_device(wanted: str | None, console: Console) -> torch.device:
+    if wanted == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        obstacle = "PyTorch finds no GPU"
+    elif not raggedmm.variants():
+        obstacle = "this raggedmm was built without nvcc"
+    elif torch.cuda.get_device_capability() != (9, 0):
+        obstacle = f"{torch.cuda.get_device_name()} is not a Hopper GPU"
+    else:
+        return torch.device("cuda")
+    if wanted == "cuda":
+        raise ValueError(f"--device is cuda, but {obstacle}")
+    console.print(f"Running on the CPU, because {obstacle}. The CPU back end is not tuned for speed.")
+    return torch.device("cpu")
+
+
+def _check_outputs(options: argparse.Namespace) -> None:
+    """Fails now, rather than after the measurements."""
+    for flag, path in (("--json", options.json), ("--chart", options.chart)):
+        if path is not None and (path.is_dir() or not path.parent.is_dir()):
+            raise ValueError(f"{flag} is {path}, expected a file in a folder that exists")
+    if options.chart is not None:
+        if options.chart.suffix.lower() not in (".png", ".svg"):
+            raise ValueError(f"--chart is {options.chart}, expected a name that ends in .png or .svg")
+        if importlib.util.find_spec("matplotlib") is None:
+            raise ValueError("--chart needs matplotlib: pip install 'raggedmm[chart]'")
+
+
+def _cases(options: argparse.Namespace, device: torch.device) -> list[Case]:
+    if (options.shape is None) != (options.sizes is None):
+        raise ValueError("--shape and --sizes go together")
+    if (options.tokens or options.skew is not None) and not (options.layer or options.suite == "other"):
+        raise ValueError("--tokens and --skew need --layer or --suite other")
+    if options.shape is not None:
+        if min(options.sizes) < 0 or not any(options.sizes):
+            raise ValueError(f"--sizes is {options.sizes}, expected row counts that are not all zero")
+        n, k = options.shape
+        return [Case(f"N={n} K={k}", "custom", work, n, k, tuple(options.sizes)) for work in options.work or WORKS]
+    cases = [
+        case
+        for workload in _workloads(options, device)
+        if options.regime is None or workload.regime in options.regime
+        for case in workload.cases(options.work or (WORKS if workload.regime == "train" else WORKS[:1]))
+    ]
+    if not cases:
+        raise ValueError("no workload is left to run: check --regime and --workloads")
+    return sorted(cases, key=lambda case: WORKS.index(case.work))
+
+
+def _workloads(options: argparse.Namespace, device: torch.device) -> list[Workload]:
+    if options.workloads is not None:
+        return workloads.read_workloads(options.workloads)
+    if options.layer is not None:
+        layers: tuple[Layer, ...] = (Layer("layer", *options.layer),)
+        if layers[0].top_k > layers[0].experts:
+            raise ValueError(f"--layer has TOP_K {layers[0].top_k}, expected at most its {layers[0].experts} experts")
+    elif options.suite == "other":
+        layers = workloads.OTHER_LAYERS
+    elif options.suite is None and device.type == "cpu":
+        layers = (workloads.SMALL_LAYER,)
+    else:
+        return [each for each in workloads.standard_workloads() if not options.quick or each.layer in _QUICK_LAYERS]
+    regimes = REGIME_TOKENS if options.tokens is None else {f"{options.tokens} tokens": options.tokens}
+    skew = 0.5 if options.skew is None else options.skew
+    if not 0 <= skew <= 10:
+        raise ValueError(f"--skew is {skew}, expected 0 to 10")
+    return [workloads.routed(layer, regime, tokens, skew) for layer in layers for regime, tokens in regimes.items()]

@@ -1,0 +1,142 @@
+"""raggedmm and its peers, each set up to compute one case."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import raggedmm
+from raggedmm.bench.operands import Operands
+
+OURS = "raggedmm"
+_DEEPGEMM_ALIGNMENT = 128
+
+
+@dataclass(frozen=True)
+class Contender:
+    run: Callable[[], Tensor]
+    # Brings run()'s output into the common layout for the check. It is not timed.
+    unpad: Callable[[Tensor], Tensor] = lambda out: out
+
+
+class UnsuitableError(Exception):
+    """A peer does not offer this product."""
+
+
+def ours(operands: Operands) -> Contender:
+    return Contender(lambda: raggedmm.grouped_mm(operands.mat_a, operands.mat_b, offs=operands.offs))
+
+
+def peers(device: torch.device) -> dict[str, Callable[[Operands], Contender]]:
+    """The peers that are installed, by name."""
+    found = {"torch": _torch, "cuBLAS loop" if device.type == "cuda" else "torch.mm loop": _loop}
+    if device.type == "cuda" and _deep_gemm() is not None:
+        found |= {"DeepGEMM": _deep_gemm_contiguous, "DeepGEMM masked": _deep_gemm_masked}
+    return found
+
+
+def peer_versions(device: torch.device) -> dict[str, str]:
+    versions = {"torch": str(torch.__version__)}
+    if "DeepGEMM" in peers(device):
+        versions["DeepGEMM"] = _deep_gemm().__version__
+    return versions
+
+
+def _torch(operands: Operands) -> Contender:
+    if operands.mat_a.is_cuda and operands.mat_a.dtype != torch.bfloat16:
+        raise UnsuitableError("it reads the offsets on the host unless the dtype is BF16")
+    return Contender(lambda: torch.nn.functional.grouped_mm(operands.mat_a, operands.mat_b, offs=operands.offs))
+
+
+def _loop(operands: Operands) -> Contender:
+    """One dense product for each group, with the sizes known on the host."""
+    out = operands.mat_a.new_empty(operands.out_shape)
+    groups = list(operands.groups(out))
+
+    def run() -> Tensor:
+        for left, right, product in groups:
+            torch.mm(left, right, out=product)
+        return out
+
+    return Contender(run)
+
+
+@functools.cache
+def _deep_gemm() -> Any:
+    try:
+        return importlib.import_module("deep_gemm")
+    except ImportError:
+        return None
+
+
+def _require_deep_gemm_dtype(operands: Operands) -> None:
+    if operands.mat_a.dtype != torch.bfloat16:
+        raise UnsuitableError("it takes BF16 only")
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _DEEPGEMM_ALIGNMENT) * _DEEPGEMM_ALIGNMENT
+
+
+class _Padding:
+    """Moves rows between the packed layout and one in which each group has a given capacity."""
+
+    def __init__(self, operands: Operands, capacities: list[int]) -> None:
+        device = operands.offs.device
+        self.sizes = torch.tensor(operands.case.sizes, device=device)
+        self.rows = sum(capacities)
+        self.group_of_row = torch.repeat_interleave(self.sizes)
+        spare = torch.tensor(capacities, device=device) - self.sizes
+        self.places = torch.arange(operands.case.rows, device=device) + (spare.cumsum(0) - spare)[self.group_of_row]
+
+    def pad(self, packed: Tensor, fill: int = 0) -> Tensor:
+        return packed.new_full((self.rows, *packed.shape[1:]), fill).index_copy_(0, self.places, packed)
+
+    def unpad(self, padded: Tensor) -> Tensor:
+        return padded.flatten(0, -2)[self.places]
+
+
+def _writing_into(out: Tensor, call: Callable[[], object]) -> Callable[[], Tensor]:
+    def run() -> Tensor:
+        call()
+        return out
+
+    return run
+
+
+def _deep_gemm_contiguous(operands: Operands) -> Contender:
+    """Groups padded to 128 rows, which is done beforehand and not timed."""
+    _require_deep_gemm_dtype(operands)
+    capacities = [_aligned(size) for size in operands.case.sizes]
+    padding = _Padding(operands, capacities)
+    if operands.case.work == "weight_grad":
+        # Its one form of this product takes sizes from the host, and adds to an FP32 output.
+        left, right = padding.pad(operands.mat_a.mT), padding.pad(operands.mat_b)
+        sums = left.new_zeros(operands.out_shape, dtype=torch.float32)
+        on_device = operands.offs.new_tensor(capacities)
+        add = _deep_gemm().k_grouped_bf16_gemm_tn_contiguous
+        return Contender(_writing_into(sums, lambda: add(left, right, sums, capacities, on_device, sums)))
+    rows, groups = padding.pad(operands.mat_a), padding.pad(padding.group_of_row.int(), fill=-1)
+    out = rows.new_empty((padding.rows, operands.out_shape[1]))
+    multiply = _deep_gemm().m_grouped_bf16_gemm_nt_contiguous
+    weights = operands.mat_b.mT
+    return Contender(_writing_into(out, lambda: multiply(rows, weights, out, groups)), padding.unpad)
+
+
+def _deep_gemm_masked(operands: Operands) -> Contender:
+    """A slab for each group, filled beforehand."""
+    _require_deep_gemm_dtype(operands)
+    if operands.case.work != "forward":
+        raise UnsuitableError("it has the forward product only")
+    sizes = operands.case.sizes
+    capacity, typical = _aligned(max(sizes)), -(-sum(sizes) // len(sizes))
+    padding = _Padding(operands, [capacity] * len(sizes))
+    slabs = padding.pad(operands.mat_a).unflatten(0, (len(sizes), capacity))
+    out = slabs.new_empty((len(sizes), capacity, operands.out_shape[1]))
+    multiply = _deep_gemm().m_grouped_bf16_gemm_nt_masked
+    weights, counts = operands.mat_b.mT, padding.sizes.int()
+    return Contender(_writing_into(out, lambda: multiply(slabs, weights, out, counts, typical)), padding.unpad)

@@ -1,0 +1,85 @@
+"""Measures one case, and sums up many."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from raggedmm.bench import contenders
+from raggedmm.bench.contenders import OURS
+from raggedmm.bench.operands import Operands
+from raggedmm.bench.timing import Rates, median_seconds
+from raggedmm.bench.workloads import Case
+
+
+class WrongResultError(Exception):
+    """raggedmm's own result failed the check, so its time would mean nothing."""
+
+
+@dataclass(frozen=True)
+class Result:
+    case: Case
+    seconds: dict[str, float]  # by contender
+    floor_seconds: float
+    skipped: dict[str, str]  # peers that were not timed, with the reason
+
+    @property
+    def best_peer(self) -> str | None:
+        return min((name for name in self.seconds if name != OURS), key=self.seconds.__getitem__, default=None)
+
+    @property
+    def speedup(self) -> float | None:
+        return None if self.best_peer is None else self.seconds[self.best_peer] / self.seconds[OURS]
+
+    def share_of_floor(self, contender: str = OURS) -> float:
+        return self.floor_seconds / self.seconds[contender]
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Geometric means over the cases of one kind of work in one regime."""
+
+    work: str
+    regime: str
+    cases: int
+    share_of_floor: dict[str, float]  # of the contenders that ran every case
+    speedup: float | None
+    worst_speedup: float | None
+
+
+def measure(case: Case, dtype: torch.dtype, device: torch.device, rates: Rates, rounds: int) -> Result:
+    operands = Operands(case, dtype, device)
+    ours = contenders.ours(operands)
+    if not operands.is_right(ours.run()):
+        raise WrongResultError(f"{case.name}, {case.regime}, {case.work}: raggedmm's result is wrong")
+    calls, skipped = {OURS: ours.run}, {}
+    for name, set_up in contenders.peers(device).items():
+        try:
+            peer = set_up(operands)
+            if operands.is_right(peer.unpad(peer.run())):
+                calls[name] = peer.run
+            else:
+                skipped[name] = "its result was wrong"
+        except (contenders.UnsuitableError, RuntimeError) as refusal:
+            skipped[name] = str(refusal).partition("\n")[0]
+    floor = max(case.flops / rates.flops_per_second, case.least_elements * dtype.itemsize / rates.bytes_per_second)
+    return Result(case, median_seconds(calls, device, rounds), floor, skipped)
+
+
+def summarise(results: Sequence[Result]) -> list[Summary]:
+    kinds: dict[tuple[str, str], list[Result]] = {}
+    for result in results:
+        kinds.setdefault((result.case.work, result.case.regime), []).append(result)
+    return [_summary(work, regime, members) for (work, regime), members in kinds.items()]
+
+
+def _summary(work: str, regime: str, results: list[Result]) -> Summary:
+    shares = {
+        name: statistics.geometric_mean(result.share_of_floor(name) for result in results)
+        for name in results[0].seconds
+        if all(name in result.seconds for result in results)
+    }
+    speedups = [result.speedup for result in results if result.speedup is not None]
+    mean = statistics.geometric_mean(speedups) if speedups else None
+    return Summary(work, regime, len(results), shares, mean, min(speedups, default=None))

@@ -1,0 +1,51 @@
+"""A case's random operands, and the check of a result against them."""
+
+import itertools
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from raggedmm.bench.workloads import Case
+
+
+class Operands:
+    """`mat_a`, `mat_b` and `offs`, laid out as a training step would have them."""
+
+    def __init__(self, case: Case, dtype: torch.dtype, device: torch.device) -> None:
+        generator = torch.Generator(device).manual_seed(0)
+
+        def normal(*shape: int) -> Tensor:
+            return torch.randn(shape, dtype=dtype, device=device, generator=generator)
+
+        self.case = case
+        self.ends = list(itertools.accumulate(case.sizes))
+        self.offs = torch.tensor(self.ends, dtype=torch.int32, device=device)
+        groups = len(case.sizes)
+        self.out_shape: tuple[int, ...]
+        if case.work == "forward":
+            self.mat_a, self.mat_b = normal(case.rows, case.k), normal(groups, case.n, case.k).mT
+            self.out_shape = (case.rows, case.n)
+        elif case.work == "input_grad":
+            self.mat_a, self.mat_b = normal(case.rows, case.n), normal(groups, case.n, case.k)
+            self.out_shape = (case.rows, case.k)
+        else:
+            self.mat_a, self.mat_b = normal(case.rows, case.n).mT, normal(case.rows, case.k)
+            self.out_shape = (groups, case.n, case.k)
+        self._reference = self.mat_a.new_empty(self.out_shape, dtype=torch.float32)
+        for left, right, product in self.groups(self._reference):
+            torch.mm(left.float(), right.float(), out=product)
+
+    def groups(self, out: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Each group's two factors, and its part of `out`."""
+        for group, (start, end) in enumerate(itertools.pairwise([0, *self.ends])):
+            if self.case.work == "weight_grad":
+                yield self.mat_a[:, start:end], self.mat_b[start:end], out[group]
+            elif end > start:
+                yield self.mat_a[start:end], self.mat_b[group], out[start:end]
+
+    def is_right(self, result: Tensor) -> bool:
+        """Whether every element is within rounding of the FP32 product: about 1% of a typical element."""
+        depth = max(self.case.sizes) if self.case.work == "weight_grad" else self.mat_a.shape[1]
+        allowed = self._reference.abs().add_(depth**0.5).mul_(2**-7)
+        return bool(((result - self._reference).abs_() <= allowed).all())

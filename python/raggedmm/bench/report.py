@@ -1,0 +1,88 @@
+"""Results as tables, as JSON and as a chart."""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.markup import escape
+from rich.table import Table
+
+from raggedmm.bench.contenders import OURS
+from raggedmm.bench.measure import Result, Summary, summarise
+
+
+def print_tables(console: Console, results: Sequence[Result]) -> None:
+    summaries = summarise(results)
+    for summary in summaries:
+        table = _table(_title(summary), "Case", "Time, us", "TFLOP/s", "Of floor", "Best peer", "Ratio")
+        for result in results:
+            if (result.case.work, result.case.regime) == (summary.work, summary.regime):
+                seconds = result.seconds[OURS]
+                table.add_row(
+                    escape(result.case.name),
+                    f"{seconds * 1e6:,.1f}",
+                    f"{result.case.flops / seconds / 1e12:.3g}",
+                    f"{result.share_of_floor():.0%}",
+                    result.best_peer or "none",
+                    _ratio(result.speedup),
+                )
+        console.print(table)
+
+    table = _table("Geometric means", "Work", "Cases", "Of floor", "Ratio to best peer", "Worst case")
+    for summary in summaries:
+        share = f"{summary.share_of_floor[OURS]:.0%}"
+        table.add_row(_title(summary), str(summary.cases), share, _ratio(summary.speedup), _ratio(summary.worst_speedup))
+    console.print(table)
+    for peer, reason in sorted({skip for result in results for skip in result.skipped.items()}):
+        console.print(f"{peer} sat out some cases: {reason}", markup=False)
+
+
+def write_json(path: Path, setting: dict[str, Any], results: Sequence[Result]) -> None:
+    cases = [
+        dataclasses.asdict(result) | {"best_peer": result.best_peer, "speedup": result.speedup} for result in results
+    ]
+    summaries = [dataclasses.asdict(summary) for summary in summarise(results)]
+    path.write_text(json.dumps(setting | {"summaries": summaries, "results": cases}, indent=1) + "\n")
+
+
+def write_chart(path: Path, title: str, summaries: Sequence[Summary]) -> None:
+    """Bars of each contender's share of the floor."""
+    from matplotlib.figure import Figure  # optional, and slow to import
+
+    figure = Figure(figsize=(max(2.0 * len(summaries), 6), 3.8), layout="constrained")
+    axes = figure.subplots()
+    names = list(dict.fromkeys(name for summary in summaries for name in summary.share_of_floor))
+    width = 0.86 / len(names)
+    colours = ("#d1495b", "#30638e", "#8d99ae", "#00798c", "#7fc2c9")
+    for name, colour in zip(names, colours, strict=False):
+        places, shares = [], []
+        for position, summary in enumerate(summaries):
+            present = list(summary.share_of_floor)
+            if name in present:
+                places.append(position + (present.index(name) - (len(present) - 1) / 2) * width)
+                shares.append(100 * summary.share_of_floor[name])
+        axes.bar_label(axes.bar(places, shares, width, label=name, color=colour), fmt="%.0f", fontsize=8)
+    axes.set_xticks(range(len(summaries)), [_title(summary) for summary in summaries])
+    axes.set(title=title, ylabel="Share of the floor, % (higher is faster)")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside lower center", ncols=len(names), frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+def _table(title: str, first: str, *others: str) -> Table:
+    table = Table(first, title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for heading in others:
+        table.add_column(heading, justify="right")
+    return table
+
+
+def _title(summary: Summary) -> str:
+    return f"{summary.work.replace('_grad', ' gradient').capitalize()}, {summary.regime}"
+
+
+def _ratio(speedup: float | None) -> str:
+    return "-" if speedup is None else f"{speedup:.3f}x"

@@ -1,0 +1,31 @@
+import pytest
+import torch
+
+import raggedmm
+
+pytest.register_assert_rewrite("harness")
+
+NO_GPU = "needs a Hopper GPU"
+HAS_GPU = bool(raggedmm.variants()) and torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _no_device_errors_left():
+    yield
+    raggedmm.raise_device_errors()
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if not HAS_GPU and item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skip(reason=NO_GPU))
+
+
+def pytest_terminal_summary(terminalreporter):
+    skipped = sum(NO_GPU in str(report.longrepr) for report in terminalreporter.stats.get("skipped", []))
+    terminalreporter.write_line(f"{skipped} tests were skipped for lack of a GPU")

@@ -1,0 +1,99 @@
+"""Every kernel in the table, forced, on small grids and on the whole GPU."""
+
+import dataclasses
+import itertools
+
+import pytest
+import torch
+from harness import Product, assert_same, placed
+
+import raggedmm
+from raggedmm import Tuning
+
+pytestmark = pytest.mark.gpu
+
+HOPPER_VARIANTS = [name for name in raggedmm.variants() if name.startswith("sm90")]
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+# For each layout in a variant's name: the forms that it serves, and how mat_a and mat_b lie.
+OPERANDS = {
+    "nt": (("rows", "slabs"), "padded row", "padded column"),
+    "nn": (("rows", "slabs"), "padded row", "padded row"),
+    "tn": (("slabs",), "padded column", "padded row"),
+    "tt": (("slabs",), "padded column", "padded column"),
+    "wgrad": (("depth",), "padded column", "padded row"),
+}
+EVERY_HEIGHT = [16 * steps - steps % 3 for steps in range(1, 17)] + [0, 1, 700]
+
+
+def products_for(variant, sizes, **fields):
+    _, dtype, layout, _ = variant.split("_")
+    forms, a_layout, b_layout = OPERANDS[layout]
+    fields = {"dtype": DTYPES[dtype], "a_layout": a_layout, "b_layout": b_layout, "tuning": Tuning(variant=variant)} | fields
+    return [Product(form, sizes, **fields) for form in forms]
+
+
+@pytest.mark.parametrize("grid", ["one cluster", "two clusters", "all"])
+@pytest.mark.parametrize("variant", HOPPER_VARIANTS)
+def test_every_height_on_every_grid(variant, grid):
+    cluster = int(variant[-1])
+    max_sms = {"one cluster": cluster, "two clusters": 2 * cluster, "all": None}[grid]
+    for schedule, out_dtype in [("static", None), ("dynamic", None), ("dynamic", torch.float32)]:
+        tuning = Tuning(variant=variant, max_sms=max_sms, schedule=schedule)
+        for product in products_for(variant, EVERY_HEIGHT, m=328, n=328, k=328, spare=9, tuning=tuning, out_dtype=out_dtype):
+            product.check("cuda")
+
+
+@pytest.mark.parametrize("variant", HOPPER_VARIANTS)
+def test_every_store_path(variant):
+    paths = itertools.product([(None, "padded row"), (torch.float32, "padded row"), (None, "spread")], [False, True])
+    for ((out_dtype, out_layout), accumulate), m in zip(paths, [60, 128, 184, 256, 8, 520], strict=True):
+        fields = {"out_dtype": out_dtype, "out_layout": out_layout, "accumulate": accumulate}
+        for product in products_for(variant, [130, 0, 256, 5], m=m, n=136, spare=9, bias_dtype=torch.float32, **fields):
+            product.check("cuda")
+
+
+@pytest.mark.parametrize("max_sms", [1, 2, None])
+@pytest.mark.parametrize("form", ["rows", "depth", "slabs"])
+def test_the_fp32_variant(form, max_sms):
+    tuning = Tuning(variant="portable_fp32", max_sms=max_sms)
+    Product(form, [1, 0, 130], m=70, n=70, k=35, spare=3, dtype=torch.float32, tuning=tuning).check("cuda")
+
+
+def test_no_variant_escapes_these_tests():
+    assert set(raggedmm.variants()) == {*HOPPER_VARIANTS, "portable_fp32"}
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("form", ["slabs", "depth"])
+def test_all_variants_give_the_same_bits(form, dtype):
+    """On random data, where the order of summing shows."""
+    sizes = [3, 200, 77]
+    values = [torch.randn_like(operand) for operand in Product(form, sizes, m=200, n=200, k=1000).values()[:2]]
+    results = []
+    for variant in (name for name in HOPPER_VARIANTS if dtype in name):
+        for product in (each for each in products_for(variant, sizes) if each.form == form):
+            a, b, keywords = product.arguments((*values, None), "cuda")
+            results.append(raggedmm.grouped_mm(a, b, out_dtype=torch.float32, **keywords))
+            assert_same(raggedmm.grouped_mm(a, b, **keywords), results[0])
+    assert len(results) >= 2
+    for result in results[1:]:
+        assert_same(result, results[0])
+
+
+@pytest.mark.parametrize(
+    "tuning",
+    [Tuning(l2_promotion_a=size, l2_promotion_b=256 - size // 64 % 2 * 256) for size in (0, 64, 128, 256)]
+    + [Tuning(eviction_a=hint, eviction_b=hint, eviction_out=hint) for hint in ("normal", "first", "last")],
+)
+def test_cache_hints_change_no_result(tuning):
+    product = Product("rows", [100, 300], n=264, k=264, tuning=tuning)
+    product.check("cuda")
+    dataclasses.replace(product, form="columns").check("cuda")
+
+
+def test_a_variant_for_other_operands_is_refused():
+    a, b = (placed(values, torch.bfloat16, "cuda", "row") for values in Product("rows", [4]).values()[:2])
+    with pytest.raises(ValueError, match=r"tuning.variant is 'sm90_fp16_nn_64x1', expected sm90_bf16_nn_64x1 or"):
+        raggedmm.grouped_mm(a, b, offs=[4], tuning=Tuning(variant="sm90_fp16_nn_64x1"))
+    with pytest.raises(ValueError, match=r"tuning.max_sms is 1, expected at least 2"):
+        raggedmm.grouped_mm(a, b, offs=[4], tuning=Tuning(variant="sm90_bf16_nn_256x2", max_sms=1))
