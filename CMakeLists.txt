@@ -56,7 +56,6 @@ else()
 endif()
 
 if(RAGGEDMM_TESTS)
-  enable_testing()
   add_subdirectory(examples)
   add_subdirectory(tests/host)
 endif()

@@ -25,7 +25,7 @@ foreach(variant IN LISTS variants)
   string(REGEX MATCH "\"(.+)\"" quoted_name "${variant}")
   set(source "${PROJECT_BINARY_DIR}/variants/${CMAKE_MATCH_1}.cu")
   file(CONFIGURE OUTPUT "${source}"
-       CONTENT "#define RAGGEDMM_VARIANT ${index}\n#include \"runtime/instantiate.cu\"\n")
+       CONTENT "#define RAGGEDMM_VARIANT ${index}\n#include \"runtime/instantiate.cuh\"\n")
   target_sources(raggedmm PRIVATE "${source}")
   math(EXPR index "${index} + 1")
 endforeach()

@@ -17,7 +17,7 @@
 extern "C" {
 #endif
 
-/* NOLINTBEGIN(modernize-*,performance-enum-size): this header is C99 */
+/* NOLINTBEGIN(modernize-*): this header is C99 */
 
 /* After any status but OK, raggedmm_last_error() says what was wrong. A refused call writes nothing. */
 typedef enum raggedmm_status {
@@ -148,7 +148,7 @@ RAGGEDMM_API const char* raggedmm_version(void);
 RAGGEDMM_API int32_t raggedmm_variant_count(void);
 RAGGEDMM_API const char* raggedmm_variant_name(int32_t index);
 
-/* NOLINTEND(modernize-*,performance-enum-size) */
+/* NOLINTEND(modernize-*) */
 
 #ifdef __cplusplus
 }

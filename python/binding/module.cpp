@@ -34,7 +34,8 @@ class OptionalTensor {
       return;
     }
     if (!nb::try_cast(object, values_)) {
-      throw nb::value_error((std::string(name) + " is " + nb::repr(object).c_str() + ", expected 64-bit integers").c_str());
+      throw nb::value_error(
+          (std::string(name) + " is " + nb::repr(object).c_str() + ", expected 64-bit integers").c_str());
     }
     view_ = {.data = values_.data(),
              .dtype = RAGGEDMM_INT64,
@@ -57,8 +58,9 @@ raggedmm_tuning tuning_of(nb::handle variant, nb::handle knobs) {
   if (!variant.is_none()) tuning.variant = nb::cast<const char*>(variant);
   if (knobs.is_none()) return tuning;
   size_t index = 0;
-  for (int32_t* field : {&tuning.max_sms, &tuning.schedule, &tuning.band, &tuning.l2_promotion_a,
-                         &tuning.l2_promotion_b, &tuning.eviction_a, &tuning.eviction_b, &tuning.eviction_out}) {
+  for (int32_t* field :
+       {&tuning.max_sms, &tuning.schedule, &tuning.band, &tuning.l2_promotion_a, &tuning.l2_promotion_b,
+        &tuning.eviction_a, &tuning.eviction_b, &tuning.eviction_out}) {
     *field = nb::cast<int32_t>(knobs[index++]);
   }
   return tuning;
@@ -66,7 +68,8 @@ raggedmm_tuning tuning_of(nb::handle variant, nb::handle knobs) {
 
 // Runs the product and returns None, or returns what it lacks: (copy_a, copy_b, workspace_bytes).
 nb::object grouped_mm(nb::handle mat_a, nb::handle mat_b, nb::handle out, nb::handle offs, nb::handle counts,
-                      nb::handle bias, bool accumulate, nb::handle variant, nb::handle knobs, nb::handle workspace) {
+                      nb::handle bias, bool accumulate, nb::handle variant, nb::handle knobs,
+                      nb::handle workspace) {
   const raggedmm_tensor a_view = view_of(mat_a, "mat_a");
   const raggedmm_tensor b_view = view_of(mat_b, "mat_b");
   const raggedmm_tensor out_view = view_of(out, "out");

@@ -34,7 +34,8 @@ const ExchangeTable* table_of(nb::handle type) {
   if (nb::isinstance<nb::capsule>(published)) {
     return static_cast<const ExchangeTable*>(nb::borrow<nb::capsule>(published).data());
   }
-  if (nb::isinstance<nb::int_>(published)) return static_cast<const ExchangeTable*>(PyLong_AsVoidPtr(published.ptr()));
+  if (nb::isinstance<nb::int_>(published))
+    return static_cast<const ExchangeTable*>(PyLong_AsVoidPtr(published.ptr()));
   return nullptr;
 }
 
@@ -52,7 +53,8 @@ int32_t dtype_of(nb::dlpack::dtype dtype) {
 
 [[noreturn]] void refuse(nb::handle tensor, const char* name, const char* attribute, const char* expected) {
   const nb::str value(nb::getattr(tensor, attribute));
-  throw nb::value_error((std::string(name) + " has " + attribute + " " + value.c_str() + ", expected " + expected).c_str());
+  throw nb::value_error(
+      (std::string(name) + " has " + attribute + " " + value.c_str() + ", expected " + expected).c_str());
 }
 
 }  // namespace
@@ -68,14 +70,16 @@ void use_tensor_type(nb::handle type) {
 
 raggedmm_tensor view_of(nb::handle tensor, const char* name) {
   if (PyObject_TypeCheck(tensor.ptr(), tensor_type) == 0) {
-    throw nb::type_error((std::string(name) + " is " + nb::inst_name(tensor).c_str() + ", expected a Tensor").c_str());
+    throw nb::type_error(
+        (std::string(name) + " is " + nb::inst_name(tensor).c_str() + ", expected a Tensor").c_str());
   }
   nb::dlpack::dltensor source;
   if (table->export_borrowed(tensor.ptr(), &source) != 0) {
     const nb::python_error cause;
     const nb::str reason(cause.value());
     throw nb::value_error(
-        (std::string(name) + " cannot be read (" + reason.c_str() + "), expected a dense CPU or CUDA tensor").c_str());
+        (std::string(name) + " cannot be read (" + reason.c_str() + "), expected a dense CPU or CUDA tensor")
+            .c_str());
   }
   const int32_t device_type = source.device.device_type;
   if (device_type != kDlCpu && device_type != kDlCuda && device_type != kDlPinnedHost) {
@@ -87,7 +91,8 @@ raggedmm_tensor view_of(nb::handle tensor, const char* name) {
                        .device = source.device.device_id,
                        .rank = source.ndim};
   if (view.dtype == 0) {
-    refuse(tensor, name, "dtype", "bfloat16, float16 or float32 for values, and int32 or int64 for group sizes");
+    refuse(tensor, name, "dtype",
+           "bfloat16, float16 or float32 for values, and int32 or int64 for group sizes");
   }
   // The library refuses a higher rank, by its number.
   for (int i = 0; i < source.ndim && i < RAGGEDMM_MAX_RANK; ++i) {

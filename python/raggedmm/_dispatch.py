@@ -100,7 +100,8 @@ def _empty_product(
 
 def _grouped_mm(*arguments: Any) -> Tensor:
     out = _empty_product(*arguments)
-    _grouped_mm_into(out, *(*arguments[:-1], False))
+    overwriting: tuple[Any, ...] = (*arguments[:-1], False)
+    _grouped_mm_into(out, *overwriting)
     return out
 
 
@@ -116,7 +117,17 @@ def _grouped_mm_into(
     knobs: Sequence[int] | None,
     accumulate: bool,
 ) -> None:
-    launch(mat_a, mat_b, out, listed_sizes if sizes is None else sizes, cumulative, bias, accumulate, variant, knobs)
+    launch(
+        mat_a,
+        mat_b,
+        out,
+        listed_sizes if sizes is None else sizes,
+        cumulative,
+        bias,
+        accumulate,
+        variant,
+        knobs,
+    )
     # Autograd must learn that a tensor which it may have saved has changed.
     torch._C._increment_version((out,))
 

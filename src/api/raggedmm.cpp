@@ -40,22 +40,23 @@ std::pair<bool, bool> copies_needed(const Request& request, const runtime::Choic
 
 [[noreturn]] void refuse_layout(const char* name, const raggedmm_tensor& tensor) {
   const int64_t* strides = &tensor.strides[tensor.rank - 2];
-  fail(RAGGEDMM_UNSUPPORTED_LAYOUT,
-       "%s has address %p and strides [%s%" PRId64 ", %" PRId64
-       "], expected a 16-byte aligned address, a stride of 1 in a dimension that the groups do not split, and "
-       "other strides that are positive multiples of 16 bytes",
-       name, tensor.data, tensor.rank == 3 ? (std::to_string(tensor.strides[0]) + ", ").c_str() : "", strides[0],
-       strides[1]);
+  fail(
+      RAGGEDMM_UNSUPPORTED_LAYOUT,
+      "%s has address %p and strides [%s%" PRId64 ", %" PRId64
+      "], expected a 16-byte aligned address, a stride of 1 in a dimension that the groups do not split, and "
+      "other strides that are positive multiples of 16 bytes",
+      name, tensor.data, tensor.rank == 3 ? (std::to_string(tensor.strides[0]) + ", ").c_str() : "",
+      strides[0], strides[1]);
 }
 
 void require_workspace(const raggedmm_grouped_mm_args& args, size_t bytes) {
   if (bytes == 0) return;
-  RAGGEDMM_REQUIRE(args.workspace_bytes >= bytes, "workspace_bytes is %zu, expected at least %zu", args.workspace_bytes,
-                   bytes);
-  RAGGEDMM_REQUIRE(
-      args.workspace != nullptr && reinterpret_cast<uintptr_t>(args.workspace) % RAGGEDMM_WORKSPACE_ALIGNMENT == 0,
-      "workspace is %p, expected an address that is not NULL and is a multiple of %d", args.workspace,
-      RAGGEDMM_WORKSPACE_ALIGNMENT);
+  RAGGEDMM_REQUIRE(args.workspace_bytes >= bytes, "workspace_bytes is %zu, expected at least %zu",
+                   args.workspace_bytes, bytes);
+  RAGGEDMM_REQUIRE(args.workspace != nullptr &&
+                       reinterpret_cast<uintptr_t>(args.workspace) % RAGGEDMM_WORKSPACE_ALIGNMENT == 0,
+                   "workspace is %p, expected an address that is not NULL and is a multiple of %d",
+                   args.workspace, RAGGEDMM_WORKSPACE_ALIGNMENT);
 }
 
 void plan_grouped_mm(const raggedmm_grouped_mm_args& args, raggedmm_plan& plan) {
@@ -94,7 +95,8 @@ using raggedmm::require_sized;
 using raggedmm::status_of;
 
 raggedmm_status raggedmm_grouped_mm_plan(const raggedmm_grouped_mm_args* args, raggedmm_plan* plan) {
-  return status_of([&] { raggedmm::plan_grouped_mm(require_sized("args", args), require_sized("plan", plan)); });
+  return status_of(
+      [&] { raggedmm::plan_grouped_mm(require_sized("args", args), require_sized("plan", plan)); });
 }
 
 raggedmm_status raggedmm_grouped_mm(const raggedmm_grouped_mm_args* args) {
@@ -110,5 +112,6 @@ const char* raggedmm_version() { return RAGGEDMM_VERSION; }
 int32_t raggedmm_variant_count() { return static_cast<int32_t>(raggedmm::runtime::built_variants().size()); }
 
 const char* raggedmm_variant_name(int32_t index) {
-  return index >= 0 && index < raggedmm_variant_count() ? raggedmm::runtime::built_variants()[index].name : nullptr;
+  return index >= 0 && index < raggedmm_variant_count() ? raggedmm::runtime::built_variants()[index].name
+                                                        : nullptr;
 }

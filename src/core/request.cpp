@@ -79,8 +79,9 @@ void require_matching_operands(const Argument& a, const Argument& b) {
                    a.device_text().data());
   b.require_dtype({a.dtype()});
   b.require_device_of(a);
-  RAGGEDMM_REQUIRE(b.extent(-2) == a.extent(-1), "mat_b has shape %s, expected %d rows to match mat_a of shape %s",
-                   b.shape_text().data(), a.extent(-1), a.shape_text().data());
+  RAGGEDMM_REQUIRE(b.extent(-2) == a.extent(-1),
+                   "mat_b has shape %s, expected %d rows to match mat_a of shape %s", b.shape_text().data(),
+                   a.extent(-1), a.shape_text().data());
   RAGGEDMM_REQUIRE(a->rank == 2 || b->rank == 2 || a.extent(0) == b.extent(0),
                    "mat_b has shape %s, expected %d groups to match mat_a of shape %s", b.shape_text().data(),
                    a.extent(0), a.shape_text().data());
@@ -92,9 +93,10 @@ Split split_of(const Argument& a, const Argument& b) {
 }
 
 int32_t group_count(const Argument& a, const Argument& b, const std::optional<Argument>& sizes) {
-  const Argument& counted = a->rank == 3 ? a : b->rank == 3 || !sizes ? b : *sizes;
-  RAGGEDMM_REQUIRE(counted.extent(0) <= kMaxGroups, "%s has shape %s, expected at most %d groups", counted.name(),
-                   counted.shape_text().data(), kMaxGroups);
+  const Argument& stacked = a->rank == 3 ? a : b;
+  const Argument& counted = stacked->rank == 2 && sizes ? *sizes : stacked;
+  RAGGEDMM_REQUIRE(counted.extent(0) <= kMaxGroups, "%s has shape %s, expected at most %d groups",
+                   counted.name(), counted.shape_text().data(), kMaxGroups);
   return counted.extent(0);
 }
 

@@ -102,14 +102,15 @@ class Schedule {
   }
 
   // Tile `index` of a segment. The rows are cut as evenly as the step allows: a short last tile would stream
-  // all of its weights for little work. Tiles run down a band, then across the columns, then to the next band.
+  // all of its weights for little work. Tiles run down a band, then across the columns, then to the next
+  // band.
   [[nodiscard]] RAGGEDMM_HOST_DEVICE Tile tile(const Extent& segment, int32_t index) const {
     const uint32_t all_row_tiles = row_tiles(segment);
     const uint32_t band = ceil_div(all_row_tiles, ceil_div<uint32_t>(all_row_tiles, tile_.band));
     const uint32_t band_start = index / (band * column_tiles()) * band;
     const uint32_t band_size = std::min(band, all_row_tiles - band_start);
     const uint32_t within_band = index - band_start * column_tiles();
-    const uint32_t height = round_up<uint32_t>(ceil_div<uint32_t>(segment.rows, all_row_tiles), tile_.row_step);
+    const auto height = round_up<uint32_t>(ceil_div<uint32_t>(segment.rows, all_row_tiles), tile_.row_step);
     const auto rows_above = static_cast<int32_t>((band_start + within_band % band_size) * height);
 
     Tile result{segment, static_cast<int32_t>(within_band / band_size * tile_.columns)};
@@ -157,8 +158,8 @@ inline double max_tile_count(const Shape& shape, const TileShape& tile) {
 // Tiles are numbered in 32 bits, with room to count past the last.
 inline void require_countable_tiles(const Shape& shape, const TileShape& tile) {
   constexpr double kMaxTiles = 1 << 30;
-  RAGGEDMM_REQUIRE(max_tile_count(shape, tile) <= kMaxTiles, "out has up to %.0f tiles, expected at most 2^30",
-                   max_tile_count(shape, tile));
+  RAGGEDMM_REQUIRE(max_tile_count(shape, tile) <= kMaxTiles,
+                   "out has up to %.0f tiles, expected at most 2^30", max_tile_count(shape, tile));
 }
 
 }  // namespace raggedmm

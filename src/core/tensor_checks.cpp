@@ -41,16 +41,17 @@ std::span<const int64_t> strides_of(const raggedmm_tensor& tensor) {
 Argument::Argument(const char* name, const raggedmm_tensor* tensor, int min_rank, int max_rank)
     : name_(name), tensor_(tensor) {
   RAGGEDMM_REQUIRE(tensor != nullptr, "%s is NULL, expected a tensor", name);
-  RAGGEDMM_REQUIRE(tensor->rank >= min_rank && tensor->rank <= max_rank, "%s has %d dimensions, expected %d%s",
-                   name, tensor->rank, min_rank,
+  RAGGEDMM_REQUIRE(tensor->rank >= min_rank && tensor->rank <= max_rank,
+                   "%s has %d dimensions, expected %d%s", name, tensor->rank, min_rank,
                    min_rank == max_rank ? "" : (" or " + std::to_string(max_rank)).c_str());
   RAGGEDMM_REQUIRE(name_of(dtype()) != nullptr, "%s has dtype %d, expected a raggedmm_dtype", name,
                    tensor->dtype);
   RAGGEDMM_REQUIRE(tensor->memory >= RAGGEDMM_CPU && tensor->memory <= RAGGEDMM_BY_VALUE,
                    "%s has memory %d, expected a raggedmm_memory", name, tensor->memory);
   for (const int64_t extent : shape_of(*tensor)) {
-    RAGGEDMM_REQUIRE(extent >= 0 && extent <= kMaxExtent, "%s has shape %s, expected sizes from 0 to %" PRId64,
-                     name, shape_text().data(), kMaxExtent);
+    RAGGEDMM_REQUIRE(extent >= 0 && extent <= kMaxExtent,
+                     "%s has shape %s, expected sizes from 0 to %" PRId64, name, shape_text().data(),
+                     kMaxExtent);
   }
   if (std::ranges::count(shape_of(*tensor), 0) > 0) return;  // nothing will be read through an empty tensor
 
@@ -58,11 +59,12 @@ Argument::Argument(const char* name, const raggedmm_tensor* tensor, int min_rank
   bytes_spanned_ = element_bytes;
   for (int i = 0; i < tensor->rank; ++i) {
     int64_t reach = 0;
-    const bool overflows = __builtin_mul_overflow(stride(i), (tensor->shape[i] - 1) * element_bytes, &reach) ||
-                           __builtin_add_overflow(bytes_spanned_, reach, &bytes_spanned_);
+    const bool overflows =
+        __builtin_mul_overflow(stride(i), (tensor->shape[i] - 1) * element_bytes, &reach) ||
+        __builtin_add_overflow(bytes_spanned_, reach, &bytes_spanned_);
     RAGGEDMM_REQUIRE(stride(i) >= 0 && !overflows,
-                     "%s has strides %s, expected strides that are not negative and span under 2^63 bytes", name,
-                     list_text(strides_of(*tensor)).data());
+                     "%s has strides %s, expected strides that are not negative and span under 2^63 bytes",
+                     name, list_text(strides_of(*tensor)).data());
   }
   RAGGEDMM_REQUIRE(tensor->data != nullptr && reinterpret_cast<uintptr_t>(tensor->data) % element_bytes == 0,
                    "%s has address %p, expected one that is not NULL and is a multiple of %d", name,
@@ -80,10 +82,10 @@ void Argument::require_shape(std::initializer_list<int64_t> expected) const {
 }
 
 void Argument::require_device_of(const Argument& other) const {
-  RAGGEDMM_REQUIRE(
-      tensor_->memory == other->memory && (tensor_->memory != RAGGEDMM_CUDA || tensor_->device == other->device),
-      "%s is on %s, expected %s, where %s is", name_, device_text().data(), other.device_text().data(),
-      other.name());
+  RAGGEDMM_REQUIRE(tensor_->memory == other->memory &&
+                       (tensor_->memory != RAGGEDMM_CUDA || tensor_->device == other->device),
+                   "%s is on %s, expected %s, where %s is", name_, device_text().data(),
+                   other.device_text().data(), other.name());
 }
 
 void Argument::require_distinct_elements() const {
@@ -95,8 +97,8 @@ void Argument::require_distinct_elements() const {
       if (j != i && stride(j) <= stride(i)) inner_reach += stride(j) * (extent(j) - 1);
     }
     RAGGEDMM_REQUIRE(extent(i) == 1 || stride(i) > inner_reach,
-                     "%s has shape %s and strides %s, expected strides under which no elements overlap", name_,
-                     shape_text().data(), list_text(strides_of(*tensor_)).data());
+                     "%s has shape %s and strides %s, expected strides under which no elements overlap",
+                     name_, shape_text().data(), list_text(strides_of(*tensor_)).data());
   }
 }
 
@@ -112,8 +114,8 @@ void Argument::require_apart_from(const Argument& other) const {
     const int64_t shift = gap % pitch + (gap % pitch < 0 ? pitch : 0);
     if (shift >= bytes_spanned_within(pitch) && other.bytes_spanned_within(pitch) <= pitch - shift) return;
   }
-  fail(RAGGEDMM_INVALID_ARGUMENT, "%s at %p overlaps %s at %p, expected separate memory", name_, tensor_->data,
-       other.name(), other->data);
+  fail(RAGGEDMM_INVALID_ARGUMENT, "%s at %p overlaps %s at %p, expected separate memory", name_,
+       tensor_->data, other.name(), other->data);
 }
 
 // The bytes that the tensor spans, if addresses a whole number of pitches apart count as one.

@@ -1,6 +1,7 @@
 // Checks on one or two of the caller's tensors. Each throws a Failure that names the argument.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <initializer_list>
@@ -37,7 +38,9 @@ class Argument {
   [[nodiscard]] Text device_text() const;
 
  private:
-  [[nodiscard]] int resolve(int dimension) const { return dimension < 0 ? dimension + tensor_->rank : dimension; }
+  [[nodiscard]] int resolve(int dimension) const {
+    return std::clamp(dimension < 0 ? dimension + tensor_->rank : dimension, 0, RAGGEDMM_MAX_RANK - 1);
+  }
   [[nodiscard]] int64_t bytes_spanned_within(int64_t pitch) const;
 
   const char* name_;

@@ -10,7 +10,8 @@ namespace raggedmm {
 namespace {
 
 void require(bool holds, const char* what, uint64_t value, const char* expected) {
-  if (!holds) fail(RAGGEDMM_UNSUPPORTED_LAYOUT, "tensor map %s is %" PRIu64 ", expected %s", what, value, expected);
+  if (!holds)
+    fail(RAGGEDMM_UNSUPPORTED_LAYOUT, "tensor map %s is %" PRIu64 ", expected %s", what, value, expected);
 }
 
 bool is_one_of(int32_t value, std::initializer_list<int32_t> choices) {
@@ -27,13 +28,14 @@ void require_encodable(const TensorMapSpec& spec) {
   require(is_one_of(spec.l2_promotion_bytes, {0, 64, 128, 256}), "L2 promotion", spec.l2_promotion_bytes,
           "0, 64, 128 or 256");
   for (int i = 0; i < spec.rank; ++i) {
-    require(spec.extents[i] >= 1 && spec.extents[i] <= uint64_t{1} << 32, "extent", spec.extents[i], "1 to 2^32");
+    require(spec.extents[i] >= 1 && spec.extents[i] <= uint64_t{1} << 32, "extent", spec.extents[i],
+            "1 to 2^32");
     require(spec.box[i] >= 1 && spec.box[i] <= 256, "box side", spec.box[i], "1 to 256");
   }
   for (int i = 0; i + 1 < spec.rank; ++i) {
     const uint64_t stride = spec.strides[i];
-    require(stride > 0 && stride % kTmaAlignment == 0 && stride < static_cast<uint64_t>(kTmaStrideLimit), "stride",
-            stride, "a positive multiple of 16 bytes under 2^40");
+    require(stride > 0 && stride % kTmaAlignment == 0 && stride < static_cast<uint64_t>(kTmaStrideLimit),
+            "stride", stride, "a positive multiple of 16 bytes under 2^40");
   }
   const int inner_bytes = static_cast<int>(spec.box[0]) * size_of(spec.dtype);
   require(inner_bytes % kTmaAlignment == 0, "inner box side", inner_bytes, "a multiple of 16 bytes");

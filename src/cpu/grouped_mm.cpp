@@ -32,7 +32,8 @@ struct Window {
 void pack(const Matrix& matrix, DType dtype, const Window& window, Block& block) {
   for (int row = 0; row < window.rows; ++row) {
     for (int column = 0; column < window.columns; ++column) {
-      const int64_t offset = matrix.offset(window.group, window.first_row + row, window.first_column + column);
+      const int64_t offset =
+          matrix.offset(window.group, window.first_row + row, window.first_column + column);
       block[row][column] = load(matrix.data, dtype, offset);
     }
   }
@@ -58,7 +59,8 @@ void write(const Problem& problem, const Tile& tile, int columns, const Block& s
       const int64_t column = tile.first_column + i;
       const int64_t offset = problem.out.offset(tile.group, tile.first_row + row, column);
       float value = sums[row][i];
-      if (has_bias) value += load(problem.bias.data, problem.bias_dtype, problem.bias.offset(tile.group, 0, column));
+      if (has_bias)
+        value += load(problem.bias.data, problem.bias_dtype, problem.bias.offset(tile.group, 0, column));
       if (problem.accumulate) value += load(problem.out.data, problem.out_dtype, offset);
       store(problem.out.data, problem.out_dtype, offset, value);
     }

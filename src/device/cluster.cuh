@@ -32,7 +32,7 @@ struct Cluster {
 
   // A block must not exit while another may still arrive on its barriers.
   static RAGGEDMM_DEVICE void leave() {
-    if constexpr (kSize > 1) isa::sync_cluster_relaxed();
+    if constexpr (kSize > 1) isa::sync_cluster();
   }
 
  private:

@@ -9,7 +9,8 @@
 
 namespace raggedmm::device {
 
-// kReaders counts the readers of one block; each is a warp or a single thread. A tile of no rows ends the queue.
+// kReaders counts the readers of one block; each is a warp or a single thread. A tile of no rows ends the
+// queue.
 template <int kClusterSize, int kReaders>
 class TileQueue {
  public:
@@ -60,6 +61,7 @@ class TileQueue {
   // The result is warp-uniform, and the compiler knows it.
   RAGGEDMM_DEVICE Tile pop_as_warp() {
     const Tile tile = read([](int32_t word) { return isa::warp_uniform(word); });
+    isa::sync_warp();
     release(isa::lane_index() == 0);
     return tile;
   }
@@ -74,6 +76,9 @@ class TileQueue {
   }
 
   RAGGEDMM_DEVICE void release(bool arrives) {
+    // An arrival across the cluster can overtake loads that wait behind the MMAs' traffic. Without the fence
+    // a warp then, rarely, reads the next tile in this slot.
+    if constexpr (kClusterSize > 1) isa::fence_shared_for_async();
     Cluster<kClusterSize>::arrive(storage_.empty[turn_.slot()], 0, arrives);
     ++turn_.count;
   }

@@ -16,17 +16,21 @@ RAGGEDMM_DEVICE void init(Barrier& barrier, int arrivals) {
                : "memory");
 }
 
-RAGGEDMM_DEVICE void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+RAGGEDMM_DEVICE void fence_barrier_init() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
 
 // These take a predicate because a branch on the lane would cost the caller its uniform registers.
 RAGGEDMM_DEVICE void arrive(Barrier& barrier, bool arrives = true) {
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(shared_address(&barrier)),
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(
+                   shared_address(&barrier)),
                "r"(arrives ? 1 : 0)
                : "memory");
 }
 
 RAGGEDMM_DEVICE void arrive_in_block(Barrier& barrier, int rank, bool arrives) {
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0];}" ::"r"(address_in_block(&barrier, rank)),
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0];}" ::"r"(
+                   address_in_block(&barrier, rank)),
                "r"(arrives ? 1 : 0)
                : "memory");
 }
@@ -46,10 +50,11 @@ RAGGEDMM_DEVICE void arrive_expecting_in_block(Barrier& barrier, uint32_t bytes,
 
 // Writes 16 bytes into a block of the cluster, and counts them on that block's `barrier`.
 RAGGEDMM_DEVICE void send_to_block(void* destination, const int32_t* words, Barrier& barrier, int rank) {
-  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];" ::
-                   "r"(address_in_block(destination, rank)),
-               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(address_in_block(&barrier, rank))
-               : "memory");
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
+          address_in_block(destination, rank)),
+      "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(address_in_block(&barrier, rank))
+      : "memory");
 }
 
 // Returns once the phase with this parity is complete.
@@ -59,11 +64,14 @@ RAGGEDMM_DEVICE void wait(Barrier& barrier, uint32_t parity) {
   asm volatile(
       "{.reg .pred done, spent; .reg .u32 tries; mov.u32 tries, 0;"
       "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @done bra out;"
-      "add.u32 tries, tries, 1; setp.eq.u32 spent, tries, 0x400000; @!spent bra again; trap; out:}" ::"r"(shared_address(&barrier)),
+      "add.u32 tries, tries, 1; setp.eq.u32 spent, tries, 0x400000; @!spent bra again; trap; out:}" ::"r"(
+          shared_address(&barrier)),
       "r"(parity)
       : "memory");
 #else
-  asm volatile("{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again;}" ::"r"(shared_address(&barrier)),
+  asm volatile(
+      "{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra "
+      "again;}" ::"r"(shared_address(&barrier)),
       "r"(parity)
       : "memory");
 #endif

@@ -14,6 +14,7 @@ using SharedAddress = uint32_t;
 // The block's dynamic shared memory, aligned for the 128-byte swizzle.
 template <class Storage>
 RAGGEDMM_DEVICE Storage& shared_storage() {
+  // NOLINTNEXTLINE(bugprone-dynamic-static-initializers): shared memory has no initialiser
   extern __shared__ __align__(1024) uint8_t dynamic_shared[];
   return *reinterpret_cast<Storage*>(dynamic_shared);
 }
@@ -35,6 +36,9 @@ RAGGEDMM_DEVICE void store_matrices_transposed(SharedAddress row, const uint32_t
                "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3])
                : "memory");
 }
+
+// Orders this thread's accesses to shared memory before later asynchronous ones, such as TMA's.
+RAGGEDMM_DEVICE void fence_shared_for_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 RAGGEDMM_DEVICE int32_t atomic_increment(int32_t* counter) { return atomicAdd(counter, 1); }
 RAGGEDMM_DEVICE void atomic_or(uint32_t* word, uint32_t bits) { atomicOr(word, bits); }

@@ -41,6 +41,10 @@ RAGGEDMM_DEVICE void sync_warpgroup(int warpgroup) {
   asm volatile("bar.sync %0, %1;" ::"r"(warpgroup + 1), "n"(kWarpgroupSize) : "memory");
 }
 
+RAGGEDMM_DEVICE void sync_cluster() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
 // It orders no memory but barrier initialisation that fence_barrier_init has released.
 RAGGEDMM_DEVICE void sync_cluster_relaxed() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
@@ -58,6 +62,8 @@ RAGGEDMM_DEVICE void raise_register_limit() {
 
 // Programmatic dependent launch. A kernel touches no global memory before it has waited.
 RAGGEDMM_DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-RAGGEDMM_DEVICE void let_next_kernel_launch() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+RAGGEDMM_DEVICE void let_next_kernel_launch() {
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+}
 
 }  // namespace raggedmm::isa

@@ -29,17 +29,18 @@ RAGGEDMM_DEVICE void load_box(SharedAddress to, const TensorMap& map, Coordinate
 }
 
 // Fills `to`, and counts on `barrier`, in every block of the cluster whose bit is set in `blocks`.
-RAGGEDMM_DEVICE void multicast_box(SharedAddress to, const TensorMap& map, Coordinates<3> from, Barrier& barrier,
-                                   CachePolicy policy, uint16_t blocks) {
+RAGGEDMM_DEVICE void multicast_box(SharedAddress to, const TensorMap& map, Coordinates<3> from,
+                                   Barrier& barrier, CachePolicy policy, uint16_t blocks) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
       ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(to),
-      "l"(&map), "r"(from.at[0]), "r"(from.at[1]), "r"(from.at[2]), "r"(shared_address(&barrier)), "h"(blocks),
-      "l"(static_cast<uint64_t>(policy))
+      "l"(&map), "r"(from.at[0]), "r"(from.at[1]), "r"(from.at[2]), "r"(shared_address(&barrier)),
+      "h"(blocks), "l"(static_cast<uint64_t>(policy))
       : "memory");
 }
 
-RAGGEDMM_DEVICE void store_box(const TensorMap& map, Coordinates<5> to, SharedAddress from, CachePolicy policy) {
+RAGGEDMM_DEVICE void store_box(const TensorMap& map, Coordinates<5> to, SharedAddress from,
+                               CachePolicy policy) {
   asm volatile(
       "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group.L2::cache_hint "
       "[%0, {%1, %2, %3, %4, %5}], [%6], %7;" ::"l"(&map),
@@ -48,7 +49,8 @@ RAGGEDMM_DEVICE void store_box(const TensorMap& map, Coordinates<5> to, SharedAd
       : "memory");
 }
 
-RAGGEDMM_DEVICE void add_box(const TensorMap& map, Coordinates<5> to, SharedAddress from, CachePolicy policy) {
+RAGGEDMM_DEVICE void add_box(const TensorMap& map, Coordinates<5> to, SharedAddress from,
+                             CachePolicy policy) {
   asm volatile(
       "cp.reduce.async.bulk.tensor.5d.global.shared::cta.add.bulk_group.L2::cache_hint "
       "[%0, {%1, %2, %3, %4, %5}], [%6], %7;" ::"l"(&map),
@@ -64,8 +66,5 @@ template <int kPending>
 RAGGEDMM_DEVICE void wait_for_store_reads() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
 }
-
-// Makes this thread's writes to shared memory visible to TMA.
-RAGGEDMM_DEVICE void fence_shared_for_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 }  // namespace raggedmm::isa

@@ -37,11 +37,13 @@ RAGGEDMM_DEVICE void multiply(const Problem& problem, const Tile& tile, Sums& su
   const Matrix& right = problem.right;
   for (int32_t done = 0; done < tile.depth; done += kFp32Depth) {
     const int32_t first_k = tile.first_k + done;
-    load_panel(shared.left, static_cast<const float*>(left.data) + left.offset(tile.group, tile.first_row, first_k),
+    load_panel(shared.left,
+               static_cast<const float*>(left.data) + left.offset(tile.group, tile.first_row, first_k),
                left.row_stride, left.column_stride, tile.rows, tile.depth - done);
     load_panel(shared.right,
                static_cast<const float*>(right.data) + right.offset(tile.group, first_k, tile.first_column),
-               right.column_stride, right.row_stride, problem.shape.columns - tile.first_column, tile.depth - done);
+               right.column_stride, right.row_stride, problem.shape.columns - tile.first_column,
+               tile.depth - done);
     isa::sync_block();
 #pragma unroll 4
     for (int k = 0; k < kFp32Depth; ++k) {
@@ -49,7 +51,8 @@ RAGGEDMM_DEVICE void multiply(const Problem& problem, const Tile& tile, Sums& su
       for (int i = 0; i < kPerThread; ++i) {
 #pragma unroll
         for (int j = 0; j < kPerThread; ++j) {
-          sums[i][j] = isa::multiply_add(shared.left[k][row_of(i)], shared.right[k][column_of(j)], sums[i][j]);
+          sums[i][j] =
+              isa::multiply_add(shared.left[k][row_of(i)], shared.right[k][column_of(j)], sums[i][j]);
         }
       }
     }
@@ -65,8 +68,8 @@ RAGGEDMM_DEVICE void write(const Problem& problem, const Tile& tile, const Sums&
     for (int j = 0; j < kPerThread; ++j) {
       const int32_t column = tile.first_column + column_of(j);
       if (row_of(i) >= tile.rows || column >= problem.shape.columns) continue;
-      float& out =
-          static_cast<float*>(problem.out.data)[problem.out.offset(tile.group, tile.first_row + row_of(i), column)];
+      float& out = static_cast<float*>(
+          problem.out.data)[problem.out.offset(tile.group, tile.first_row + row_of(i), column)];
       float value = sums[i][j];
       if (bias != nullptr) value += bias[problem.bias.offset(tile.group, 0, column)];
       out = problem.accumulate ? value + out : value;
@@ -86,7 +89,8 @@ RAGGEDMM_DEVICE void compute_tiles(const Fp32Params& params) {
   }
 }
 
-__global__ void __launch_bounds__(kFp32Threads, kFp32BlocksPerSm) fp32_gemm(const __grid_constant__ Fp32Params params) {
+__global__ void __launch_bounds__(kFp32Threads, kFp32BlocksPerSm)
+    fp32_gemm(const __grid_constant__ Fp32Params params) {
   isa::wait_for_previous_kernel();
   if (params.problem.shape.split == Split::kDepth) {
     compute_tiles<true>(params);

@@ -12,7 +12,7 @@ inline constexpr int kFp32Side = 64;
 inline constexpr int kFp32Depth = 16;
 inline constexpr int kFp32Threads = 256;
 inline constexpr int kFp32BlocksPerSm = 2;
-inline constexpr int kFp32SharedBytes = 2 * kFp32Depth * (kFp32Side + 1) * sizeof(float);
+inline constexpr int kFp32SharedBytes = sizeof(float) * 2 * kFp32Depth * (kFp32Side + 1);
 
 struct Fp32Params {
   Problem problem;

@@ -1,5 +1,5 @@
-// A kernel that writes its own arguments to device memory. Unlike a copy from the host, it can be captured in a
-// graph: the values are frozen with the launch.
+// A kernel that writes its own arguments to device memory. Unlike a copy from the host, it can be captured in
+// a graph: the values are frozen with the launch.
 #pragma once
 
 #include <cstdint>

@@ -16,20 +16,20 @@ namespace {
 
 using sm90::Geometry;
 
-// The measurements behind these rules are in docs/performance.md.
-constexpr double kMaxShortRows = 16;
-constexpr double kMinPairedRows = 96;
-constexpr double kMinDrawnMultiplications = 3e10;
-constexpr int32_t kBand = 16;
+// The measurements behind the rules in this file are in docs/performance.md.
 
-double mean_rows(const Shape& shape) {
-  return shape.split == Split::kRows ? static_cast<double>(shape.rows) / std::max(shape.groups, 1) : shape.rows;
+// So few rows in a group that the time goes into streaming weights which only one tile reads.
+bool streams_weights(const Shape& shape) {
+  constexpr int64_t kMaxMeanRows = 16;
+  if (shape.split == Split::kDepth) return false;
+  return shape.rows <= kMaxMeanRows * (shape.split == Split::kRows ? shape.groups : 1);
 }
 
 bool serves(const Variant& variant, const Geometry& operands) {
   const Geometry& own = variant.geometry;
-  return own.dtype == operands.dtype && (variant.is_fp32() || (own.left == operands.left && own.right == operands.right &&
-                                                               own.ragged_depth == operands.ragged_depth));
+  return own.dtype == operands.dtype &&
+         (variant.is_fp32() || (own.left == operands.left && own.right == operands.right &&
+                                own.ragged_depth == operands.ragged_depth));
 }
 
 std::string names_that_serve(const Geometry& operands) {
@@ -44,35 +44,55 @@ int forced_variant(const raggedmm_tuning& tuning, const Geometry& operands) {
   const auto* found = std::ranges::find_if(kVariants, [&](const Variant& variant) {
     return serves(variant, operands) && std::strcmp(variant.name, tuning.variant) == 0;
   });
-  RAGGEDMM_REQUIRE(found != kVariants.end(), "tuning.variant is '%.64s', expected %s for these operands", tuning.variant,
-                   names_that_serve(operands).c_str());
+  RAGGEDMM_REQUIRE(found != kVariants.end(), "tuning.variant is '%.64s', expected %s for these operands",
+                   tuning.variant, names_that_serve(operands).c_str());
   RAGGEDMM_REQUIRE(tuning.max_sms == 0 || tuning.max_sms >= found->geometry.cluster_size,
-                   "tuning.max_sms is %d, expected at least %d for %s", tuning.max_sms, found->geometry.cluster_size,
-                   found->name);
+                   "tuning.max_sms is %d, expected at least %d for %s", tuning.max_sms,
+                   found->geometry.cluster_size, found->name);
   return static_cast<int>(found - kVariants.begin());
 }
 
 int best_variant(const Request& request, const Geometry& operands) {
   const Shape& shape = request.problem.shape;
-  const bool is_short = operands.left == sm90::Major::kK && mean_rows(shape) <= kMaxShortRows;
-  // Sharing `left` between two blocks pays once it is a fair part of the traffic.
-  const bool is_paired = !is_short && mean_rows(shape) >= kMinPairedRows && request.tuning.max_sms != 1 &&
+  // Sharing `left` between two blocks pays as soon as it is a fair part of the traffic.
+  const bool is_paired = operands.dtype != DType::kFloat32 && !streams_weights(shape) &&
+                         request.tuning.max_sms != 1 &&
                          shape.columns > sm90::kWarpgroups * sm90::kStripColumns;
   const auto* found = std::ranges::find_if(kVariants, [&](const Variant& variant) {
-    return serves(variant, operands) && (variant.is_fp32() || (variant.geometry.is_short() == is_short &&
-                                                               variant.geometry.cluster_size == (is_paired ? 2 : 1)));
+    return serves(variant, operands) && variant.geometry.cluster_size == (is_paired ? 2 : 1);
   });
   return static_cast<int>(found - kVariants.begin());
 }
 
-// Drawing tiles evens out their costs, but its counter takes a launch to clear.
+// Drawing tiles evens out their costs and keeps neighbours in step, but its counter takes a launch to clear.
 bool draws_tiles(const Request& request) {
-  if (request.tuning.schedule != RAGGEDMM_SCHEDULE_DEFAULT) return request.tuning.schedule == RAGGEDMM_SCHEDULE_DYNAMIC;
-  return multiplications(request.problem.shape) >= kMinDrawnMultiplications;
+  constexpr double kMinMultiplications = 4e9;
+  constexpr double kMinStreamedWeights = 1 << 26;
+  constexpr int32_t kMinStreamedDepth = 2048;  // shorter tiles leave too little to even out
+  if (request.tuning.schedule != RAGGEDMM_SCHEDULE_DEFAULT)
+    return request.tuning.schedule == RAGGEDMM_SCHEDULE_DYNAMIC;
+  const Shape& shape = request.problem.shape;
+  if (multiplications(shape) >= kMinMultiplications) return true;
+  const double active_groups =
+      shape.split == Split::kRows ? std::min(shape.groups, shape.rows) : shape.groups;
+  return shape.split != Split::kDepth && shape.depth >= kMinStreamedDepth &&
+         active_groups * shape.columns * shape.depth >= kMinStreamedWeights;
+}
+
+// A band's rows of `left` are read again for each column, so they should stay in L2.
+int32_t band_of(const Request& request) {
+  constexpr int64_t kBandBytes = int64_t{24} << 20;
+  if (request.tuning.band > 0) return request.tuning.band;
+  const Shape& shape = request.problem.shape;
+  const int64_t depth = shape.depth / (shape.split == Split::kDepth ? std::max(shape.groups, 1) : 1);
+  const int64_t tile_bytes =
+      std::max<int64_t>(depth, 1) * sm90::kMaxRows * size_of(request.problem.input_dtype);
+  return static_cast<int32_t>(std::clamp<int64_t>(kBandBytes / tile_bytes, 4, 8));
 }
 
 CachePolicy policy_of(int32_t eviction, CachePolicy by_default) {
-  return std::array{by_default, CachePolicy::kEvictNormal, CachePolicy::kEvictFirst, CachePolicy::kEvictLast}[eviction];
+  return std::array{by_default, CachePolicy::kEvictNormal, CachePolicy::kEvictFirst,
+                    CachePolicy::kEvictLast}[eviction];
 }
 
 int32_t promotion_bytes_of(int32_t promotion, int32_t by_default) {
@@ -80,6 +100,7 @@ int32_t promotion_bytes_of(int32_t promotion, int32_t by_default) {
 }
 
 void choose_cache_hints(const Request& request, Choice& choice) {
+  constexpr int32_t kPromotionBytes = 128;
   const raggedmm_tuning& tuning = request.tuning;
   std::pair promotions(tuning.l2_promotion_a, tuning.l2_promotion_b);
   std::pair evictions(tuning.eviction_a, tuning.eviction_b);
@@ -87,11 +108,13 @@ void choose_cache_hints(const Request& request, Choice& choice) {
     std::swap(promotions.first, promotions.second);
     std::swap(evictions.first, evictions.second);
   }
-  choice.left.l2_promotion_bytes = promotion_bytes_of(promotions.first, 256);
-  choice.right.l2_promotion_bytes = promotion_bytes_of(promotions.second, 256);
+  choice.left.l2_promotion_bytes = promotion_bytes_of(promotions.first, kPromotionBytes);
+  choice.right.l2_promotion_bytes = promotion_bytes_of(promotions.second, kPromotionBytes);
+  const CachePolicy once =
+      streams_weights(request.problem.shape) ? CachePolicy::kEvictFirst : CachePolicy::kEvictNormal;
   choice.left.policy = policy_of(evictions.first, CachePolicy::kEvictNormal);
-  choice.right.policy = policy_of(evictions.second, CachePolicy::kEvictNormal);
-  choice.out_policy = policy_of(tuning.eviction_out, CachePolicy::kEvictNormal);
+  choice.right.policy = policy_of(evictions.second, once);
+  choice.out_policy = policy_of(tuning.eviction_out, once);
 }
 
 }  // namespace
@@ -110,17 +133,17 @@ Choice choose(const Request& request) {
     operands.right = *right;
   }
 
-  choice.variant =
-      request.tuning.variant != nullptr ? forced_variant(request.tuning, operands) : best_variant(request, operands);
+  choice.variant = request.tuning.variant != nullptr ? forced_variant(request.tuning, operands)
+                                                     : best_variant(request, operands);
   const Variant& variant = kVariants.at(choice.variant);
-  const int32_t band = request.tuning.band > 0 ? request.tuning.band : kBand;
+  const int32_t band = band_of(request);
   if (variant.is_fp32()) {
     choice.tile_shape = {portable::kFp32Side, 1, portable::kFp32Side, band};
   } else {
     const Geometry& geometry = variant.geometry;
     choice.store_path = store_path_of(problem);
     const int row_step = geometry.row_step(choice.store_path == sm90::StorePath::kNarrow);
-    choice.tile_shape = {geometry.max_rows, row_step, geometry.tile_columns(), band};
+    choice.tile_shape = {sm90::kMaxRows, row_step, geometry.tile_columns(), band};
     choice.draws_tiles = draws_tiles(request);
     choose_cache_hints(request, choice);
   }
@@ -133,12 +156,9 @@ Choice choose(const Request& request) {
 
 int grid_size(const Request& request, const Choice& choice, int sm_count) {
   const Variant& variant = kVariants.at(choice.variant);
-  const int cluster_size = variant.is_fp32() ? 1 : variant.geometry.cluster_size;
+  const int cluster_size = variant.geometry.cluster_size;
   int blocks = variant.is_fp32() ? sm_count * portable::kFp32BlocksPerSm : sm_count;
   if (request.tuning.max_sms > 0) blocks = std::min(blocks, request.tuning.max_sms);
-#ifdef X_TWO
-  if (variant.geometry.is_short()) blocks *= 2;
-#endif
   const double tiles = max_tile_count(request.problem.shape, choice.tile_shape);
   return std::clamp(static_cast<int>(tiles), 1, std::max(blocks / cluster_size, 1)) * cluster_size;
 }

@@ -13,10 +13,11 @@ template <class Function>
 Function driver_function(const char* name) {
   constexpr unsigned kDriverVersion = 12000;
   void* function = nullptr;
-  const cudaError_t result = cudaGetDriverEntryPointByVersion(name, &function, kDriverVersion, cudaEnableDefault);
+  const cudaError_t result =
+      cudaGetDriverEntryPointByVersion(name, &function, kDriverVersion, cudaEnableDefault);
   if (result != cudaSuccess || function == nullptr) {
-    fail(RAGGEDMM_UNSUPPORTED_DEVICE, "the CUDA driver does not offer %s (%s), expected a driver for CUDA %d", name,
-         cudaGetErrorString(result), CUDART_VERSION / 1000);
+    fail(RAGGEDMM_UNSUPPORTED_DEVICE, "the CUDA driver does not offer %s (%s), expected a driver for CUDA %d",
+         name, cudaGetErrorString(result), CUDART_VERSION / 1000);
   }
   return reinterpret_cast<Function>(function);
 }
@@ -36,11 +37,16 @@ const Driver& driver() {
 
 CUtensorMapDataType data_type_of(DType dtype) {
   switch (dtype) {
-    case DType::kBFloat16: return CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
-    case DType::kFloat16: return CU_TENSOR_MAP_DATA_TYPE_FLOAT16;
-    case DType::kFloat32: return CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
-    case DType::kInt32: return CU_TENSOR_MAP_DATA_TYPE_INT32;
-    case DType::kInt64: break;
+    case DType::kBFloat16:
+      return CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
+    case DType::kFloat16:
+      return CU_TENSOR_MAP_DATA_TYPE_FLOAT16;
+    case DType::kFloat32:
+      return CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
+    case DType::kInt32:
+      return CU_TENSOR_MAP_DATA_TYPE_INT32;
+    case DType::kInt64:
+      break;
   }
   return CU_TENSOR_MAP_DATA_TYPE_INT64;
 }
@@ -86,9 +92,11 @@ TensorMap encode_tensor_map(const TensorMapSpec& spec) {
   TensorMap map{};
   const CUresult result = driver().encode_tiled(
       reinterpret_cast<CUtensorMap*>(&map), data_type_of(spec.dtype), spec.rank, const_cast<void*>(spec.base),
-      spec.extents.data(), spec.strides.data(), spec.box.data(), kEveryElement.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-      swizzle_of(spec.swizzle_bytes), promotion_of(spec.l2_promotion_bytes), CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (result != CUDA_SUCCESS) fail(RAGGEDMM_RUNTIME_ERROR, "cuTensorMapEncodeTiled failed with error %d", result);
+      spec.extents.data(), spec.strides.data(), spec.box.data(), kEveryElement.data(),
+      CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_of(spec.swizzle_bytes), promotion_of(spec.l2_promotion_bytes),
+      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (result != CUDA_SUCCESS)
+    fail(RAGGEDMM_RUNTIME_ERROR, "cuTensorMapEncodeTiled failed with error %d", result);
   clear_small_tensor_bit(spec, map);
   return map;
 }

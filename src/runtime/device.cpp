@@ -21,7 +21,8 @@ constexpr auto kVariantKernels = []<size_t... kIndex>(std::index_sequence<kIndex
 
 Device& Device::get(int index) {
   if (index < 0 || index >= kMaxDevices) {
-    fail(RAGGEDMM_UNSUPPORTED_DEVICE, "the device is cuda:%d, expected an index under %d", index, kMaxDevices);
+    fail(RAGGEDMM_UNSUPPORTED_DEVICE, "the device is cuda:%d, expected an index under %d", index,
+         kMaxDevices);
   }
   Device& device = devices[index];
   if (!device.is_set_up_.load(std::memory_order_acquire)) device.set_up(index);
@@ -41,8 +42,9 @@ void Device::set_up(int index) {
   if (major != 9 || minor != 0) {
     cudaDeviceProp properties{};
     check_cuda(cudaGetDeviceProperties(&properties, index), "cudaGetDeviceProperties");
-    fail(RAGGEDMM_UNSUPPORTED_DEVICE, "cuda:%d is %s, of compute capability %d.%d, expected a Hopper GPU (9.0)", index,
-         properties.name, major, minor);
+    fail(RAGGEDMM_UNSUPPORTED_DEVICE,
+         "cuda:%d is %s, of compute capability %d.%d, expected a Hopper GPU (9.0)", index, properties.name,
+         major, minor);
   }
   sm_count_ = attribute(cudaDevAttrMultiProcessorCount);
   void* address = nullptr;
@@ -55,7 +57,8 @@ Kernel Device::kernel(int variant) {
   const Kernel kernel = kVariantKernels[variant]();
   // Two threads may both get here, which does no harm.
   if (!kernel_is_set_up_[variant].load(std::memory_order_acquire)) {
-    check_cuda(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize, kernel.shared_bytes),
+    check_cuda(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                    kernel.shared_bytes),
                "cudaFuncSetAttribute");
     kernel_is_set_up_[variant].store(true, std::memory_order_release);
   }
@@ -86,8 +89,12 @@ void Device::check_errors() {
   }
   if (errors == 0) return;
   fail(RAGGEDMM_BAD_DEVICE_DATA, "a kernel on cuda:%d clamped bad group sizes.%s%s", last_failed,
-       (errors & kBadOffsets) != 0 ? " offs decreased or left the tensor, expected ends that rise from 0 to its size." : "",
-       (errors & kBadCounts) != 0 ? " counts were negative or too large, expected sizes that fit in the tensor." : "");
+       (errors & kBadOffsets) != 0
+           ? " offs decreased or left the tensor, expected ends that rise from 0 to its size."
+           : "",
+       (errors & kBadCounts) != 0
+           ? " counts were negative or too large, expected sizes that fit in the tensor."
+           : "");
 }
 
 }  // namespace raggedmm::runtime

@@ -1,4 +1,5 @@
-// What the library keeps for each GPU. All of it is filled in on first use, and safe to share between threads.
+// What the library keeps for each GPU. All of it is filled in on first use, and safe to share between
+// threads.
 #pragma once
 
 #include <array>

@@ -22,11 +22,11 @@ TensorMap cached_map(TensorMapSpec spec, int32_t l2_promotion_bytes, int32_t dev
 
 // Writes the tile counter's zero, and after it the sizes that were passed by value.
 template <int kCapacity>
-void fill_workspace(int32_t* workspace, int32_t words, const GroupSizes& sizes, void* stream) {
+void fill_workspace(void* workspace, int32_t words, const GroupSizes& sizes, void* stream) {
   const Kernel kernel{portable::write_words_kernel<kCapacity>(), portable::kWriteWordsThreads};
   portable::WordsParams<kCapacity> params{};
   for (int32_t done = 0; done < words; done += kCapacity) {
-    params.destination = workspace + done;
+    params.destination = static_cast<int32_t*>(workspace) + done;
     params.count = std::min(kCapacity, words - done);
     for (int32_t i = 0; i < params.count; ++i) {
       const int32_t group = done + i - kWordsBeforeSizes;
@@ -46,7 +46,8 @@ void set_tensor_maps(const Request& request, const Choice& choice, sm90::Params&
                               choice.right.l2_promotion_bytes, request.device);
   }
   if (choice.store_path != sm90::StorePath::kScatter) {
-    params.out = cached_map(out_map_spec(problem, geometry.store_rows(problem.out_dtype)), 0, request.device);
+    params.out =
+        cached_map(out_map_spec(problem, geometry.staged_rows(problem.out_dtype)), 0, request.device);
   }
 }
 

@@ -10,7 +10,7 @@ struct Kernel {
   int cluster_size = 1;
 };
 
-// The kernel of kVariants[kIndex]. Each is defined in a translation unit of its own, by instantiate.cu.
+// The kernel of kVariants[kIndex]. Each is defined in a translation unit of its own, by instantiate.cuh.
 template <int kIndex>
 Kernel variant_kernel();
 

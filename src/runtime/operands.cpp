@@ -38,7 +38,8 @@ struct Layout {
             .bytes_spanned = to_unsigned(span * size_of(dtype)),
             .extents = {to_unsigned(inner.extent), to_unsigned(outer.extent), to_unsigned(slabs.extent)},
             .strides = {to_unsigned(outer.stride_bytes(dtype)), to_unsigned(slabs.stride_bytes(dtype))},
-            .box = {static_cast<uint32_t>(sm90::kSwizzleBytes / size_of(dtype)), static_cast<uint32_t>(box_lines), 1},
+            .box = {static_cast<uint32_t>(sm90::kSwizzleBytes / size_of(dtype)),
+                    static_cast<uint32_t>(box_lines), 1},
             .rank = 3,
             .dtype = dtype,
             .swizzle_bytes = sm90::kSwizzleBytes};
@@ -46,7 +47,11 @@ struct Layout {
 };
 
 Layout layout_of(const Matrix& matrix, DType dtype, int64_t rows, int64_t columns, int64_t slabs) {
-  return {matrix.data, dtype, {columns, matrix.column_stride}, {rows, matrix.row_stride}, {slabs, matrix.group_stride}};
+  return {matrix.data,
+          dtype,
+          {columns, matrix.column_stride},
+          {rows, matrix.row_stride},
+          {slabs, matrix.group_stride}};
 }
 
 Layout out_layout(const Problem& problem) {
@@ -55,7 +60,8 @@ Layout out_layout(const Problem& problem) {
                    shape.split == Split::kRows ? 1 : shape.groups);
 }
 
-Layout operand_layout(const Matrix& matrix, DType dtype, int64_t lines, int64_t depth, int64_t slabs, Major major) {
+Layout operand_layout(const Matrix& matrix, DType dtype, int64_t lines, int64_t depth, int64_t slabs,
+                      Major major) {
   return major == Major::kK ? layout_of(matrix, dtype, lines, depth, slabs)
                             : layout_of(matrix.transposed(), dtype, depth, lines, slabs);
 }
@@ -109,7 +115,8 @@ sm90::StorePath store_path_of(const Problem& problem) {
   if (!problem.shape.has_output()) return sm90::StorePath::kScatter;
   const Layout layout = out_layout(problem);
   // A row that ends inside a 16-byte piece is scattered, so that nothing depends on how TMA clips that piece.
-  const bool suits_tma = layout.suits_tma() && layout.inner.extent * size_of(layout.dtype) % kTmaAlignment == 0 &&
+  const bool suits_tma = layout.suits_tma() &&
+                         layout.inner.extent * size_of(layout.dtype) % kTmaAlignment == 0 &&
                          layout.outer.stride_bytes(layout.dtype) < sm90::kClipWrapStride;
   if (!suits_tma) return sm90::StorePath::kScatter;
   if (problem.out_dtype == DType::kFloat32) {
@@ -123,7 +130,8 @@ TensorMapSpec out_map_spec(const Problem& problem, int box_rows) {
   TensorMapSpec spec = out_layout(problem).spec(box_rows);
   const uint64_t pitch = spec.strides[0];
   spec.rank = 5;
-  spec.extents = {spec.extents[0], sm90::kClipExtent, spec.extents[1] + 1, sm90::kClipExtent + 1, spec.extents[2]};
+  spec.extents = {spec.extents[0], sm90::kClipExtent, spec.extents[1] + 1, sm90::kClipExtent + 1,
+                  spec.extents[2]};
   spec.strides = {pitch, pitch, sm90::kClipWrapStride - pitch, spec.strides[1]};
   spec.box = {spec.box[0], spec.box[1], 1, 1, 1};
   return spec;

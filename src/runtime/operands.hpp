@@ -1,4 +1,5 @@
-// How TMA sees a problem's tensors: which of them it can reach, and through what maps. No CUDA is needed here.
+// How TMA sees a problem's tensors: which of them it can reach, and through what maps. No CUDA is needed
+// here.
 #pragma once
 
 #include <cstdint>
@@ -22,7 +23,8 @@ class Operand {
   [[nodiscard]] TensorMapSpec map_spec(sm90::Major major, int box_lines) const;
 
  private:
-  Operand(const Problem& problem, const Matrix& lines_by_depth, int64_t lines, bool has_slabs, bool lines_are_split);
+  Operand(const Problem& problem, const Matrix& lines_by_depth, int64_t lines, bool has_slabs,
+          bool lines_are_split);
 
   [[nodiscard]] bool is_readable_as(sm90::Major major) const;
 

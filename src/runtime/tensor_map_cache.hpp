@@ -43,7 +43,8 @@ class TensorMapCache {
   // The hash only spreads the entries. A hit compares the whole spec.
   static size_t set_of(const TensorMapSpec& spec) {
     constexpr uint64_t kGoldenRatio = 0x9E3779B97F4A7C15;
-    const uint64_t hash = (reinterpret_cast<uintptr_t>(spec.base) * kGoldenRatio + spec.bytes_spanned) * kGoldenRatio;
+    const uint64_t hash =
+        (reinterpret_cast<uintptr_t>(spec.base) * kGoldenRatio + spec.bytes_spanned) * kGoldenRatio;
     return (hash >> 48) % kSets;
   }
 

@@ -18,21 +18,18 @@ struct Config {
   static constexpr Major kLeft = kGeometry.left;
   static constexpr Major kRight = kGeometry.right;
   static constexpr bool kRaggedDepth = kGeometry.ragged_depth;
-  static constexpr int kMaxRows = kGeometry.max_rows;
   static constexpr int kNarrowRowStep = kGeometry.row_step(true);
   static constexpr int kWideRowStep = kGeometry.row_step(false);
   static constexpr int kClusterSize = kGeometry.cluster_size;
 
-  // Warps: the consumers, then the loader and the scheduler. A tall kernel pads those two to a warpgroup,
-  // which hands its registers to the consumers.
-  static constexpr bool kMovesRegisters = !kGeometry.is_short();
+  // Warps: the consumers, then the loader and the scheduler. Those two are padded to a warpgroup, which
+  // hands its registers to the consumers.
   static constexpr int kConsumerWarps = 4 * kWarpgroups;
   static constexpr int kLoaderWarp = kConsumerWarps;
   static constexpr int kSchedulerWarp = kConsumerWarps + 1;
-  static constexpr int kThreads = (kConsumerWarps + (kMovesRegisters ? 4 : 2)) * isa::kWarpSize;
+  static constexpr int kThreads = (kWarpgroups + 1) * isa::kWarpgroupSize;
   static constexpr int kConsumerRegisters = 232;
   static constexpr int kProducerRegisters = 40;
-  static constexpr int kBlocksPerSm = kGeometry.is_short() ? 2 : 1;
 
   // A stage holds a strip of `right` for each warpgroup, then as many boxes of `left` as the tile needs.
   static constexpr int kStripBytes = kStripColumns * kSwizzleBytes;
@@ -46,16 +43,15 @@ struct Config {
     return kLeftOffset + left_boxes(rows) * kLeftBoxBytes;
   }
 
-  static constexpr int kNarrowStoreRows = kGeometry.store_rows(kDType);
-  static constexpr int kWideStoreRows = kGeometry.store_rows(DType::kFloat32);
-  static constexpr int kStagingBytes = kNarrowStoreRows * kSwizzleBytes;
   static constexpr int kStagingBuffers = 2;
+  static constexpr int kStagingBytes = kGeometry.staging_bytes();
+  static constexpr int kNarrowStagedRows = kGeometry.staged_rows(kDType);
+  static constexpr int kWideStagedRows = kGeometry.staged_rows(DType::kFloat32);
 
-  static constexpr int kSmSharedBytes = 228 * 1024;
-  static constexpr int kReservedBytes = 1024;  // by the system, for each block
+  static constexpr int kMaxSharedBytes = 227 * 1024;
   static constexpr int kBookkeepingBytes = 1024;
-  static constexpr int kPoolBytes = kSmSharedBytes / kBlocksPerSm - kReservedBytes - kBookkeepingBytes -
-                                    kWarpgroups * kStagingBuffers * kStagingBytes;
+  static constexpr int kPoolBytes =
+      kMaxSharedBytes - kBookkeepingBytes - kWarpgroups * kStagingBuffers * kStagingBytes;
 
   using Cluster = device::Cluster<kClusterSize>;
   using Ring = device::StageRing<kPoolBytes, kClusterSize, kConsumerWarps>;
@@ -64,8 +60,8 @@ struct Config {
   struct Shared {
     uint8_t pool[kPoolBytes];
     uint8_t staging[kWarpgroups][kStagingBuffers][kStagingBytes];
-    typename Queue::Storage queue;
-    typename Ring::Barriers ring;
+    Queue::Storage queue;
+    Ring::Barriers ring;
     isa::Barrier tile_wanted;
   };
 
@@ -89,11 +85,12 @@ struct Config {
   }
 
   static_assert(size_of(kDType) * kBlockDepth == kSwizzleBytes);
-  static_assert(kMaxRows % kLeftBoxRows == 0 && kLeftBoxRows % kNarrowRowStep == 0 && kMaxRows % kNarrowStoreRows == 0);
+  static_assert(kMaxRows % kLeftBoxRows == 0 && kLeftBoxRows % kNarrowRowStep == 0);
+  static_assert(kMaxRows % kNarrowStagedRows == 0 && kWideRowStep % kWideStagedRows == 0);
   static_assert(!kRaggedDepth || (kLeft == Major::kMN && kRight == Major::kMN), "TMA cannot split a line");
   static_assert(kPoolBytes % 1024 == 0 && kLeftBoxBytes % 1024 == 0, "the swizzle repeats every 1024 bytes");
-  static_assert(kPoolBytes >= 3 * stage_bytes(kMaxRows));
-  static_assert((sizeof(Shared) + kReservedBytes) * kBlocksPerSm <= kSmSharedBytes);
+  static_assert(kPoolBytes >= 4 * stage_bytes(kMaxRows));
+  static_assert(sizeof(Shared) <= kMaxSharedBytes);
   static_assert((kWarpgroups * kConsumerRegisters + kProducerRegisters) * isa::kWarpgroupSize <= 64 * 1024);
 };
 

@@ -34,9 +34,12 @@ RAGGEDMM_DEVICE uint32_t thread_in_warpgroup() {
 }
 
 // Where in the strip a thread's sum lies. The MMA's result is the strip's transpose.
-RAGGEDMM_DEVICE uint32_t row_of_sum(int index) { return index / 4 * 8 + thread_in_warpgroup() % 4 * 2 + index % 2; }
+RAGGEDMM_DEVICE uint32_t row_of_sum(int index) {
+  return index / 4 * 8 + thread_in_warpgroup() % 4 * 2 + index % 2;
+}
 RAGGEDMM_DEVICE uint32_t column_of_sum(int index) {
-  return thread_in_warpgroup() / isa::kWarpSize * 16 + thread_in_warpgroup() % isa::kWarpSize / 4 + index / 2 % 2 * 8;
+  return thread_in_warpgroup() / isa::kWarpSize * 16 + thread_in_warpgroup() % isa::kWarpSize / 4 +
+         index / 2 % 2 * 8;
 }
 
 // The 128-byte swizzle: the 16-byte pieces of a line are permuted by the line's number.
@@ -51,17 +54,20 @@ class Bias {
   RAGGEDMM_DEVICE Bias(const Problem& problem, const Tile& tile, int32_t strip_column)
       : elements_(problem.bias.data, problem.bias_dtype),
         applies_(isa::ballot(problem.bias.data != nullptr && tile.is_blank == 0) != 0),
- bits_{elements_.minus_zero(), elements_.minus_zero()} {
+        bits_{elements_.minus_zero(), elements_.minus_zero()} {
     if (!applies_) return;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const uint32_t column = std::min<uint32_t>(strip_column + column_of_sum(2 * i), problem.shape.columns - 1);
+      const uint32_t column =
+          std::min<uint32_t>(strip_column + column_of_sum(2 * i), problem.shape.columns - 1);
       bits_[i] = elements_.load_bits(problem.bias.offset(tile.group, 0, column));
     }
   }
 
   [[nodiscard]] RAGGEDMM_DEVICE bool applies() const { return applies_; }
-  [[nodiscard]] RAGGEDMM_DEVICE float of_sum(int index) const { return elements_.widen(bits_[index / 2 % 2]); }
+  [[nodiscard]] RAGGEDMM_DEVICE float of_sum(int index) const {
+    return elements_.widen(bits_[index / 2 % 2]);
+  }
 
  private:
   device::Elements<Config::kDType> elements_;
@@ -73,7 +79,7 @@ class Bias {
 template <class Config>
 class Staging {
  public:
-  RAGGEDMM_DEVICE Staging(typename Config::Shared& shared, int warp)
+  RAGGEDMM_DEVICE Staging(Config::Shared& shared, int warp)
       : buffers_(shared.staging[warp / 4][0]), warpgroup_(warp / 4), issues_(warp % 4 == 0) {}
 
   // Only the thread that issued a store can tell when its buffer is free.
@@ -89,7 +95,7 @@ class Staging {
   // Once every thread has written its part, one of them calls issue_stores().
   template <class IssueStores>
   RAGGEDMM_DEVICE void send(const IssueStores& issue_stores) const {
-    isa::fence_shared_for_tma();
+    isa::fence_shared_for_async();
     sync();
     if (issues_ && isa::elect_one()) {
       issue_stores();

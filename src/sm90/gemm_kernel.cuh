@@ -37,7 +37,8 @@ RAGGEDMM_DEVICE void schedule_tiles(const Params& params, typename Config::Share
       number += Config::Cluster::count();
     } else {
       isa::wait(shared.tile_wanted, parity);
-      if (isa::lane_index() == 0) number = Config::Cluster::count() + isa::atomic_increment(params.tile_counter);
+      if (isa::lane_index() == 0)
+        number = Config::Cluster::count() + isa::atomic_increment(params.tile_counter);
       number = isa::shuffle(number, 0);
     }
   }
@@ -61,7 +62,8 @@ RAGGEDMM_DEVICE void compute_tiles(const Params& params, typename Config::Shared
   Epilogue epilogue(params, staging);
 
   for (Tile tile = queue.pop_as_warp(); tile.rows > 0; tile = queue.pop_as_warp()) {
-    const Strip strip{Config::own_slab(problem, tile), Config::strip_column(tile, warpgroup), tile.first_row, tile.rows};
+    const Strip strip{Config::own_slab(problem, tile), Config::strip_column(tile, warpgroup), tile.first_row,
+                      tile.rows};
     if (strip.column >= problem.shape.columns) {
       mainloop.skip(tile);
       continue;
@@ -72,7 +74,7 @@ RAGGEDMM_DEVICE void compute_tiles(const Params& params, typename Config::Shared
     // ptxas would copy them, and spill.
     constexpr int kStep = Epilogue::kRowStep;
     const auto steps = static_cast<int>(ceil_div<uint32_t>(tile.rows, kStep));
-    device::static_switch<1, Config::kMaxRows / kStep + 1>(steps, [&](auto step_count) {
+    device::static_switch<1, kMaxRows / kStep + 1>(steps, [&](auto step_count) {
       float sums[decltype(step_count)::value * kStep / 2] = {};
       mainloop.multiply(tile, sums, [&](bool is_last_block) { epilogue.advance(is_last_block); });
       epilogue.accept(strip, sums, bias);
@@ -83,8 +85,7 @@ RAGGEDMM_DEVICE void compute_tiles(const Params& params, typename Config::Shared
 }
 
 template <class Config>
-__global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
-    gemm_kernel(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(Config::kThreads, 1) gemm_kernel(const __grid_constant__ Params params) {
   auto& shared = isa::shared_storage<typename Config::Shared>();
   const int warp = isa::warp_uniform(isa::thread_index() / isa::kWarpSize);
 
@@ -103,14 +104,14 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
   isa::let_next_kernel_launch();
 
   if (warp < Config::kConsumerWarps) {
-    if constexpr (Config::kMovesRegisters) isa::raise_register_limit<Config::kConsumerRegisters>();
+    isa::raise_register_limit<Config::kConsumerRegisters>();
     if (params.store_path == StorePath::kNarrow) {
       compute_tiles<Config, NarrowEpilogue<Config>>(params, shared, warp);
     } else {
       compute_tiles<Config, WideEpilogue<Config>>(params, shared, warp);
     }
   } else {
-    if constexpr (Config::kMovesRegisters) isa::lower_register_limit<Config::kProducerRegisters>();
+    isa::lower_register_limit<Config::kProducerRegisters>();
     if (warp == Config::kLoaderWarp) {
       if (isa::elect_one()) load_tiles<Config>(params, shared);
     } else if (warp == Config::kSchedulerWarp && Config::Cluster::rank() == 0) {

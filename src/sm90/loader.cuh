@@ -12,7 +12,7 @@ namespace raggedmm::sm90 {
 template <class Config>
 class Loader {
  public:
-  RAGGEDMM_DEVICE Loader(const Params& params, typename Config::Shared& shared)
+  RAGGEDMM_DEVICE Loader(const Params& params, Config::Shared& shared)
       : params_(params), shared_(shared), ring_(shared.ring) {}
 
   RAGGEDMM_DEVICE void load(const Tile& tile) {
@@ -73,8 +73,8 @@ class Loader {
   }
 
   const Params& params_;
-  typename Config::Shared& shared_;
-  typename Config::Ring::Producer ring_;
+  Config::Shared& shared_;
+  Config::Ring::Producer ring_;
 };
 
 }  // namespace raggedmm::sm90

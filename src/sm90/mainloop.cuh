@@ -21,7 +21,8 @@ template <Major kMajor>
 class OperandDescriptor {
  public:
   explicit RAGGEDMM_DEVICE OperandDescriptor(isa::SharedAddress start)
-      : low_(isa::warp_uniform(static_cast<int>((start & kAddressMask) / kUnit | kNextBoxBytes / kUnit << 16))) {}
+      : low_(isa::warp_uniform(
+            static_cast<int>((start & kAddressMask) / kUnit | kNextBoxBytes / kUnit << 16))) {}
 
   [[nodiscard]] RAGGEDMM_DEVICE uint64_t at(uint32_t stage_offset, int step) const {
     return uint64_t{kHigh} << 32 | (low_ + stage_offset / kUnit + step * (kStepBytes / kUnit));
@@ -42,7 +43,7 @@ class OperandDescriptor {
 template <class Config>
 class Mainloop {
  public:
-  RAGGEDMM_DEVICE Mainloop(typename Config::Shared& shared, int warpgroup)
+  RAGGEDMM_DEVICE Mainloop(Config::Shared& shared, int warpgroup)
       : ring_(shared.ring),
         strip_(isa::shared_address(shared.pool) + warpgroup * Config::kStripBytes),
         rows_(isa::shared_address(shared.pool) + Config::kLeftOffset) {}
@@ -94,7 +95,7 @@ class Mainloop {
     isa::wgmma_commit();
   }
 
-  typename Config::Ring::Consumer ring_;
+  Config::Ring::Consumer ring_;
   OperandDescriptor<Config::kRight> strip_;
   OperandDescriptor<Config::kLeft> rows_;
 };

@@ -41,12 +41,13 @@ class NarrowEpilogue {
   }
 
  private:
-  static constexpr int kChunkRows = Config::kNarrowStoreRows;
+  static constexpr int kChunkRows = Config::kNarrowStagedRows;
 
   template <int kCount, class Value>
   RAGGEDMM_DEVICE void round(const Value& value) {
 #pragma unroll
-    for (int i = 0; i < kCount; i += 2) rounded_[i / 2] = isa::round_pair<Config::kDType>(value(i), value(i + 1));
+    for (int i = 0; i < kCount; i += 2)
+      rounded_[i / 2] = isa::round_pair<Config::kDType>(value(i), value(i + 1));
   }
 
   RAGGEDMM_DEVICE void store_chunk() {
@@ -55,7 +56,7 @@ class NarrowEpilogue {
     const uint32_t lane = isa::lane_index();
     const uint32_t column = thread_in_warpgroup() / isa::kWarpSize * 16 + lane / 8 % 2 * 8;
     const isa::SharedAddress own = buffer + swizzled(lane / 16 * 8 + lane % 8, column * sizeof(uint16_t));
-    device::static_switch<0, Config::kMaxRows / kChunkRows>(chunk_++, [&](auto chunk) {
+    device::static_switch<0, kMaxRows / kChunkRows>(chunk_++, [&](auto chunk) {
 #pragma unroll
       for (int row = 0; row < kChunkRows; row += 16) {
         isa::store_matrices_transposed(own + row * kSwizzleBytes,
@@ -70,7 +71,7 @@ class NarrowEpilogue {
   Staging<Config>& staging_;
   Strip pending_;
   int chunk_ = 0;
-  uint32_t rounded_[Config::kMaxRows / 4] = {};
+  uint32_t rounded_[kMaxRows / 4] = {};
 };
 
 }  // namespace raggedmm::sm90

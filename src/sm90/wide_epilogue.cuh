@@ -23,17 +23,18 @@ class WideEpilogue {
     constexpr int kSumsPerChunk = kChunkRows / 2;
 #pragma unroll 1
     for (int index = 0; strip.rows > 0; ++index, strip.drop_rows(kChunkRows)) {
-      uint8_t* buffer = staging_.acquire();
+      auto* buffer = reinterpret_cast<float*>(staging_.acquire());
       device::static_switch<0, kCount / kSumsPerChunk>(index, [&](auto chunk) {
 #pragma unroll
         for (int i = 0; i < kSumsPerChunk; ++i) {
-          element(buffer, row_of_sum(i), column_of_sum(i)) =
+          buffer[index_of(row_of_sum(i), column_of_sum(i))] =
               sums[decltype(chunk)::value * kSumsPerChunk + i] + bias.of_sum(i);
         }
       });
       if (params_.store_path == StorePath::kScatter) {
         staging_.sync();
-        scatter(strip, buffer);
+#pragma unroll 1
+        for (int row = 0; row < kChunkRows; row += kScatterRows) scatter(strip, buffer, row);
       } else {
         staging_.send([&] { store_boxes(strip, isa::shared_address(buffer)); });
       }
@@ -44,13 +45,15 @@ class WideEpilogue {
 
  private:
   // A chunk is two boxes, side by side in the output.
-  static constexpr int kChunkRows = Config::kWideStoreRows;
+  static constexpr int kChunkRows = Config::kWideStagedRows;
   static constexpr int kBoxColumns = kSwizzleBytes / sizeof(float);
   static constexpr int kBoxBytes = kChunkRows * kSwizzleBytes;
+  static constexpr int kScatterRows = 16;  // more at a time would spill
 
-  static RAGGEDMM_DEVICE float& element(uint8_t* buffer, uint32_t row, uint32_t column) {
-    return *reinterpret_cast<float*>(buffer + column / kBoxColumns * kBoxBytes +
-                                     swizzled(row, column % kBoxColumns * sizeof(float)));
+  static RAGGEDMM_DEVICE uint32_t index_of(uint32_t row, uint32_t column) {
+    const uint32_t byte =
+        column / kBoxColumns * kBoxBytes + swizzled(row, column % kBoxColumns * sizeof(float));
+    return byte / sizeof(float);
   }
 
   RAGGEDMM_DEVICE void store_boxes(const Strip& strip, isa::SharedAddress buffer) const {
@@ -65,35 +68,33 @@ class WideEpilogue {
     }
   }
 
-  // Neighbouring lanes follow the output's smaller stride. Old values are loaded in batches, to wait less.
-  RAGGEDMM_DEVICE void scatter(const Strip& strip, uint8_t* buffer) const {
-    constexpr int kPerThread = kChunkRows * kStripColumns / isa::kWarpgroupSize;
-    constexpr int kBatch = kPerThread / 2;
+  // Neighbouring lanes follow the output's smaller stride. Old values are all loaded first, to wait once.
+  RAGGEDMM_DEVICE void scatter(const Strip& strip, const float* buffer, int first_row) const {
+    constexpr int kPerThread = kScatterRows * kStripColumns / isa::kWarpgroupSize;
     const Problem& problem = params_.problem;
     const device::Elements<Config::kDType> out(problem.out.data, problem.out_dtype);
     const auto thread = static_cast<int>(thread_in_warpgroup());
     const bool along_columns = problem.out.column_stride <= problem.out.row_stride;
+    const int row = first_row + (along_columns ? thread / kStripColumns : thread % kScatterRows);
+    const int column = along_columns ? thread % kStripColumns : thread / kScatterRows;
     const int row_step = along_columns ? isa::kWarpgroupSize / kStripColumns : 0;
-    const int column_step = along_columns ? 0 : isa::kWarpgroupSize / kChunkRows;
+    const int column_step = along_columns ? 0 : isa::kWarpgroupSize / kScatterRows;
+    const int64_t first = problem.out.offset(strip.slab, strip.row + row, strip.column + column);
     const int64_t step = problem.out.offset(0, row_step, column_step);
-#pragma unroll 1
-    for (int done = 0; done < kPerThread; done += kBatch) {
-      const int row = (along_columns ? thread / kStripColumns : thread % kChunkRows) + done * row_step;
-      const int column = (along_columns ? thread % kStripColumns : thread / kChunkRows) + done * column_step;
-      const int64_t first = problem.out.offset(strip.slab, strip.row + row, strip.column + column);
-      const auto is_inside = [&](int i) {
-        return row + i * row_step < strip.rows && strip.column + column + i * column_step < problem.shape.columns;
-      };
-      uint32_t old_bits[kBatch] = {};
+    const auto is_inside = [&](int i) {
+      return row + i * row_step < strip.rows &&
+             strip.column + column + i * column_step < problem.shape.columns;
+    };
+
+    uint32_t old_bits[kPerThread];
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        old_bits[i] = problem.accumulate && is_inside(i) ? out.load_bits(first + i * step) : out.minus_zero();
-      }
+    for (int i = 0; i < kPerThread; ++i) {
+      old_bits[i] = problem.accumulate && is_inside(i) ? out.load_bits(first + i * step) : out.minus_zero();
+    }
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const float sum = element(buffer, row + i * row_step, column + i * column_step);
-        if (is_inside(i)) out.store(first + i * step, sum + out.widen(old_bits[i]));
-      }
+    for (int i = 0; i < kPerThread; ++i) {
+      const float sum = buffer[index_of(row + i * row_step, column + i * column_step)];
+      if (is_inside(i)) out.store(first + i * step, sum + out.widen(old_bits[i]));
     }
   }
 

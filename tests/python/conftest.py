@@ -1,12 +1,13 @@
 import pytest
-import torch
-
 import raggedmm
+import torch
 
 pytest.register_assert_rewrite("harness")
 
 NO_GPU = "needs a Hopper GPU"
-HAS_GPU = bool(raggedmm.variants()) and torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+HAS_GPU = (
+    bool(raggedmm.variants()) and torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+)
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -6,14 +6,22 @@ import subprocess
 import sys
 from dataclasses import dataclass
 
-import torch
-
 import raggedmm
+import torch
 
 FORMS = ("rows", "depth", "columns", "slabs")
 # The first two are dense, and the next two have padded lines that TMA can read. It cannot read the rest.
 LAYOUTS = ("row", "column", "padded row", "padded column", "misaligned", "spread")
-SIZE_KINDS = ("offs", "counts", "offs int64", "counts int64", "offs strided", "counts strided", "offs list", "counts list")
+SIZE_KINDS = (
+    "offs",
+    "counts",
+    "offs int64",
+    "counts int64",
+    "offs strided",
+    "counts strided",
+    "offs list",
+    "counts list",
+)
 NAN = float("nan")
 _GUARD = 256
 
@@ -26,7 +34,11 @@ class Guarded:
         step = 2 if layout == "spread" else 1
         pitch = (width // 8 + 2) * 8 if "padded" in layout else width * step
         slab = (lines + ("padded" in layout)) * pitch
-        self._view = ((*slabs, lines, width), (*[slab for _ in slabs], pitch, step), _GUARD + (layout == "misaligned"))
+        self._view = (
+            (*slabs, lines, width),
+            (*[slab for _ in slabs], pitch, step),
+            _GUARD + (layout == "misaligned"),
+        )
         elements = math.prod(slabs) * slab + 2 * _GUARD + 1
         self._bytes = torch.full((elements * dtype.itemsize,), 0xFF, dtype=torch.uint8, device=device)
         self.tensor = self._bytes.view(dtype).as_strided(*self._view)
@@ -62,7 +74,9 @@ def reference(a, b, sizes, bias=None):
     """The product by its definition, from differentiable PyTorch operations."""
     if a.dim() == 3 and b.dim() == 2:
         return reference(b.mT, a.mT, sizes, bias).mT
-    out = a.new_zeros((a.shape[-2], b.shape[-1]) if a.dim() != b.dim() else (len(sizes), a.shape[-2], b.shape[-1]))
+    out = a.new_zeros(
+        (a.shape[-2], b.shape[-1]) if a.dim() != b.dim() else (len(sizes), a.shape[-2], b.shape[-1])
+    )
     for group, (start, end) in enumerate(spans(sizes)):
         addend = 0 if bias is None else bias[group]
         if a.dim() == 3:
@@ -132,7 +146,9 @@ class Product:
         a, b, bias = values
         a_layout = self.a_layout or ("column" if self.form == "depth" else "row")
         b_layout = self.b_layout or ("row" if self.form == "depth" else "column")
-        keywords = size_arguments(self.sizes, self.size_kind or ("counts" if self.form == "slabs" else "offs"), device)
+        keywords = size_arguments(
+            self.sizes, self.size_kind or ("counts" if self.form == "slabs" else "offs"), device
+        )
         keywords["bias"] = None if bias is None else placed(bias, self.bias_dtype, device, "spread")
         keywords["tuning"] = self.tuning
         return placed(a, self.dtype, device, a_layout), placed(b, self.dtype, device, b_layout), keywords
@@ -162,6 +178,8 @@ def placed(values, dtype, device, layout):
 
 def run_python(code, **keywords):
     """Runs code in a fresh process, which must succeed."""
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=200, **keywords)
+    result = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, timeout=200, **keywords
+    )
     assert result.returncode == 0, result.stderr
     return result.stdout

@@ -3,10 +3,9 @@
 import re
 
 import pytest
+import raggedmm
 import torch
 from harness import Guarded, Product, assert_same, exact, reference
-
-import raggedmm
 from raggedmm import Tuning
 
 BF16 = torch.bfloat16
@@ -24,12 +23,24 @@ REFUSALS = [
     (lambda t: {"mat_a": t(16)}, ValueError, "mat_a has 1 dimensions, expected 2 or 3"),
     (lambda t: {"mat_b": t(1, 2, 16, 24)}, ValueError, "mat_b has 4 dimensions, expected 2 or 3"),
     (lambda t: {"out": t(1, 1, 8, 24)}, ValueError, "out has 4 dimensions, expected 2 or 3"),
-    (lambda t: {"mat_a": t(8, 16).double()}, ValueError, "mat_a has dtype torch.float64, expected bfloat16, "),
-    (lambda t: {"mat_a": t(8, 16).int()}, ValueError, "mat_a has dtype int32, expected bfloat16 or float16 or"),
+    (
+        lambda t: {"mat_a": t(8, 16).double()},
+        ValueError,
+        "mat_a has dtype torch.float64, expected bfloat16, ",
+    ),
+    (
+        lambda t: {"mat_a": t(8, 16).int()},
+        ValueError,
+        "mat_a has dtype int32, expected bfloat16 or float16 or",
+    ),
     (lambda t: {"mat_b": t(2, 16, 24).half()}, ValueError, "mat_b has dtype float16, expected bfloat16"),
     (lambda t: {"mat_a": t(8, 16).to_sparse()}, ValueError, "mat_a cannot be read"),
     (lambda t: {"mat_b": t(2, 17, 24)}, ValueError, "mat_b has shape [2, 17, 24], expected 16 rows to match"),
-    (lambda t: {"mat_a": t(3, 8, 16), "offs": None}, ValueError, "[2, 16, 24], expected 3 groups to match mat_a"),
+    (
+        lambda t: {"mat_a": t(3, 8, 16), "offs": None},
+        ValueError,
+        "[2, 16, 24], expected 3 groups to match mat_a",
+    ),
     (lambda t: {"offs": None}, ValueError, "offs and counts are both missing, expected one of them"),
     (lambda t: {"counts": [4, 4]}, ValueError, "offs and counts are both given, expected one of them"),
     (lambda t: {"offs": t(3).int()}, ValueError, "offs has shape [3], expected [2]"),
@@ -45,14 +56,34 @@ REFUSALS = [
     (lambda t: {"bias": t(2, 24).half()}, ValueError, "bias has dtype float16, expected bfloat16 or float32"),
     (lambda t: {"out": t(8, 25)}, ValueError, "out has shape [8, 25], expected [8, 24]"),
     (lambda t: {"out": t(8, 24).half()}, ValueError, "out has dtype float16, expected bfloat16 or float32"),
-    (lambda t: {"out": t(1, 24).expand(8, 24)}, ValueError, "out has shape [8, 24] and strides [0, 1], expected"),
-    (lambda t: {"out": t(99).as_strided((8, 24), (8, 1))}, ValueError, "strides [8, 1], expected strides under"),
-    (lambda t: {"out_dtype": torch.float16}, ValueError, "out_dtype is torch.float16, expected torch.bfloat16"),
+    (
+        lambda t: {"out": t(1, 24).expand(8, 24)},
+        ValueError,
+        "out has shape [8, 24] and strides [0, 1], expected",
+    ),
+    (
+        lambda t: {"out": t(99).as_strided((8, 24), (8, 1))},
+        ValueError,
+        "strides [8, 1], expected strides under",
+    ),
+    (
+        lambda t: {"out_dtype": torch.float16},
+        ValueError,
+        "out_dtype is torch.float16, expected torch.bfloat16",
+    ),
     (lambda t: {"out_dtype": torch.float32}, ValueError, "expected None or torch.bfloat16, the dtype of out"),
     (lambda t: {"out": None, "accumulate": True}, ValueError, "accumulate is True and out is None, expected"),
-    (lambda t: {"mat_a": t(8, 16).requires_grad_()}, ValueError, "out is given and an argument requires grad"),
+    (
+        lambda t: {"mat_a": t(8, 16).requires_grad_()},
+        ValueError,
+        "out is given and an argument requires grad",
+    ),
     (lambda t: {"mat_b": t(2, 16, 24).to("meta")}, ValueError, "mat_b is on meta, expected c"),
-    (lambda t: {"mat_a": t(1, 16).expand(2**31, 16)}, ValueError, "[2147483648, 16], expected sizes from 0 to"),
+    (
+        lambda t: {"mat_a": t(1, 16).expand(2**31, 16)},
+        ValueError,
+        "[2147483648, 16], expected sizes from 0 to",
+    ),
 ]
 
 
@@ -77,7 +108,11 @@ def test_refusals(device, change, error, message):
 @pytest.mark.parametrize("name", ["mat_a", "mat_b", "bias"])
 def test_out_may_not_overlap_an_input(device, name):
     call, out, _ = good_call(device)
-    call[name] = {"mat_a": out.tensor[:, 8:], "mat_b": out.tensor[:1].expand(2, 16, 24), "bias": out.tensor[6:]}[name]
+    call[name] = {
+        "mat_a": out.tensor[:, 8:],
+        "mat_b": out.tensor[:1].expand(2, 16, 24),
+        "bias": out.tensor[6:],
+    }[name]
     with pytest.raises(ValueError, match=f"out at 0x.* overlaps {name} at 0x.*, expected separate memory"):
         raggedmm.grouped_mm(**call)
     out.assert_untouched()
@@ -99,7 +134,11 @@ def test_tensors_on_different_devices(name):
         ({"max_sms": 0}, ValueError, "tuning.max_sms is 0, expected 1 to"),
         ({"band": 1.5}, TypeError, "tuning.band is float, expected an int"),
         ({"variant": 3}, TypeError, "tuning.variant is int, expected a str"),
-        ({"l2_promotion_a": 32}, ValueError, "tuning.l2_promotion_a is 32, expected one of (None, 0, 64, 128, 256)"),
+        (
+            {"l2_promotion_a": 32},
+            ValueError,
+            "tuning.l2_promotion_a is 32, expected one of (None, 0, 64, 128, 256)",
+        ),
         ({"eviction_b": "never"}, ValueError, "tuning.eviction_b is 'never', expected one of"),
     ],
 )

@@ -3,10 +3,9 @@
 import random
 
 import pytest
+import raggedmm
 import torch
 from harness import NAN, Guarded, Product, assert_same, exact, reference, size_arguments
-
-import raggedmm
 from raggedmm import Tuning
 
 BF16 = torch.bfloat16
@@ -83,7 +82,9 @@ def test_slabs_shorter_than_a_tile(device, capacity):
 
 @pytest.mark.parametrize(("sizes", "m", "n"), [([384, 256], 1408, 1408), ([128, 256], 192, 3072)])
 def test_clusters_with_an_odd_number_of_tiles_in_a_group(device, sizes, m, n):
-    Product("depth", sizes, m=m, n=n, out_dtype=torch.float32, tuning=Tuning(variant="sm90_bf16_wgrad_256x2")).check(device)
+    Product(
+        "depth", sizes, m=m, n=n, out_dtype=torch.float32, tuning=Tuning(variant="sm90_bf16_wgrad_pair")
+    ).check(device)
 
 
 @pytest.mark.parametrize("band", [1, 2, 4])
@@ -96,7 +97,12 @@ def test_bands_reach_the_last_tiles(device, band):
 @pytest.mark.parametrize(
     ("product", "repeats"),
     [
-        (Product("depth", [128, 128, 256, 256, 128, 256, 256, 256], m=768, n=2048, out_dtype=torch.float32), 1000),
+        (
+            Product(
+                "depth", [128, 128, 256, 256, 128, 256, 256, 256], m=768, n=2048, out_dtype=torch.float32
+            ),
+            1000,
+        ),
         (Product("rows", [1, 128] * 256, n=256, tuning=Tuning(max_sms=1)), 200),
         (Product("rows", [1, 128] * 256, n=256, tuning=Tuning(max_sms=2)), 200),
         (Product("rows", [1, 128] * 256, n=256), 10_000),
@@ -108,8 +114,28 @@ def test_rare_races_between_tiles(product, repeats):
     product.check("cuda", repeats)
 
 
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["rows", "depth"])
+def test_the_scheduler_never_overwrites_a_tile_that_a_warp_is_still_reading(form):
+    """A static schedule keeps the queue of tiles full, and tall tiles keep shared memory busy."""
+    sizes = random.Random(0).choices(range(150, 1400), k=64)
+    x, w = (
+        torch.randn(sum(sizes), 768, device="cuda").to(BF16),
+        torch.randn(64, 768, 2048, device="cuda").to(BF16),
+    )
+    offs = size_arguments(sizes, "offs", "cuda")
+    a, b = (x, w) if form == "rows" else (raggedmm.grouped_mm(x, w, **offs).mT, x)
+    expected = raggedmm.grouped_mm(a, b, **offs, tuning=Tuning(schedule="dynamic"))
+    results = (raggedmm.grouped_mm(a, b, **offs, tuning=Tuning(schedule="static")) for _ in range(3000))
+    assert sum((result != expected).any() for result in results) == 0
+
+
 @pytest.mark.parametrize("groups", [1, 32, 33, 64, 65, 255, 256, 1023, 1024, 1025, 4096, 4097])
-@pytest.mark.parametrize(("form", "size_kind"), [("rows", "offs"), ("rows", "counts list"), ("depth", "counts"), ("slabs", "counts")])
+@pytest.mark.parametrize(
+    ("form", "size_kind"),
+    [("rows", "offs"), ("rows", "counts list"), ("depth", "counts"), ("slabs", "counts")],
+)
 def test_there_is_no_cap_on_groups(device, form, size_kind, groups):
     sizes = [*random.Random(groups).choices([0, 1], k=groups - 1), 1]
     Product(form, sizes, m=16, n=16, k=16, spare=1, size_kind=size_kind).check(device)

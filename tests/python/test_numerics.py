@@ -1,10 +1,9 @@
 """Rounding, and the same bits in every run and in any batch. Exact data would hide all of these."""
 
 import pytest
+import raggedmm
 import torch
 from harness import FORMS, Product, assert_same, placed, reference
-
-import raggedmm
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 
@@ -20,7 +19,9 @@ def test_sums_are_fp32_and_rounded_once(device, form, dtype):
     values = [normal(*each.shape, dtype=dtype, device="cpu").double() for each in product.values()]
     a, b, keywords = product.arguments(values, device)
     wide = raggedmm.grouped_mm(a, b, out_dtype=torch.float32, **keywords)
-    torch.testing.assert_close(wide.cpu().double(), reference(*values[:2], product.sizes, values[2]), rtol=0, atol=1e-3)
+    torch.testing.assert_close(
+        wide.cpu().double(), reference(*values[:2], product.sizes, values[2]), rtol=0, atol=1e-3
+    )
     assert_same(raggedmm.grouped_mm(a, b, **keywords), wide)
 
     old = normal(*wide.shape, dtype=dtype, device=device)
@@ -60,5 +61,7 @@ def test_every_run_gives_the_same_bits(device):
     x = normal(2048, 4096, dtype=torch.bfloat16, device=device)
     w = normal(8, 128, 4096, dtype=torch.bfloat16, device=device).mT
     tuning = raggedmm.Tuning(schedule="dynamic")
-    first, *others = (raggedmm.grouped_mm(x, w, counts=[256] * 8, tuning=tuning) for _ in range(100 if x.is_cuda else 3))
+    first, *others = (
+        raggedmm.grouped_mm(x, w, counts=[256] * 8, tuning=tuning) for _ in range(100 if x.is_cuda else 3)
+    )
     assert all(torch.equal(first, other) for other in others)

@@ -1,12 +1,11 @@
 """Every form, layout, dtype and option gives the exact result."""
 
 import pytest
+import raggedmm
 import torch
 from harness import FORMS, LAYOUTS, SIZE_KINDS, Product, assert_same, exact, reference
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-
-import raggedmm
 
 SIZES = [1, 127, 0, 300, 17]
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -31,7 +30,9 @@ def test_layouts(device, form, tensor, layout):
 def test_ways_to_give_sizes(device, form, size_kind):
     product = Product(form, SIZES, spare=2, size_kind=size_kind)
     if form == "slabs" and size_kind.startswith("offs"):
-        with pytest.raises(ValueError, match="offs is given with a 3-D mat_a and a 3-D mat_b, expected counts"):
+        with pytest.raises(
+            ValueError, match="offs is given with a 3-D mat_a and a 3-D mat_b, expected counts"
+        ):
             product.check(device)
     else:
         product.check(device)
@@ -42,14 +43,18 @@ def test_ways_to_give_sizes(device, form, size_kind):
 @pytest.mark.parametrize("bias_dtype", [None, torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("form", FORMS)
 def test_bias_and_accumulation(device, form, bias_dtype, out_dtype, accumulate):
-    Product(form, SIZES, m=72, n=200, spare=70, bias_dtype=bias_dtype, out_dtype=out_dtype, accumulate=accumulate).check(device)
+    Product(
+        form, SIZES, m=72, n=200, spare=70, bias_dtype=bias_dtype, out_dtype=out_dtype, accumulate=accumulate
+    ).check(device)
 
 
 @pytest.mark.parametrize("empty", [{"m": 0}, {"n": 0}, {"k": 0}, {"sizes": []}, {"sizes": [0, 0]}], ids=str)
 @pytest.mark.parametrize("spare", [0, 5])
 @pytest.mark.parametrize("form", FORMS)
 def test_empty_dimensions(device, form, spare, empty):
-    Product(**{"form": form, "sizes": [3, 4], "spare": spare, "bias_dtype": torch.float32} | empty).check(device)
+    Product(**{"form": form, "sizes": [3, 4], "spare": spare, "bias_dtype": torch.float32} | empty).check(
+        device
+    )
 
 
 @pytest.mark.parametrize("a_layout", ["row", "column"])
@@ -76,7 +81,9 @@ def test_a_new_result_is_contiguous(device, form):
 def test_expanded_and_negated_views(device):
     a = exact(1, 64, dtype=torch.bfloat16, device=device).expand(40, 64)
     b = torch._neg_view(exact(1, 64, 32, dtype=torch.bfloat16, device=device).expand(2, 64, 32))
-    assert_same(raggedmm.grouped_mm(a, b, offs=(7, 40)), reference(a.cpu().double(), b.cpu().double(), [7, 33]))
+    assert_same(
+        raggedmm.grouped_mm(a, b, offs=(7, 40)), reference(a.cpu().double(), b.cpu().double(), [7, 33])
+    )
 
 
 def test_out_may_be_a_column_slice_of_the_buffer_that_holds_an_operand(device):
@@ -115,7 +122,9 @@ def products(draw):
 
 
 @pytest.mark.slow
-@settings(max_examples=200, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(
+    max_examples=200, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
 @given(product=products())
 def test_random_products(device, product):
     product.check(device)

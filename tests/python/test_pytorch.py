@@ -1,12 +1,11 @@
 """Autograd, autocast, torch.compile and tracing."""
 
 import pytest
+import raggedmm
 import torch
 from harness import FORMS, NAN, Product, assert_same, exact, reference, size_arguments
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
-
-import raggedmm
 
 BF16 = torch.bfloat16
 SIZES = [5, 0, 70, 21]
@@ -18,7 +17,9 @@ def check_gradients(product, device, function=raggedmm.grouped_mm):
     grad = exact(*expected.shape)
     expected_grads = torch.autograd.grad(expected, values, grad)
     # NaN in the gradient of a row that no group owns must go nowhere.
-    grad[reference(*(torch.ones_like(each) for each in values[:2]), product.sizes, values[2] * 0 + 1) == 0] = NAN
+    grad[
+        reference(*(torch.ones_like(each) for each in values[:2]), product.sizes, values[2] * 0 + 1) == 0
+    ] = NAN
 
     a, b, keywords = product.arguments([each.detach() for each in values], device)
     inputs = [each.requires_grad_() for each in (a, b, keywords["bias"])]
@@ -34,7 +35,9 @@ def check_gradients(product, device, function=raggedmm.grouped_mm):
 @pytest.mark.parametrize("b_layout", ["row", "column"])
 @pytest.mark.parametrize("form", FORMS)
 def test_gradients(device, form, a_layout, b_layout):
-    product = Product(form, SIZES, m=24, n=40, k=72, spare=8, a_layout=a_layout, b_layout=b_layout, bias_dtype=BF16)
+    product = Product(
+        form, SIZES, m=24, n=40, k=72, spare=8, a_layout=a_layout, b_layout=b_layout, bias_dtype=BF16
+    )
     check_gradients(product, device)
 
 
@@ -63,7 +66,9 @@ def test_a_weight_s_gradient_has_the_weight_s_layout_and_a_frozen_input_gets_non
 
 def test_second_derivatives(device):
     def penalty_gradient(multiply, x, w):
-        (grad_x,) = torch.autograd.grad(multiply(x.requires_grad_(), w.requires_grad_().mT).sum(), x, create_graph=True)
+        (grad_x,) = torch.autograd.grad(
+            multiply(x.requires_grad_(), w.requires_grad_().mT).sum(), x, create_graph=True
+        )
         return torch.autograd.grad((grad_x * x.detach()).sum(), w)[0]
 
     x, w, offs = layer(device)
@@ -121,7 +126,11 @@ def test_compiled_forward_and_backward(device, form, size_kind):
     compiled = torch.compile(raggedmm.grouped_mm, fullgraph=True, backend="aot_eager")
     for sizes in (SIZES, [9, 30, 0, 2]):  # the second makes the shapes symbolic
         tuning = raggedmm.Tuning(max_sms=8)
-        check_gradients(Product(form, sizes, spare=8, bias_dtype=BF16, size_kind=size_kind, tuning=tuning), device, compiled)
+        check_gradients(
+            Product(form, sizes, spare=8, bias_dtype=BF16, size_kind=size_kind, tuning=tuning),
+            device,
+            compiled,
+        )
 
 
 @pytest.mark.slow
@@ -133,7 +142,10 @@ def test_inductor_with_autocast_gradients_and_accumulation(device):
         return 2 * y
 
     def run(function):
-        leaves, total = [each.float().requires_grad_() for each in (x, w)], torch.ones(4, 32, 64, device=device)
+        leaves, total = (
+            [each.float().requires_grad_() for each in (x, w)],
+            torch.ones(4, 32, 64, device=device),
+        )
         y = function(*leaves, offs, total)
         return y, total, *torch.autograd.grad(y.sum(), leaves)
 
@@ -148,9 +160,21 @@ def test_inductor_with_autocast_gradients_and_accumulation(device):
 def test_the_operators_match_their_fake_kernels(device, form):
     product = Product(form, SIZES, m=9, n=21, size_kind="counts")
     a, b, keywords = product.arguments(product.values(), device)
-    shared = (a.contiguous().clone(), b.contiguous().clone(), keywords["counts"], None, False, None, None, None)
+    shared = (
+        a.contiguous().clone(),
+        b.contiguous().clone(),
+        keywords["counts"],
+        None,
+        False,
+        None,
+        None,
+        None,
+    )
     out = torch.ops.raggedmm.grouped_mm(*shared, torch.float32)
-    for operator, arguments in [("grouped_mm", (*shared, torch.float32)), ("grouped_mm_into", (out, *shared, True))]:
+    for operator, arguments in [
+        ("grouped_mm", (*shared, torch.float32)),
+        ("grouped_mm_into", (out, *shared, True)),
+    ]:
         outcomes = torch.library.opcheck(getattr(torch.ops.raggedmm, operator).default, arguments)
         assert set(outcomes.values()) == {"SUCCESS"}
 
@@ -164,5 +188,7 @@ def test_make_fx_records_the_call(device):
 def test_fake_and_meta_tensors_give_shapes():
     with FakeTensorMode():
         fake = raggedmm.grouped_mm(torch.empty(8, 16), torch.empty(16, 24), offs=[4, 8, 16])
-    meta = raggedmm.grouped_mm(torch.empty(8, 16, device="meta"), torch.empty(2, 16, 24, device="meta"), offs=[4, 8])
+    meta = raggedmm.grouped_mm(
+        torch.empty(8, 16, device="meta"), torch.empty(2, 16, 24, device="meta"), offs=[4, 8]
+    )
     assert (fake.shape, meta.shape, meta.device.type) == ((3, 8, 24), (8, 24), "meta")

@@ -3,11 +3,11 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import torch
-from harness import Product, assert_same, exact, reference, run_python, size_arguments
-
 import raggedmm
-from raggedmm import Tuning
+import torch
+from harness import Guarded, Product, assert_same, exact, reference, run_python, size_arguments
+from raggedmm import Tuning, _native
+from raggedmm._tuning import knobs_of
 
 BF16 = torch.bfloat16
 SCHEDULES = [Tuning(schedule="static"), Tuning(schedule="dynamic")]
@@ -109,6 +109,25 @@ def test_a_call_needs_at_most_a_mebibyte_beyond_its_output(tuning):
 
 
 @pytest.mark.gpu
+def test_a_poisoned_workspace_of_exactly_the_planned_size_serves_calls_in_a_row():
+    values = exact(600, 256), exact(4, 256, 512)
+    x, w, out = on_gpu(*values, torch.zeros(600, 512))
+
+    def call(sizes, workspace):
+        return _native.grouped_mm(
+            x, w, out, None, sizes, None, False, None, knobs_of(SCHEDULES[1]), workspace
+        )
+
+    words = call([0] * 4, None)[2] // 4
+    workspace = Guarded((1, words), torch.int32, "cuda")
+    assert call([0] * 4, workspace.tensor[0, :-1]) == (False, False, 4 * words)
+    for sizes in ([600, 0, 0, 0], [1, 300, 0, 299]):
+        assert call(sizes, workspace.tensor[0]) is None
+        assert_same(out, reference(*values, sizes))
+    workspace.assert_guards_intact()
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("tuning", SCHEDULES)
 def test_a_kernel_that_starts_early_waits_for_its_offsets_and_operands(tuning):
     """A slow product on one SM lets the next one start at once, and only then writes what that one reads."""
@@ -123,8 +142,12 @@ def test_a_kernel_that_starts_early_waits_for_its_offsets_and_operands(tuning):
     for _ in range(5):
         offs.fill_(256)
         slow = {"offs": whole, "tuning": Tuning(max_sms=1, schedule="static")}
-        raggedmm.grouped_mm(long_row[:, :1].mT, zeros, bias=new_offs.view(torch.float32), out=offs.view(torch.float32), **slow)
-        assert_same(raggedmm.grouped_mm(x, w, offs=offs[0, 0, :2], tuning=tuning), reference(*values, [1, 255]))
+        raggedmm.grouped_mm(
+            long_row[:, :1].mT, zeros, bias=new_offs.view(torch.float32), out=offs.view(torch.float32), **slow
+        )
+        assert_same(
+            raggedmm.grouped_mm(x, w, offs=offs[0, 0, :2], tuning=tuning), reference(*values, [1, 255])
+        )
 
 
 @pytest.mark.gpu
@@ -137,7 +160,9 @@ def test_a_chain_of_unsynchronised_calls_that_reuse_their_buffers(tuning):
     buffers = on_gpu(start, start)
     splits = [ends_of([64, 192]), ends_of([200, 56])]
     for call in range(1000):
-        raggedmm.grouped_mm(buffers[call % 2], w, offs=splits[call % 2], out=buffers[1 - call % 2], tuning=tuning)
+        raggedmm.grouped_mm(
+            buffers[call % 2], w, offs=splits[call % 2], out=buffers[1 - call % 2], tuning=tuning
+        )
     parts = zip(start.split([64, 136, 56]), (1000, 2000, 3000), strict=True)
     assert_same(buffers[0], torch.cat([part.roll(steps, dims=1) for part, steps in parts]))
 

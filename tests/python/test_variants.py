@@ -4,10 +4,9 @@ import dataclasses
 import itertools
 
 import pytest
+import raggedmm
 import torch
 from harness import Product, assert_same, placed
-
-import raggedmm
 from raggedmm import Tuning
 
 pytestmark = pytest.mark.gpu
@@ -28,27 +27,38 @@ EVERY_HEIGHT = [16 * steps - steps % 3 for steps in range(1, 17)] + [0, 1, 700]
 def products_for(variant, sizes, **fields):
     _, dtype, layout, _ = variant.split("_")
     forms, a_layout, b_layout = OPERANDS[layout]
-    fields = {"dtype": DTYPES[dtype], "a_layout": a_layout, "b_layout": b_layout, "tuning": Tuning(variant=variant)} | fields
+    fields = {
+        "dtype": DTYPES[dtype],
+        "a_layout": a_layout,
+        "b_layout": b_layout,
+        "tuning": Tuning(variant=variant),
+    } | fields
     return [Product(form, sizes, **fields) for form in forms]
 
 
 @pytest.mark.parametrize("grid", ["one cluster", "two clusters", "all"])
 @pytest.mark.parametrize("variant", HOPPER_VARIANTS)
 def test_every_height_on_every_grid(variant, grid):
-    cluster = int(variant[-1])
+    cluster = 2 if variant.endswith("pair") else 1
     max_sms = {"one cluster": cluster, "two clusters": 2 * cluster, "all": None}[grid]
     for schedule, out_dtype in [("static", None), ("dynamic", None), ("dynamic", torch.float32)]:
         tuning = Tuning(variant=variant, max_sms=max_sms, schedule=schedule)
-        for product in products_for(variant, EVERY_HEIGHT, m=328, n=328, k=328, spare=9, tuning=tuning, out_dtype=out_dtype):
+        for product in products_for(
+            variant, EVERY_HEIGHT, m=328, n=328, k=328, spare=9, tuning=tuning, out_dtype=out_dtype
+        ):
             product.check("cuda")
 
 
 @pytest.mark.parametrize("variant", HOPPER_VARIANTS)
 def test_every_store_path(variant):
-    paths = itertools.product([(None, "padded row"), (torch.float32, "padded row"), (None, "spread")], [False, True])
+    paths = itertools.product(
+        [(None, "padded row"), (torch.float32, "padded row"), (None, "spread")], [False, True]
+    )
     for ((out_dtype, out_layout), accumulate), m in zip(paths, [60, 128, 184, 256, 8, 520], strict=True):
         fields = {"out_dtype": out_dtype, "out_layout": out_layout, "accumulate": accumulate}
-        for product in products_for(variant, [130, 0, 256, 5], m=m, n=136, spare=9, bias_dtype=torch.float32, **fields):
+        for product in products_for(
+            variant, [130, 0, 256, 5], m=m, n=136, spare=9, bias_dtype=torch.float32, **fields
+        ):
             product.check("cuda")
 
 
@@ -68,7 +78,9 @@ def test_no_variant_escapes_these_tests():
 def test_all_variants_give_the_same_bits(form, dtype):
     """On random data, where the order of summing shows."""
     sizes = [3, 200, 77]
-    values = [torch.randn_like(operand) for operand in Product(form, sizes, m=200, n=200, k=1000).values()[:2]]
+    values = [
+        torch.randn_like(operand) for operand in Product(form, sizes, m=200, n=200, k=1000).values()[:2]
+    ]
     results = []
     for variant in (name for name in HOPPER_VARIANTS if dtype in name):
         for product in (each for each in products_for(variant, sizes) if each.form == form):
@@ -93,7 +105,9 @@ def test_cache_hints_change_no_result(tuning):
 
 def test_a_variant_for_other_operands_is_refused():
     a, b = (placed(values, torch.bfloat16, "cuda", "row") for values in Product("rows", [4]).values()[:2])
-    with pytest.raises(ValueError, match=r"tuning.variant is 'sm90_fp16_nn_64x1', expected sm90_bf16_nn_64x1 or"):
-        raggedmm.grouped_mm(a, b, offs=[4], tuning=Tuning(variant="sm90_fp16_nn_64x1"))
+    with pytest.raises(
+        ValueError, match=r"tuning.variant is 'sm90_fp16_nn_single', expected sm90_bf16_nn_single or"
+    ):
+        raggedmm.grouped_mm(a, b, offs=[4], tuning=Tuning(variant="sm90_fp16_nn_single"))
     with pytest.raises(ValueError, match=r"tuning.max_sms is 1, expected at least 2"):
-        raggedmm.grouped_mm(a, b, offs=[4], tuning=Tuning(variant="sm90_bf16_nn_256x2", max_sms=1))
+        raggedmm.grouped_mm(a, b, offs=[4], tuning=Tuning(variant="sm90_bf16_nn_pair", max_sms=1))

@@ -28,14 +28,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source.add_argument("--quick", action="store_true", help="three layers of the standard suite")
     source.add_argument("--workloads", type=Path, metavar="FILE", help="JSON: see docs/performance.md")
     source.add_argument(
-        "--layer", type=_positive, nargs=4, metavar=("EXPERTS", "TOP_K", "HIDDEN", "INTERMEDIATE"), help="one gated layer"
+        "--layer",
+        type=_positive,
+        nargs=4,
+        metavar=("EXPERTS", "TOP_K", "HIDDEN", "INTERMEDIATE"),
+        help="one gated layer",
     )
-    source.add_argument("--shape", type=_positive, nargs=2, metavar=("N", "K"), help="one product; needs --sizes")
+    source.add_argument(
+        "--shape", type=_positive, nargs=2, metavar=("N", "K"), help="one product; needs --sizes"
+    )
     shapes.add_argument("--sizes", type=int, nargs="+", metavar="ROWS", help="each group's rows, for --shape")
-    shapes.add_argument("--tokens", type=_positive, help="for --layer or --suite other (default: 8192, 512 and 16)")
+    shapes.add_argument(
+        "--tokens", type=_positive, help="for --layer or --suite other (default: 8192, 512 and 16)"
+    )
     shapes.add_argument("--skew", type=float, help="of their routing: 0 is uniform (default: 0.5)")
     parser.add_argument("--regime", choices=REGIME_TOKENS, action="append", help="keep only these")
-    parser.add_argument("--work", choices=WORKS, action="append", help="default: forward, and gradients in train")
+    parser.add_argument(
+        "--work", choices=WORKS, action="append", help="default: forward, and gradients in train"
+    )
     parser.add_argument("--dtype", choices=_DTYPES, default="bf16")
     parser.add_argument("--device", choices=("cuda", "cpu"), help="default: the GPU, if there is one")
     parser.add_argument("--rounds", type=_positive, default=15, help="timed turns for each contender")
@@ -61,6 +71,7 @@ def run(options: argparse.Namespace) -> int:
     try:
         for case in track(cases, "Checking and timing", console=Console(stderr=True), transient=True):
             results.append(measure(case, dtype, device, rates, options.rounds))
+            torch.cuda.empty_cache()  # the memory of finished graphs is not reused otherwise
     except WrongResultError as error:
         console.print(f"raggedmm: error: {error}", markup=False)
         return 1
@@ -71,7 +82,9 @@ def run(options: argparse.Namespace) -> int:
         setting = {"device": device_name, "dtype": options.dtype, "versions": versions}
         report.write_json(options.json, setting | dataclasses.asdict(rates), results)
     if options.chart:
-        report.write_chart(options.chart, f"{options.dtype.upper()} grouped products on {device_name}", summarise(results))
+        report.write_chart(
+            options.chart, f"{options.dtype.upper()} grouped products on {device_name}", summarise(results)
+        )
     return 0
 
 
@@ -119,7 +132,9 @@ def _cases(options: argparse.Namespace, device: torch.device) -> list[Case]:
         if min(options.sizes) < 0 or not any(options.sizes):
             raise ValueError(f"--sizes is {options.sizes}, expected row counts that are not all zero")
         n, k = options.shape
-        return [Case(f"N={n} K={k}", "custom", work, n, k, tuple(options.sizes)) for work in options.work or WORKS]
+        return [
+            Case(f"N={n} K={k}", "custom", work, n, k, tuple(options.sizes)) for work in options.work or WORKS
+        ]
     cases = [
         case
         for workload in _workloads(options, device)
@@ -137,15 +152,25 @@ def _workloads(options: argparse.Namespace, device: torch.device) -> list[Worklo
     if options.layer is not None:
         layers: tuple[Layer, ...] = (Layer("layer", *options.layer),)
         if layers[0].top_k > layers[0].experts:
-            raise ValueError(f"--layer has TOP_K {layers[0].top_k}, expected at most its {layers[0].experts} experts")
+            raise ValueError(
+                f"--layer has TOP_K {layers[0].top_k}, expected at most its {layers[0].experts} experts"
+            )
     elif options.suite == "other":
         layers = workloads.OTHER_LAYERS
     elif options.suite is None and device.type == "cpu":
         layers = (workloads.SMALL_LAYER,)
     else:
-        return [each for each in workloads.standard_workloads() if not options.quick or each.layer in _QUICK_LAYERS]
+        return [
+            each
+            for each in workloads.standard_workloads()
+            if not options.quick or each.layer in _QUICK_LAYERS
+        ]
     regimes = REGIME_TOKENS if options.tokens is None else {f"{options.tokens} tokens": options.tokens}
     skew = 0.5 if options.skew is None else options.skew
     if not 0 <= skew <= 10:
         raise ValueError(f"--skew is {skew}, expected 0 to 10")
-    return [workloads.routed(layer, regime, tokens, skew) for layer in layers for regime, tokens in regimes.items()]
+    return [
+        workloads.routed(layer, regime, tokens, skew)
+        for layer in layers
+        for regime, tokens in regimes.items()
+    ]

@@ -33,6 +33,7 @@ def ours(operands: Operands) -> Contender:
 
 def peers(device: torch.device) -> dict[str, Callable[[Operands], Contender]]:
     """The peers that are installed, by name."""
+    found: dict[str, Callable[[Operands], Contender]]
     found = {"torch": _torch, "cuBLAS loop" if device.type == "cuda" else "torch.mm loop": _loop}
     if device.type == "cuda" and _deep_gemm() is not None:
         found |= {"DeepGEMM": _deep_gemm_contiguous, "DeepGEMM masked": _deep_gemm_masked}
@@ -49,7 +50,9 @@ def peer_versions(device: torch.device) -> dict[str, str]:
 def _torch(operands: Operands) -> Contender:
     if operands.mat_a.is_cuda and operands.mat_a.dtype != torch.bfloat16:
         raise UnsuitableError("it reads the offsets on the host unless the dtype is BF16")
-    return Contender(lambda: torch.nn.functional.grouped_mm(operands.mat_a, operands.mat_b, offs=operands.offs))
+    return Contender(
+        lambda: torch.nn.functional.grouped_mm(operands.mat_a, operands.mat_b, offs=operands.offs)
+    )
 
 
 def _loop(operands: Operands) -> Contender:
@@ -91,7 +94,9 @@ class _Padding:
         self.rows = sum(capacities)
         self.group_of_row = torch.repeat_interleave(self.sizes)
         spare = torch.tensor(capacities, device=device) - self.sizes
-        self.places = torch.arange(operands.case.rows, device=device) + (spare.cumsum(0) - spare)[self.group_of_row]
+        self.places = (
+            torch.arange(operands.case.rows, device=device) + (spare.cumsum(0) - spare)[self.group_of_row]
+        )
 
     def pad(self, packed: Tensor, fill: int = 0) -> Tensor:
         return packed.new_full((self.rows, *packed.shape[1:]), fill).index_copy_(0, self.places, packed)
@@ -139,4 +144,6 @@ def _deep_gemm_masked(operands: Operands) -> Contender:
     out = slabs.new_empty((len(sizes), capacity, operands.out_shape[1]))
     multiply = _deep_gemm().m_grouped_bf16_gemm_nt_masked
     weights, counts = operands.mat_b.mT, padding.sizes.int()
-    return Contender(_writing_into(out, lambda: multiply(slabs, weights, out, counts, typical)), padding.unpad)
+    return Contender(
+        _writing_into(out, lambda: multiply(slabs, weights, out, counts, typical)), padding.unpad
+    )

@@ -26,7 +26,9 @@ class Result:
 
     @property
     def best_peer(self) -> str | None:
-        return min((name for name in self.seconds if name != OURS), key=self.seconds.__getitem__, default=None)
+        return min(
+            (name for name in self.seconds if name != OURS), key=self.seconds.__getitem__, default=None
+        )
 
     @property
     def speedup(self) -> float | None:
@@ -63,7 +65,9 @@ def measure(case: Case, dtype: torch.dtype, device: torch.device, rates: Rates, 
                 skipped[name] = "its result was wrong"
         except (contenders.UnsuitableError, RuntimeError) as refusal:
             skipped[name] = str(refusal).partition("\n")[0]
-    floor = max(case.flops / rates.flops_per_second, case.least_elements * dtype.itemsize / rates.bytes_per_second)
+    floor = max(
+        case.flops / rates.flops_per_second, case.least_elements * dtype.itemsize / rates.bytes_per_second
+    )
     return Result(case, median_seconds(calls, device, rounds), floor, skipped)
 
 

@@ -35,7 +35,9 @@ def print_tables(console: Console, results: Sequence[Result]) -> None:
     table = _table("Geometric means", "Work", "Cases", "Of floor", "Ratio to best peer", "Worst case")
     for summary in summaries:
         share = f"{summary.share_of_floor[OURS]:.0%}"
-        table.add_row(_title(summary), str(summary.cases), share, _ratio(summary.speedup), _ratio(summary.worst_speedup))
+        table.add_row(
+            _title(summary), str(summary.cases), share, _ratio(summary.speedup), _ratio(summary.worst_speedup)
+        )
     console.print(table)
     for peer, reason in sorted({skip for result in results for skip in result.skipped.items()}):
         console.print(f"{peer} sat out some cases: {reason}", markup=False)
@@ -43,7 +45,8 @@ def print_tables(console: Console, results: Sequence[Result]) -> None:
 
 def write_json(path: Path, setting: dict[str, Any], results: Sequence[Result]) -> None:
     cases = [
-        dataclasses.asdict(result) | {"best_peer": result.best_peer, "speedup": result.speedup} for result in results
+        dataclasses.asdict(result) | {"best_peer": result.best_peer, "speedup": result.speedup}
+        for result in results
     ]
     summaries = [dataclasses.asdict(summary) for summary in summarise(results)]
     path.write_text(json.dumps(setting | {"summaries": summaries, "results": cases}, indent=1) + "\n")
@@ -74,7 +77,9 @@ def write_chart(path: Path, title: str, summaries: Sequence[Summary]) -> None:
 
 
 def _table(title: str, first: str, *others: str) -> Table:
-    table = Table(first, title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    table = Table(
+        first, title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True
+    )
     for heading in others:
         table.add_column(heading, justify="right")
     return table

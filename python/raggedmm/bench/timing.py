@@ -21,7 +21,9 @@ def median_seconds(calls: Mapping[str, Call], device: torch.device, rounds: int)
     turns = {name: _prepare_turn(call, device) for name, call in calls.items()}
     # The order rotates, and its direction alternates, so that none always follows the same neighbour.
     order = [
-        names[(start + step * (-1) ** start) % len(names)] for start in range(rounds + 1) for step in range(len(names))
+        names[(start + step * (-1) ** start) % len(names)]
+        for start in range(rounds + 1)
+        for step in range(len(names))
     ]
     durations = _durations([turns[name].run for name in order], device)
     timed = list(zip(order, durations, strict=True))[len(names) :]  # the first round warms up

@@ -1,4 +1,6 @@
 // Compiled once for each line of the table of variants, with RAGGEDMM_VARIANT as its index.
+#pragma once
+
 #include "portable/fp32_gemm.hpp"
 #include "runtime/kernel.hpp"
 #include "runtime/variants.hpp"

@@ -1,0 +1,62 @@
+# Everything is set up in .venv, and compiled in build/.
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+PIP := $(BIN)/python -m pip --disable-pip-version-check
+TESTED_TORCH := torch==2.11.*
+SOURCES = $(shell find include src python tests examples -name '*.h' -o -name '*.c' -o -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
+export PATH := $(BIN):$(PATH)
+
+.PHONY: demo test build memcheck lint format clean
+
+demo: build
+	$(BIN)/raggedmm bench --quick
+
+test: build
+	build/examples/experts_example
+	@if [ -x build/tests/host/host_tests ]; then build/tests/host/host_tests --gtest_brief=1; \
+	else echo "The C++ tests were skipped: install GoogleTest and GoogleMock (libgmock-dev) to run them."; fi
+	$(BIN)/python -m pytest -q $(PYTEST_FLAGS)
+
+# CMAKE_ARGS reaches CMake, for example CMAKE_ARGS=-DRAGGEDMM_BOUNDED_WAITS=ON.
+build: .venv/.ready
+	$(PIP) install --verbose --no-build-isolation --no-deps --editable . \
+		--config-settings=build-dir=build --config-settings=cmake.define.RAGGEDMM_TESTS=ON
+	@$(BIN)/python -c 'import raggedmm; count = len(raggedmm.variants()); \
+		print(f"Built with {count} GPU kernels." if count else "Built without nvcc: this build is CPU-only.")'
+
+# Without its caching allocator, PyTorch gives every tensor an allocation that memcheck can watch.
+memcheck: build
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
+		$(BIN)/python -m pytest -q -m 'gpu and not slow' --ignore tests/python/test_streams.py $(PYTEST_FLAGS)
+
+lint: build .venv/.linters
+	clang-format --dry-run --Werror $(SOURCES)
+	ruff format --check
+	ruff check
+	mypy
+	sh cmake/clang_tidy.sh
+
+format: .venv/.linters
+	clang-format -i $(SOURCES)
+	ruff check --fix-only
+	ruff format
+
+clean:
+	rm -rf build .venv
+
+# If this Python has PyTorch, .venv sees its packages: nothing is then downloaded twice, or at all when offline.
+$(BIN)/python:
+	if $(PYTHON) -c 'import pip, torch' 2>/dev/null; then \
+		$(PYTHON) -m venv --without-pip .venv && \
+		$(PYTHON) -c 'import sys; print(*(path for path in sys.path if path.endswith("-packages")), sep="\n")' \
+			> "$$(echo .venv/lib/python*/site-packages)/inherited.pth"; \
+	else $(PYTHON) -m venv .venv; fi
+
+.venv/.ready: requirements-dev.txt | $(BIN)/python
+	$(BIN)/python -c 'import torch' 2>/dev/null || $(PIP) install '$(TESTED_TORCH)'
+	$(PIP) install --quiet --requirement requirements-dev.txt
+	touch $@
+
+.venv/.linters: requirements-lint.txt | $(BIN)/python
+	$(PIP) install --quiet --requirement requirements-lint.txt
+	touch $@

@@ -1,0 +1,15 @@
+#!/bin/sh
+# Runs clang-tidy on all C, C++ and CUDA code. It needs the compile commands in build/, and nvcc's headers.
+set -eu
+cuda=$(sed -n 's/^set(CMAKE_CUDA_COMPILER_TOOLKIT_ROOT "\(.*\)")/\1/p' build/CMakeFiles/*/CMakeCUDACompiler.cmake | head -n 1)
+
+find src python tests examples -name '*.cpp' -o -name '*.c' |
+  xargs -P "$(nproc)" -n 1 clang-tidy --quiet -p build --extra-arg=-Wno-unknown-warning-option
+
+# Between them, these variants take every compile-time branch of the kernel.
+# The const check is off here, because it does not see that inline PTX writes its operands.
+for source in build/variants/sm90_bf16_nt_pair.cu build/variants/sm90_fp16_wgrad_single.cu \
+  $(find src -name '*.cu'); do
+  echo "$source" -- -x cuda -std=c++20 --cuda-path="$cuda" --cuda-device-only --cuda-gpu-arch=sm_90a \
+    -Wno-unknown-cuda-version -isystem "$cuda/include/cccl" -Isrc -Iinclude
+done | xargs -P "$(nproc)" -L 1 clang-tidy --quiet --checks=-misc-const-correctness

@@ -1,0 +1,108 @@
+#include "runtime/choice.hpp"
+
+#include <gtest/gtest.h>
+
+#include <cstdint>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "call.hpp"
+#include "core/request.hpp"
+#include "runtime/operands.hpp"
+#include "runtime/variants.hpp"
+
+namespace raggedmm::runtime {
+namespace {
+
+using sm90::StorePath;
+
+Choice choice_for(const Call& call) { return choose(validate(call.args())); }
+std::string variant_for(const Call& call) { return kVariants.at(choice_for(call).variant).name; }
+
+TEST(Choice, FollowsTheSizes) {
+  const Call decode = Call::forward(128, 128, 2048, 768);
+  const Call train = Call::forward(128, 65536, 2048, 768);
+  EXPECT_EQ(variant_for(decode), "sm90_bf16_nt_single");
+  EXPECT_EQ(variant_for(train), "sm90_bf16_nt_pair");
+  EXPECT_EQ(variant_for(Call::forward(128, 65536, 128, 768)), "sm90_bf16_nt_single");
+  EXPECT_EQ(variant_for(Call::weight_gradient(128, 65536, 2048, 768)), "sm90_bf16_wgrad_pair");
+  EXPECT_EQ(choice_for(decode).workspace_bytes(), 0);
+  EXPECT_EQ(choice_for(train).workspace_bytes(), 4);
+  EXPECT_EQ(choice_for(decode).right.policy, CachePolicy::kEvictFirst);
+  EXPECT_EQ(choice_for(train).right.policy, CachePolicy::kEvictNormal);
+}
+
+TEST(Choice, ReachesEveryVariantAndNeverExceedsACapOnSms) {
+  const Tensor slabs = gpu_tensor(1, {4, 512, 512});
+  const Tensor weights = gpu_tensor(2, {4, 512, 512});
+  std::vector<Call> calls = {Call::weight_gradient(4, 512, 512, 512)};
+  for (const Tensor& a : {slabs, transposed(slabs)}) {
+    for (const Tensor& b : {weights, transposed(weights)})
+      calls.push_back({a, b, gpu_tensor(3, {4, 512, 512})});
+  }
+  std::set<std::string> reached;
+  for (Call call : calls) {
+    for (const int32_t dtype : {RAGGEDMM_BFLOAT16, RAGGEDMM_FLOAT16, RAGGEDMM_FLOAT32}) {
+      for (const int32_t max_sms : {1, 2, 7}) {
+        call.a.dtype = call.b.dtype = call.out.dtype = dtype;
+        call.tuning.max_sms = max_sms;
+        const Choice choice = choice_for(call);
+        const Variant& variant = kVariants.at(choice.variant);
+        const int cluster = variant.geometry.cluster_size;
+        EXPECT_EQ(grid_size(validate(call.args()), choice, 132), max_sms / cluster * cluster);
+        reached.insert(variant.name);
+      }
+    }
+  }
+  EXPECT_EQ(reached.size(), kVariants.size());
+}
+
+TEST(Choice, GivesEachCacheHintToItsOwnOperandWhenTheProblemIsTransposed) {
+  Call call = Call::forward(4, 512, 256, 64);
+  call.tuning.l2_promotion_a = RAGGEDMM_L2_PROMOTION_NONE;
+  call.tuning.l2_promotion_b = RAGGEDMM_L2_PROMOTION_256;
+  call.tuning.eviction_a = RAGGEDMM_EVICT_LAST;
+  EXPECT_EQ(choice_for(call).left.l2_promotion_bytes, 0);
+  EXPECT_EQ(choice_for(call).right.l2_promotion_bytes, 256);
+  EXPECT_EQ(choice_for(call).left.policy, CachePolicy::kEvictLast);
+
+  const Call mirrored{transposed(call.b), transposed(call.a), transposed(call.out), call.offs, call.tuning};
+  EXPECT_EQ(choice_for(mirrored).left.l2_promotion_bytes, 256);
+  EXPECT_EQ(choice_for(mirrored).right.policy, CachePolicy::kEvictLast);
+  EXPECT_EQ(choice_for(mirrored).store_path, StorePath::kNarrow);
+}
+
+TEST(Choice, StoresByTmaWhereverItCan) {
+  Call call = Call::weight_gradient(4, 512, 256, 64);
+  const auto path = [&](bool accumulate) {
+    GroupedMmArgs args = call.args();
+    args.accumulate = accumulate ? 1 : 0;
+    return choose(validate(args)).store_path;
+  };
+  EXPECT_EQ(path(false), StorePath::kNarrow);
+  EXPECT_EQ(path(true), StorePath::kScatter);
+  call.out = transposed(gpu_tensor(3, {4, 64, 256}, RAGGEDMM_FLOAT32));
+  EXPECT_EQ(path(false), StorePath::kWide);
+  EXPECT_EQ(path(true), StorePath::kWideAdd);
+  call.out.data = static_cast<char*>(call.out.data) + 4;
+  EXPECT_EQ(path(false), StorePath::kScatter);
+}
+
+TEST(Operands, TheClippedMapAddressesEachRowAndStopsAtTheLast) {
+  const TensorMapSpec spec = out_map_spec(validate(Call::forward(4, 500, 72, 64).args()).problem, 32);
+  ASSERT_NO_THROW(require_encodable(spec));
+  const uint64_t first_row = 493;
+  const uint64_t rows = 7;
+  for (uint64_t i = 0; i < 32; ++i) {
+    const uint64_t clipped = sm90::kClipExtent - rows + i;
+    EXPECT_EQ(clipped < spec.extents[1], i < rows);
+    EXPECT_EQ(clipped * spec.strides[0] + (first_row + rows) * spec.strides[1] +
+                  sm90::kClipExtent * spec.strides[2],
+              (first_row + i) * 72 * 2);
+  }
+  EXPECT_LT(first_row + rows, spec.extents[2]);
+}
+
+}  // namespace
+}  // namespace raggedmm::runtime

@@ -1,0 +1,112 @@
+"""`raggedmm bench`."""
+
+import json
+import re
+
+import pytest
+import torch
+from raggedmm.bench import contenders, workloads
+from raggedmm.bench.measure import Result, summarise
+from raggedmm.bench.workloads import Case
+from raggedmm.cli import main
+
+SHAPE = ["bench", "--shape", "64", "32", "--sizes", "5", "0", "130", "--rounds", "1"]
+GOOD_ENTRY = {"layer": "mine", "regime": "batch", "hidden": 32, "intermediate": 16, "group_sizes": [3, 0]}
+
+
+def off_by_one_element(operands):
+    def run():
+        result = contenders.peers(operands.offs.device)["torch"](operands).run()
+        result[-1, -1] += 1
+        return result
+
+    return contenders.Contender(run)
+
+
+@pytest.mark.slow
+def test_it_prints_a_table_and_writes_json_and_a_chart(device, tmp_path, capsys):
+    report, chart = tmp_path / "report.json", tmp_path / "chart.png"
+    assert main([*SHAPE, "--device", device, "--json", str(report), "--chart", str(chart)]) == 0
+    assert re.search(r"N=64 K=32 +[\d.,]+ +[\d.e-]+ +\d+% .* \d+\.\d{3}x", capsys.readouterr().out)
+    results = json.loads(report.read_text())["results"]
+    assert [result["case"]["work"] for result in results] == list(workloads.WORKS)
+    for result in results:
+        ours = result["seconds"].pop("raggedmm")
+        assert "torch" in result["seconds"]
+        assert result["speedup"] == pytest.approx(min(result["seconds"].values()) / ours)
+    assert chart.read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_wrong_result_stops_the_run(monkeypatch, capsys):
+    monkeypatch.setattr(contenders, "ours", off_by_one_element)
+    assert main([*SHAPE, "--device", "cpu"]) == 1
+    assert "raggedmm's result is wrong" in capsys.readouterr().out
+
+
+def test_the_standard_suite_has_six_layers_in_three_regimes():
+    suite = workloads.standard_workloads()
+    assert len({(workload.layer, workload.regime) for workload in suite}) == len(suite) == 18
+
+
+def test_routing_sends_every_token_to_top_k_experts_and_follows_the_skew():
+    layer = workloads.Layer("layer", 16, 4, 8, 8)
+    uniform, skewed = (workloads.routed(layer, "train", 4000, skew).sizes for skew in (0, 1.5))
+    assert sum(uniform) == sum(skewed) == 16000
+    assert max(uniform) < 1200 < 2000 < max(skewed) <= 4000
+
+
+def test_the_floor_counts_only_active_weights_but_every_gradient():
+    forward, gradient = (Case("", "", work, 10, 20, (3, 0)) for work in ("forward", "weight_grad"))
+    assert (forward.flops, forward.least_elements, gradient.least_elements) == (1200, 290, 490)
+
+
+def test_summaries_take_the_best_peer_case_by_case():
+    case = Case("", "train", "forward", 1, 1, (1,))
+    times = [{"raggedmm": 1, "a": 2, "b": 9}, {"raggedmm": 1, "a": 9, "b": 8}]
+    (summary,) = summarise([Result(case, seconds, 0.5, {}) for seconds in times])
+    assert (summary.speedup, summary.worst_speedup, summary.share_of_floor["raggedmm"]) == pytest.approx(
+        (4, 2, 0.5)
+    )
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_user_s_workloads(tmp_path, encoding):
+    path = tmp_path / "mine.json"
+    path.write_text(json.dumps([GOOD_ENTRY]), encoding=encoding)
+    assert workloads.read_workloads(path) == [workloads.Workload("mine", "batch", 32, 16, (3, 0))]
+
+
+@pytest.mark.parametrize(
+    ("content", "flags", "message"),
+    [
+        ("[1,", [], "is not JSON"),
+        ("{}", [], "holds a dict, expected a list of workloads"),
+        (
+            [GOOD_ENTRY, GOOD_ENTRY | {"hidden": "32"}],
+            [],
+            "entry 1: hidden is '32', expected a positive integer",
+        ),
+        (
+            [GOOD_ENTRY | {"group_sizes": [3, -1]}],
+            [],
+            "group_sizes is [3, -1], expected a list of row counts",
+        ),
+        ([GOOD_ENTRY], ["--regime", "train"], "no workload is left to run"),
+        ([GOOD_ENTRY], ["--sizes", "3"], "--shape and --sizes go together"),
+        ([GOOD_ENTRY], ["--skew", "1"], "--tokens and --skew need --layer"),
+        ([GOOD_ENTRY], ["--json", "/no/such/folder/x.json"], "expected a file in a folder that exists"),
+        ([GOOD_ENTRY], ["--chart", "chart.txt"], "expected a name that ends in .png or .svg"),
+    ],
+)
+def test_bad_requests(tmp_path, capsys, content, flags, message):
+    path = tmp_path / "mine.json"
+    path.write_text(content if isinstance(content, str) else json.dumps(content))
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", "--workloads", str(path), *flags])
+    assert message in capsys.readouterr().err
+
+
+def test_it_says_when_it_runs_on_the_cpu(monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert main([*SHAPE, "--work", "forward"]) == 0
+    assert "Running on the CPU, because PyTorch finds no GPU" in capsys.readouterr().out
