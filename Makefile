@@ -46,10 +46,8 @@ clean:
 
 # If this Python has PyTorch, .venv sees its packages: nothing is then downloaded twice, or at all when offline.
 $(BIN)/python:
-	if $(PYTHON) -c 'import pip, torch' 2>/dev/null; then \
-		$(PYTHON) -m venv --without-pip .venv && \
-		$(PYTHON) -c 'import sys; print(*(path for path in sys.path if path.endswith("-packages")), sep="\n")' \
-			> "$$(echo .venv/lib/python*/site-packages)/inherited.pth"; \
+	if packages=$$($(PYTHON) -c 'import pip, sys, torch; print(*(path for path in sys.path if path.endswith("-packages")), sep="\n")' 2>/dev/null); then \
+		$(PYTHON) -m venv --without-pip .venv && echo "$$packages" > "$$(echo .venv/lib/python*/site-packages)/inherited.pth"; \
 	else $(PYTHON) -m venv .venv; fi
 
 .venv/.ready: requirements-dev.txt | $(BIN)/python

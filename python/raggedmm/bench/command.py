@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--dtype", choices=_DTYPES, default="bf16")
     parser.add_argument("--device", choices=("cuda", "cpu"), help="default: the GPU, if there is one")
-    parser.add_argument("--rounds", type=_positive, default=15, help="timed turns for each contender")
+    parser.add_argument("--rounds", type=_positive, help="timed turns for each (default: 15, or 3 on a CPU)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every figure")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw a PNG or SVG; needs matplotlib")
 
@@ -60,6 +60,7 @@ def run(options: argparse.Namespace) -> int:
     _check_outputs(options)
     dtype = _DTYPES[options.dtype]
     device_name = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
+    rounds = options.rounds or (15 if device.type == "cuda" else 3)
     rates = measure_rates(dtype, device)
     console.print(
         f"raggedmm {raggedmm.__version__} on {device_name}, {options.dtype.upper()}, "
@@ -70,7 +71,7 @@ def run(options: argparse.Namespace) -> int:
     results = []
     try:
         for case in track(cases, "Checking and timing", console=Console(stderr=True), transient=True):
-            results.append(measure(case, dtype, device, rates, options.rounds))
+            results.append(measure(case, dtype, device, rates, rounds))
             torch.cuda.empty_cache()  # the memory of finished graphs is not reused otherwise
     except WrongResultError as error:
         console.print(f"raggedmm: error: {error}", markup=False)
