@@ -54,8 +54,9 @@ struct SpanRule {
   }
 };
 
-// kRaggedDepth says at compile time whether the groups split the reduction.
-template <bool kRaggedDepth>
+// The parameters say whether the groups split the reduction, and if not, whether they may split the rows. A
+// kernel then carries no branch that it cannot take.
+template <bool kRaggedDepth, bool kMaySplitRows = true>
 class Schedule {
  public:
   RAGGEDMM_HOST_DEVICE Schedule(const Problem& problem, const TileShape& tile)
@@ -67,7 +68,7 @@ class Schedule {
 
   // Slabs each start at row zero; other groups start where the last one ended.
   [[nodiscard]] RAGGEDMM_HOST_DEVICE bool spans_are_chained() const {
-    return kRaggedDepth || shape_.split == Split::kRows;
+    return kRaggedDepth || (kMaySplitRows && shape_.split == Split::kRows);
   }
 
   [[nodiscard]] RAGGEDMM_HOST_DEVICE int32_t group_count() const { return shape_.groups; }

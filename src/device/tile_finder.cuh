@@ -12,7 +12,7 @@ namespace raggedmm::device {
 
 // One whole warp works a finder. It keeps a window of 32 segments, one in each lane, and only moves it
 // forward, so any number of groups needs no memory.
-template <bool kRaggedDepth>
+template <class Schedule>
 class TileFinder {
  public:
   RAGGEDMM_DEVICE TileFinder(const Problem& problem, const TileShape& tile_shape, uint32_t* error_word)
@@ -76,7 +76,7 @@ class TileFinder {
     tiles_before_ = tiles_through_ - tiles;
   }
 
-  Schedule<kRaggedDepth> schedule_;
+  Schedule schedule_;
   uint32_t* error_word_;
   int64_t next_value_;
   int32_t window_ = -isa::kWarpSize;  // lane 0's segment

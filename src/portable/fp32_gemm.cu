@@ -80,7 +80,7 @@ RAGGEDMM_DEVICE void write(const Problem& problem, const Tile& tile, const Sums&
 // Every warp runs a finder of its own. They read the same sizes, so they find the same tiles.
 template <bool kRaggedDepth>
 RAGGEDMM_DEVICE void compute_tiles(const Fp32Params& params) {
-  device::TileFinder<kRaggedDepth> finder(params.problem, params.tile_shape, params.error_word);
+  device::TileFinder<Schedule<kRaggedDepth>> finder(params.problem, params.tile_shape, params.error_word);
   Tile tile;
   for (int32_t number = isa::block_index(); finder.find(number, tile); number += isa::block_count()) {
     Sums sums = {};

@@ -18,6 +18,7 @@ struct Config {
   static constexpr Major kLeft = kGeometry.left;
   static constexpr Major kRight = kGeometry.right;
   static constexpr bool kRaggedDepth = kGeometry.ragged_depth;
+  static constexpr bool kMaySplitRows = kLeft == Major::kK;
   static constexpr int kNarrowRowStep = kGeometry.row_step(true);
   static constexpr int kWideRowStep = kGeometry.row_step(false);
   static constexpr int kClusterSize = kGeometry.cluster_size;
@@ -53,6 +54,7 @@ struct Config {
   static constexpr int kPoolBytes =
       kMaxSharedBytes - kBookkeepingBytes - kWarpgroups * kStagingBuffers * kStagingBytes;
 
+  using Schedule = raggedmm::Schedule<kRaggedDepth, kMaySplitRows>;
   using Cluster = device::Cluster<kClusterSize>;
   using Ring = device::StageRing<kPoolBytes, kClusterSize, kConsumerWarps>;
   using Queue = device::TileQueue<kClusterSize, kConsumerWarps + 1>;
@@ -72,7 +74,7 @@ struct Config {
 
   // The slab of `left` and of the output. Groups that split the rows all lie in one.
   static RAGGEDMM_DEVICE int32_t own_slab(const Problem& problem, const Tile& tile) {
-    return !kRaggedDepth && problem.shape.split == Split::kRows ? 0 : tile.group;
+    return kMaySplitRows && problem.shape.split == Split::kRows ? 0 : tile.group;
   }
 
   static RAGGEDMM_DEVICE int32_t block_count(const Tile& tile) {

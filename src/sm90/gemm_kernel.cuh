@@ -27,7 +27,7 @@ namespace raggedmm::sm90 {
 
 template <class Config>
 RAGGEDMM_DEVICE void schedule_tiles(const Params& params, typename Config::Shared& shared) {
-  device::TileFinder<Config::kRaggedDepth> finder(params.problem, params.tile_shape, params.error_word);
+  device::TileFinder<typename Config::Schedule> finder(params.problem, params.tile_shape, params.error_word);
   typename Config::Queue queue(shared.queue);
   int32_t number = Config::Cluster::index();
   uint32_t parity = 0;
