@@ -106,3 +106,9 @@ def test_the_build_fails_on_slow_code(body, complaint, tmp_path):
     result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
     assert (result.returncode == 0) == (complaint is None), result.stderr
     assert (complaint or "") in result.stderr
+
+
+@pytest.mark.slow
+def test_the_readme_s_example_runs():
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
+    assert run_python(example + "print(*y.shape, *w.grad.shape)").split() == ["300", "256", "4", "256", "512"]
