@@ -22,12 +22,15 @@ set(warnings -Wall -Wextra -Wno-missing-field-initializers -Wno-psabi)
 # Everything that needs no CUDA, so that the tests can reach it on any machine.
 add_library(raggedmm_host STATIC
   src/core/failure.cpp
+  src/core/list_request.cpp
   src/core/request.cpp
   src/core/tensor_checks.cpp
+  src/core/tensor_lists.cpp
   src/core/tensor_map.cpp
   src/cpu/grouped_mm.cpp
   src/runtime/choice.cpp
-  src/runtime/operands.cpp)
+  src/runtime/operands.cpp
+  src/runtime/preamble.cpp)
 target_include_directories(raggedmm_host PUBLIC include src)
 # A fused multiply-add would make the CPU's bits depend on the processor.
 target_compile_options(raggedmm_host PRIVATE ${warnings} -ffp-contract=off)
@@ -58,4 +61,7 @@ endif()
 if(RAGGEDMM_TESTS)
   add_subdirectory(examples)
   add_subdirectory(tests/host)
+  if(CMAKE_CUDA_COMPILER_LOADED)
+    add_subdirectory(tests/gpu)
+  endif()
 endif()

@@ -32,10 +32,11 @@ endforeach()
 
 target_sources(raggedmm PRIVATE
   src/portable/fp32_gemm.cu
-  src/portable/write_words.cu
+  src/portable/write_bytes.cu
   src/runtime/cuda.cpp
   src/runtime/device.cpp
   src/runtime/gpu.cpp
+  src/runtime/send_bytes.cpp
   src/runtime/status_word.cu)
 target_include_directories(raggedmm SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 # CMake 3.25 does not know cuda_std_20, so the standard is a plain flag.
@@ -46,3 +47,12 @@ if(RAGGEDMM_BOUNDED_WAITS)
 endif()
 set_property(TARGET raggedmm PROPERTY CUDA_COMPILER_LAUNCHER
              sh "${PROJECT_SOURCE_DIR}/cmake/check_ptxas.sh" ${CMAKE_CUDA_COMPILER_LAUNCHER})
+
+# For tests and examples that have kernels of their own.
+function(add_cuda_program name)
+  add_executable(${name} ${ARGN})
+  set_target_properties(${name} PROPERTIES CUDA_ARCHITECTURES 90a-real CUDA_RUNTIME_LIBRARY Static)
+  target_include_directories(${name} PRIVATE "${PROJECT_SOURCE_DIR}/include")
+  target_include_directories(${name} SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  target_compile_options(${name} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;-Xcompiler=-Wno-psabi>")
+endfunction()

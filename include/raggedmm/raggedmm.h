@@ -34,7 +34,8 @@ enum raggedmm_dtype {
   RAGGEDMM_FLOAT16 = 2,
   RAGGEDMM_FLOAT32 = 3,
   RAGGEDMM_INT32 = 4,
-  RAGGEDMM_INT64 = 5
+  RAGGEDMM_INT64 = 5,
+  RAGGEDMM_UINT8 = 6
 };
 
 enum raggedmm_memory {
@@ -100,7 +101,8 @@ typedef struct raggedmm_tuning {
  *   [G, M, K]  [K, N]     the columns of mat_b                     [M, N]     [G, M]
  *   [G, M, K]  [G, K, N]  nothing; counts may limit each one's rows  [G, M, N]  [G, N]
  *
- * The tensor structs are read during the call only. */
+ * In the first form mat_b may be a list of G [K, N], and in the second out may be a list of G [M, N]. The
+ * tensor structs are read during the call only. */
 typedef struct raggedmm_grouped_mm_args {
   size_t struct_size;
   const raggedmm_tensor* mat_a;
@@ -113,8 +115,24 @@ typedef struct raggedmm_grouped_mm_args {
   int64_t accumulate;            /* not zero: add into out */
   void* workspace;               /* device memory that no concurrent call uses; need not be initialised */
   size_t workspace_bytes;
-  void* stream; /* a cudaStream_t */
+  void* stream;        /* a cudaStream_t */
+  int64_t mat_b_count; /* not zero: mat_b points to a list of this many matrices */
+  int64_t out_count;   /* likewise for out */
 } raggedmm_grouped_mm_args;
+
+/* outs[i] = mats_a[i] * mats_b[i]. Each product has its own sizes, addresses and strides. */
+typedef struct raggedmm_grouped_mm_list_args {
+  size_t struct_size;
+  int64_t count;
+  const raggedmm_tensor* mats_a;
+  const raggedmm_tensor* mats_b;
+  const raggedmm_tensor* outs;
+  const raggedmm_tuning* tuning; /* or NULL */
+  int64_t accumulate;
+  void* workspace;
+  size_t workspace_bytes;
+  void* stream;
+} raggedmm_grouped_mm_list_args;
 
 #define RAGGEDMM_WORKSPACE_ALIGNMENT 128
 
@@ -124,7 +142,8 @@ typedef struct raggedmm_plan {
   size_t workspace_bytes;
   const char* variant; /* a static string; NULL while an operand needs a copy */
   /* Not zero: the GPU cannot read this operand in place. Copy it to a 16-byte aligned buffer whose strides
-   * are multiples of 16 bytes, but for one of 1 that the groups do not split. */
+   * are multiples of 16 bytes, but for one of 1 that the groups do not split. A list's matrices must be all
+   * row-major or all column-major. */
   int32_t copy_a;
   int32_t copy_b;
 } raggedmm_plan;
@@ -135,6 +154,20 @@ RAGGEDMM_API raggedmm_status raggedmm_grouped_mm_plan(const raggedmm_grouped_mm_
 
 /* Enqueues the product on the stream, or computes it before returning if the tensors are on the CPU. */
 RAGGEDMM_API raggedmm_status raggedmm_grouped_mm(const raggedmm_grouped_mm_args* args);
+
+RAGGEDMM_API raggedmm_status raggedmm_grouped_mm_list_plan(const raggedmm_grouped_mm_list_args* args,
+                                                           raggedmm_plan* plan);
+RAGGEDMM_API raggedmm_status raggedmm_grouped_mm_list(const raggedmm_grouped_mm_list_args* args);
+
+/* Writes `bytes` bytes of host memory to `out`, a dense RAGGEDMM_UINT8 vector of that length, at any
+ * alignment. On a GPU they travel in kernel arguments: `data` is free on return, and a graph keeps what it
+ * captured. */
+RAGGEDMM_API raggedmm_status raggedmm_load_value_on_device(const void* data, size_t bytes,
+                                                           const raggedmm_tensor* out, void* stream);
+
+/* The same for `count` addresses. `out` is a dense RAGGEDMM_INT64 vector of that length. */
+RAGGEDMM_API raggedmm_status raggedmm_load_data_ptrs_on_device(const void* const* pointers, size_t count,
+                                                               const raggedmm_tensor* out, void* stream);
 
 /* Waits for every GPU that the library has used, then reports and clears what their kernels found wrong. */
 RAGGEDMM_API raggedmm_status raggedmm_check_device_errors(void);

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <initializer_list>
+#include <span>
 #include <stdexcept>
 
 #include "raggedmm/raggedmm.h"
@@ -13,6 +14,7 @@ namespace raggedmm {
 using Tensor = raggedmm_tensor;
 using Tuning = raggedmm_tuning;
 using GroupedMmArgs = raggedmm_grouped_mm_args;
+using GroupedMmListArgs = raggedmm_grouped_mm_list_args;
 using Plan = raggedmm_plan;
 
 class Error : public std::runtime_error {
@@ -55,6 +57,28 @@ inline Plan plan_grouped_mm(GroupedMmArgs args) {
 inline void grouped_mm(GroupedMmArgs args) {
   args.struct_size = sizeof args;
   throw_on_failure(raggedmm_grouped_mm(&args));
+}
+
+inline Plan plan_grouped_mm_list(GroupedMmListArgs args) {
+  args.struct_size = sizeof args;
+  Plan plan{};
+  plan.struct_size = sizeof plan;
+  throw_on_failure(raggedmm_grouped_mm_list_plan(&args, &plan));
+  return plan;
+}
+
+inline void grouped_mm_list(GroupedMmListArgs args) {
+  args.struct_size = sizeof args;
+  throw_on_failure(raggedmm_grouped_mm_list(&args));
+}
+
+inline void load_value_on_device(std::span<const std::byte> data, const Tensor& out, void* stream = nullptr) {
+  throw_on_failure(raggedmm_load_value_on_device(data.data(), data.size(), &out, stream));
+}
+
+inline void load_data_ptrs_on_device(std::span<const void* const> pointers, const Tensor& out,
+                                     void* stream = nullptr) {
+  throw_on_failure(raggedmm_load_data_ptrs_on_device(pointers.data(), pointers.size(), &out, stream));
 }
 
 inline void raise_device_errors() { throw_on_failure(raggedmm_check_device_errors()); }

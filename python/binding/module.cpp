@@ -1,13 +1,12 @@
 // The Python binding: it fills the C structs on the stack, and turns statuses into exceptions.
 #include <nanobind/nanobind.h>
-#include <nanobind/stl/vector.h>
 
 #include <cstdint>
-#include <optional>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
+#include "arguments.hpp"
 #include "raggedmm/raggedmm.h"
 #include "tensor_view.hpp"
 
@@ -24,96 +23,110 @@ void raise_on_failure(raggedmm_status status) {
   throw std::runtime_error(raggedmm_last_error());
 }
 
-// A tensor argument that may be None, or a list of integers.
-class OptionalTensor {
- public:
-  OptionalTensor(nb::handle object, const char* name) {
-    if (object.is_none()) return;
-    if (!nb::isinstance<nb::list>(object)) {
-      view_ = view_of(object, name);
-      return;
-    }
-    if (!nb::try_cast(object, values_)) {
-      throw nb::value_error(
-          (std::string(name) + " is " + nb::repr(object).c_str() + ", expected 64-bit integers").c_str());
-    }
-    view_ = {.data = values_.data(),
-             .dtype = RAGGEDMM_INT64,
-             .memory = RAGGEDMM_BY_VALUE,
-             .rank = 1,
-             .shape = {static_cast<int64_t>(values_.size())},
-             .strides = {1}};
+// Other threads run meanwhile: a launch blocks when the GPU's queue is full.
+template <class Function, class... Arguments>
+void call_unlocked(Function function, Arguments... arguments) {
+  raggedmm_status status = RAGGEDMM_OK;
+  {
+    const nb::gil_scoped_release unlocked;
+    status = function(arguments...);
   }
-
-  [[nodiscard]] const raggedmm_tensor* get() const { return view_ ? &*view_ : nullptr; }
-
- private:
-  std::vector<int64_t> values_;
-  std::optional<raggedmm_tensor> view_;
-};
-
-// `knobs` lists the integer fields of raggedmm_tuning, in order.
-raggedmm_tuning tuning_of(nb::handle variant, nb::handle knobs) {
-  raggedmm_tuning tuning{.struct_size = sizeof tuning};
-  if (!variant.is_none()) tuning.variant = nb::cast<const char*>(variant);
-  if (knobs.is_none()) return tuning;
-  size_t index = 0;
-  for (int32_t* field :
-       {&tuning.max_sms, &tuning.schedule, &tuning.band, &tuning.l2_promotion_a, &tuning.l2_promotion_b,
-        &tuning.eviction_a, &tuning.eviction_b, &tuning.eviction_out}) {
-    *field = nb::cast<int32_t>(knobs[index++]);
-  }
-  return tuning;
+  raise_on_failure(status);
 }
 
-// Runs the product and returns None, or returns what it lacks: (copy_a, copy_b, workspace_bytes).
+void* stream_of(const raggedmm_tensor& tensor) {
+  return tensor.memory == RAGGEDMM_CUDA ? current_stream(tensor.device) : nullptr;
+}
+
+// Runs a product and returns None, or returns which operands must be copied first: (copy_a, copy_b).
+// new_workspace(operand, bytes) gives a tensor on the operand's device.
+template <class Args, class Plan, class Run>
+nb::object plan_and_run(Args& args, Plan plan_function, Run run, nb::handle operand,
+                        nb::handle new_workspace) {
+  raggedmm_plan plan{.struct_size = sizeof plan};
+  raise_on_failure(plan_function(&args, &plan));
+  if (plan.copy_a != 0 || plan.copy_b != 0) return nb::make_tuple(plan.copy_a != 0, plan.copy_b != 0);
+  nb::object workspace;
+  if (plan.workspace_bytes > 0) {
+    workspace = new_workspace(operand, plan.workspace_bytes);
+    const raggedmm_tensor bytes = view_of(workspace, {"workspace"});
+    args.workspace = bytes.data;
+    args.workspace_bytes = bytes.shape[0];
+  }
+  call_unlocked(run, &args);
+  return nb::none();
+}
+
 nb::object grouped_mm(nb::handle mat_a, nb::handle mat_b, nb::handle out, nb::handle offs, nb::handle counts,
                       nb::handle bias, bool accumulate, nb::handle variant, nb::handle knobs,
-                      nb::handle workspace) {
-  const raggedmm_tensor a_view = view_of(mat_a, "mat_a");
-  const raggedmm_tensor b_view = view_of(mat_b, "mat_b");
-  const raggedmm_tensor out_view = view_of(out, "out");
-  const OptionalTensor offs_view(offs, "offs");
-  const OptionalTensor counts_view(counts, "counts");
-  const OptionalTensor bias_view(bias, "bias");
+                      nb::handle new_workspace) {
+  const raggedmm_tensor a_view = view_of(mat_a, {"mat_a"});
+  const Tensors b_views(mat_b, "mat_b");
+  const Tensors out_views(out, "out");
+  const Sizes offs_view(offs, "offs");
+  const Sizes counts_view(counts, "counts");
+  const Tensors bias_view(bias, "bias");
   const raggedmm_tuning tuning = tuning_of(variant, knobs);
   raggedmm_grouped_mm_args args{.struct_size = sizeof args,
                                 .mat_a = &a_view,
-                                .mat_b = &b_view,
-                                .out = &out_view,
+                                .mat_b = b_views.get(),
+                                .out = out_views.get(),
                                 .offs = offs_view.get(),
                                 .counts = counts_view.get(),
                                 .bias = bias_view.get(),
                                 .tuning = &tuning,
-                                .accumulate = accumulate ? 1 : 0};
-  if (!workspace.is_none()) {
-    const raggedmm_tensor words = view_of(workspace, "workspace");
-    args.workspace = words.data;
-    args.workspace_bytes = words.shape[0] * sizeof(int32_t);
-  }
-
-  raggedmm_plan plan{.struct_size = sizeof plan};
-  raise_on_failure(raggedmm_grouped_mm_plan(&args, &plan));
-  if (plan.copy_a != 0 || plan.copy_b != 0 || plan.workspace_bytes > args.workspace_bytes) {
-    return nb::make_tuple(plan.copy_a != 0, plan.copy_b != 0, plan.workspace_bytes);
-  }
-  if (a_view.memory == RAGGEDMM_CUDA) args.stream = current_stream(a_view.device);
-  raggedmm_status status = RAGGEDMM_OK;
-  {
-    const nb::gil_scoped_release unlocked;  // a launch blocks when the GPU's queue is full
-    status = raggedmm_grouped_mm(&args);
-  }
-  raise_on_failure(status);
-  return nb::none();
+                                .accumulate = accumulate ? 1 : 0,
+                                .stream = stream_of(a_view),
+                                .mat_b_count = b_views.count(),
+                                .out_count = out_views.count()};
+  return plan_and_run(args, raggedmm_grouped_mm_plan, raggedmm_grouped_mm, mat_a, new_workspace);
 }
 
-void raise_device_errors() {
-  raggedmm_status status = RAGGEDMM_OK;
-  {
-    const nb::gil_scoped_release unlocked;
-    status = raggedmm_check_device_errors();
+nb::object grouped_mm_list(const nb::list& mats_a, const nb::list& mats_b, const nb::list& outs,
+                           nb::handle variant, nb::handle knobs, nb::handle new_workspace) {
+  const Tensors a_views(mats_a, "mats_a");
+  const Tensors b_views(mats_b, "mats_b");
+  const Tensors out_views(outs, "outs");
+  if (a_views.count() == 0 || b_views.count() != a_views.count() || out_views.count() != a_views.count()) {
+    throw nb::value_error(
+        "the lists are empty or differ in length, expected one tensor of each for every product");
   }
-  raise_on_failure(status);
+  const raggedmm_tuning tuning = tuning_of(variant, knobs);
+  raggedmm_grouped_mm_list_args args{.struct_size = sizeof args,
+                                     .count = a_views.count(),
+                                     .mats_a = a_views.get(),
+                                     .mats_b = b_views.get(),
+                                     .outs = out_views.get(),
+                                     .tuning = &tuning,
+                                     .stream = stream_of(*a_views.get())};
+  return plan_and_run(args, raggedmm_grouped_mm_list_plan, raggedmm_grouped_mm_list, mats_a[0],
+                      new_workspace);
+}
+
+void load_value(const nb::bytes& data, nb::handle out) {
+  const raggedmm_tensor view = view_of(out, {"out"});
+  call_unlocked(raggedmm_load_value_on_device, data.data(), data.size(), &view, stream_of(view));
+}
+
+std::string device_text(const raggedmm_tensor& tensor) {
+  return tensor.memory == RAGGEDMM_CUDA ? "cuda:" + std::to_string(tensor.device) : "cpu";
+}
+
+void load_data_ptrs(const nb::list& tensors, nb::handle out) {
+  const raggedmm_tensor view = view_of(out, {"out"});
+  std::vector<const void*> pointers;
+  pointers.reserve(tensors.size());
+  for (const nb::handle tensor : tensors) {
+    const Name name{"tensors", static_cast<int64_t>(pointers.size())};
+    const raggedmm_tensor place = place_of(tensor, name);
+    if (place.memory != view.memory || (place.memory == RAGGEDMM_CUDA && place.device != view.device)) {
+      throw nb::value_error((name.text() + " is on " + device_text(place) + ", expected " +
+                             device_text(view) + ", where tensors[0] is")
+                                .c_str());
+    }
+    pointers.push_back(place.data);
+  }
+  call_unlocked(raggedmm_load_data_ptrs_on_device, pointers.data(), pointers.size(), &view, stream_of(view));
 }
 
 nb::list variant_names() {
@@ -130,7 +143,10 @@ NB_MODULE(_native, module) {
   const auto any = nb::arg().none();
   module.def("use_tensor_type", &use_tensor_type);
   module.def("grouped_mm", &grouped_mm, any, any, any, any, any, any, nb::arg(), any, any, any);
-  module.def("raise_device_errors", &raise_device_errors);
+  module.def("grouped_mm_list", &grouped_mm_list, nb::arg(), nb::arg(), nb::arg(), any, any, any);
+  module.def("load_value", &load_value);
+  module.def("load_data_ptrs", &load_data_ptrs);
+  module.def("raise_device_errors", [] { call_unlocked(raggedmm_check_device_errors); });
   module.def("variant_names", &variant_names);
   module.def("version", &raggedmm_version);
 }

@@ -48,13 +48,40 @@ int32_t dtype_of(nb::dlpack::dtype dtype) {
   if (code == Float && dtype.bits == 32) return RAGGEDMM_FLOAT32;
   if (code == Int && dtype.bits == 32) return RAGGEDMM_INT32;
   if (code == Int && dtype.bits == 64) return RAGGEDMM_INT64;
+  if (code == UInt && dtype.bits == 8) return RAGGEDMM_UINT8;
   return 0;
 }
 
-[[noreturn]] void refuse(nb::handle tensor, const char* name, const char* attribute, const char* expected) {
+[[noreturn]] void refuse(nb::handle tensor, Name name, const char* attribute, const char* expected) {
   const nb::str value(nb::getattr(tensor, attribute));
   throw nb::value_error(
-      (std::string(name) + " has " + attribute + " " + value.c_str() + ", expected " + expected).c_str());
+      (name.text() + " has " + attribute + " " + value.c_str() + ", expected " + expected).c_str());
+}
+
+nb::dlpack::dltensor borrow(nb::handle tensor, Name name) {
+  if (PyObject_TypeCheck(tensor.ptr(), tensor_type) == 0) {
+    throw nb::type_error(
+        (name.text() + " is " + nb::inst_name(tensor).c_str() + ", expected a Tensor").c_str());
+  }
+  nb::dlpack::dltensor source;
+  if (table->export_borrowed(tensor.ptr(), &source) != 0) {
+    const nb::python_error cause;
+    const nb::str reason(cause.value());
+    throw nb::value_error(
+        (name.text() + " cannot be read (" + reason.c_str() + "), expected a dense CPU or CUDA tensor")
+            .c_str());
+  }
+  const int32_t device_type = source.device.device_type;
+  if (device_type != kDlCpu && device_type != kDlCuda && device_type != kDlPinnedHost) {
+    refuse(tensor, name, "device", "a CPU or a CUDA device");
+  }
+  return source;
+}
+
+raggedmm_tensor place_of(const nb::dlpack::dltensor& source) {
+  return {.data = static_cast<char*>(source.data) + source.byte_offset,
+          .memory = source.device.device_type == kDlCuda ? RAGGEDMM_CUDA : RAGGEDMM_CPU,
+          .device = source.device.device_id};
 }
 
 }  // namespace
@@ -68,28 +95,13 @@ void use_tensor_type(nb::handle type) {
   tensor_type = reinterpret_cast<PyTypeObject*>(type.inc_ref().ptr());
 }
 
-raggedmm_tensor view_of(nb::handle tensor, const char* name) {
-  if (PyObject_TypeCheck(tensor.ptr(), tensor_type) == 0) {
-    throw nb::type_error(
-        (std::string(name) + " is " + nb::inst_name(tensor).c_str() + ", expected a Tensor").c_str());
-  }
-  nb::dlpack::dltensor source;
-  if (table->export_borrowed(tensor.ptr(), &source) != 0) {
-    const nb::python_error cause;
-    const nb::str reason(cause.value());
-    throw nb::value_error(
-        (std::string(name) + " cannot be read (" + reason.c_str() + "), expected a dense CPU or CUDA tensor")
-            .c_str());
-  }
-  const int32_t device_type = source.device.device_type;
-  if (device_type != kDlCpu && device_type != kDlCuda && device_type != kDlPinnedHost) {
-    refuse(tensor, name, "device", "a CPU or a CUDA device");
-  }
-  raggedmm_tensor view{.data = static_cast<char*>(source.data) + source.byte_offset,
-                       .dtype = dtype_of(source.dtype),
-                       .memory = device_type == kDlCuda ? RAGGEDMM_CUDA : RAGGEDMM_CPU,
-                       .device = source.device.device_id,
-                       .rank = source.ndim};
+raggedmm_tensor place_of(nb::handle tensor, Name name) { return place_of(borrow(tensor, name)); }
+
+raggedmm_tensor view_of(nb::handle tensor, Name name) {
+  const nb::dlpack::dltensor source = borrow(tensor, name);
+  raggedmm_tensor view = place_of(source);
+  view.dtype = dtype_of(source.dtype);
+  view.rank = source.ndim;
   if (view.dtype == 0) {
     refuse(tensor, name, "dtype",
            "bfloat16, float16 or float32 for values, and int32 or int64 for group sizes");

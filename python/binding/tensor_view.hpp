@@ -4,6 +4,7 @@
 #include <nanobind/nanobind.h>
 
 #include <cstdint>
+#include <string>
 
 #include "raggedmm/raggedmm.h"
 
@@ -12,8 +13,21 @@ namespace raggedmm::binding {
 // Names the tensor class whose table to use. Call it once, before the others.
 void use_tensor_type(nanobind::handle type);
 
-// The view is valid while the tensor lives. `name` is the argument's, for messages.
-raggedmm_tensor view_of(nanobind::handle tensor, const char* name);
+// An argument's name in messages, with its place if it is in a list.
+struct Name {
+  const char* base;
+  int64_t index = -1;
+
+  [[nodiscard]] std::string text() const {
+    return index < 0 ? base : std::string(base) + "[" + std::to_string(index) + "]";
+  }
+};
+
+// The view is valid while the tensor lives.
+raggedmm_tensor view_of(nanobind::handle tensor, Name name);
+
+// Only `data`, `memory` and `device` are set, so the tensor may have any dtype.
+raggedmm_tensor place_of(nanobind::handle tensor, Name name);
 
 void* current_stream(int32_t device);
 

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from raggedmm._dispatch import product
-from raggedmm._launch import Sizes, is_column_major
+from raggedmm._dispatch import as_list, product, products
+from raggedmm._launch import Sizes, Stack, is_column_major
 
 
 def differentiable_product(
     mat_a: Tensor,
-    mat_b: Tensor,
+    mat_b: Stack,
     sizes: Sizes,
     cumulative: bool,
     bias: Tensor | None,
@@ -20,63 +20,98 @@ def differentiable_product(
     knobs: Sequence[int] | None,
     out_dtype: torch.dtype | None,
 ) -> Tensor:
-    function = _Product.apply if needs_autograd(mat_a, mat_b, bias) else product
-    return function(mat_a, mat_b, sizes, cumulative, bias, variant, knobs, out_dtype)
+    mats_b = as_list(mat_b)
+    if not needs_autograd(mat_a, bias, *mats_b):
+        return product(mat_a, mat_b, sizes, cumulative, bias, variant, knobs, out_dtype)
+    result: Tensor = _Product.apply(
+        sizes, cumulative, variant, knobs, out_dtype, isinstance(mat_b, list), bias, mat_a, *mats_b
+    )
+    return result
 
 
-def needs_autograd(mat_a: Tensor, mat_b: Tensor, third: Tensor | None) -> bool:
-    # Forward-mode gradients are not offered. Through the Function they raise, rather than vanish.
+def differentiable_products(
+    mats_a: list[Tensor],
+    mats_b: list[Tensor],
+    variant: str | None,
+    knobs: Sequence[int] | None,
+    out_dtype: torch.dtype | None,
+) -> list[Tensor]:
+    if needs_autograd(*mats_a, *mats_b):
+        return list(_Products.apply(variant, knobs, out_dtype, *mats_a, *mats_b))
+    return products(mats_a, mats_b, variant, knobs, out_dtype) if mats_a else []
+
+
+def needs_autograd(*tensors: Tensor | None) -> bool:
+    # Forward-mode gradients are not offered. Through a Function they raise, rather than vanish.
     if torch.autograd.forward_ad._current_level >= 0:
         return True
-    return torch.is_grad_enabled() and (
-        mat_a.requires_grad or mat_b.requires_grad or (third is not None and third.requires_grad)
-    )
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
 
 
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        mat_a: Tensor,
-        mat_b: Tensor,
         sizes: Sizes,
         cumulative: bool,
-        bias: Tensor | None,
         variant: str | None,
         knobs: Sequence[int] | None,
         out_dtype: torch.dtype | None,
+        b_is_list: bool,
+        bias: Tensor | None,
+        mat_a: Tensor,
+        *mats_b: Tensor,
     ) -> Tensor:
         # Each operand is kept only for the other's gradient.
         ctx.save_for_backward(
-            mat_a if ctx.needs_input_grad[1] else None,
-            mat_b if ctx.needs_input_grad[0] else None,
             sizes if isinstance(sizes, Tensor) else None,
+            mat_a if any(each.requires_grad for each in mats_b) else None,
+            *(mats_b if mat_a.requires_grad else ()),
         )
         ctx.listed_sizes = sizes if isinstance(sizes, list) else None
-        ctx.cumulative, ctx.knobs = cumulative, knobs
+        ctx.cumulative, ctx.knobs, ctx.b_is_list = cumulative, knobs, b_is_list
         ctx.dtype, ctx.bias_dtype = mat_a.dtype, None if bias is None else bias.dtype
-        ctx.ranks = mat_a.dim(), mat_b.dim()
-        ctx.column_major = is_column_major(mat_a), is_column_major(mat_b)
-        return product(mat_a, mat_b, sizes, cumulative, bias, variant, knobs, out_dtype)
+        ctx.ranks = mat_a.dim(), 3 if b_is_list else mats_b[0].dim()
+        ctx.column_major = is_column_major(mat_a), is_column_major(mats_b[0])
+        return product(
+            mat_a,
+            list(mats_b) if b_is_list else mats_b[0],
+            sizes,
+            cumulative,
+            bias,
+            variant,
+            knobs,
+            out_dtype,
+        )
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        mat_a, mat_b, sizes = ctx.saved_tensors
+        sizes, mat_a, *mats_b = ctx.saved_tensors
         sizes = ctx.listed_sizes if sizes is None else sizes
-        needs_a, needs_b, _, _, needs_bias = ctx.needs_input_grad[:5]
+        needs_bias, needs_a, *needs_each_b = ctx.needs_input_grad[6:]
+        needs_b = any(needs_each_b)
         counts_slab_rows = ctx.ranks == (3, 3) and sizes is not None
 
-        def multiply(left: Tensor, right: Tensor, split: Sizes, dtype: torch.dtype | None = None) -> Tensor:
+        def multiply(left: Tensor, right: Stack, split: Sizes, dtype: torch.dtype | None = None) -> Tensor:
             return differentiable_product(left, right, split, ctx.cumulative, None, None, ctx.knobs, dtype)
 
         def multiply_in_layout(left: Tensor, right: Tensor, split: Sizes, column_major: bool) -> Tensor:
             # A gradient in its operand's own layout spares autograd a copy.
             return multiply(right.mT, left.mT, split).mT if column_major else multiply(left, right, split)
 
-        grad_a = grad_b = grad_bias = None
+        grad_a = grad_bias = None
+        grads_b: Sequence[Tensor | None] = [None] * len(needs_each_b)
         grad = grad.to(ctx.dtype)
-        if needs_a:
-            grad_a = multiply_in_layout(grad, mat_b.mT, sizes, ctx.column_major[0] and not counts_slab_rows)
+        if needs_a and ctx.b_is_list:
+            grad_a = multiply(grad, [each.mT for each in mats_b], sizes)
+        elif needs_a:
+            grad_a = multiply_in_layout(
+                grad, mats_b[0].mT, sizes, ctx.column_major[0] and not counts_slab_rows
+            )
         if counts_slab_rows and (needs_b or needs_bias):
             # These sums run over the rows, and the unused ones may hold NaN.
             used = _used_rows(sizes, grad)
@@ -84,6 +119,7 @@ class _Product(torch.autograd.Function):
             mat_a = torch.where(used, mat_a, 0) if needs_b else None
         if needs_b:
             grad_b = multiply_in_layout(mat_a.mT, grad, sizes, ctx.column_major[1])
+            grads_b = grad_b.unbind() if ctx.b_is_list else [grad_b]
         if needs_bias and grad.dim() == 3:
             grad_bias = grad.sum(1, dtype=torch.float32).to(ctx.bias_dtype)
         elif needs_bias:
@@ -91,7 +127,41 @@ class _Product(torch.autograd.Function):
             rows = grad if ctx.ranks == (2, 3) else grad.mT
             ones = rows.new_ones((rows.shape[0], 8))[:, :1].mT
             grad_bias = multiply(ones, rows, sizes, ctx.bias_dtype).squeeze(1)
-        return grad_a, grad_b, None, None, grad_bias, None, None, None
+        return *[None] * 6, grad_bias, grad_a, *grads_b
+
+
+class _Products(torch.autograd.Function):
+    """Its operands are all of mats_a, and then all of mats_b."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        variant: str | None,
+        knobs: Sequence[int] | None,
+        out_dtype: torch.dtype | None,
+        *operands: Tensor,
+    ) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(*operands)
+        ctx.knobs = knobs
+        count = len(operands) // 2
+        return tuple(products(list(operands[:count]), list(operands[count:]), variant, knobs, out_dtype))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        operands, needs, count = ctx.saved_tensors, ctx.needs_input_grad[3:], len(grads)
+        cast = [grad.to(operands[0].dtype) for grad in grads]
+
+        def multiply(factors: dict[int, tuple[Tensor, Tensor]]) -> dict[int, Tensor]:
+            lefts, rights = [pair[0] for pair in factors.values()], [pair[1] for pair in factors.values()]
+            return dict(
+                zip(factors, differentiable_products(lefts, rights, None, ctx.knobs, None), strict=True)
+            )
+
+        found = multiply({i: (cast[i], operands[count + i].mT) for i in range(count) if needs[i]})
+        found.update(
+            multiply({count + i: (operands[i].mT, cast[i]) for i in range(count) if needs[count + i]})
+        )
+        return None, None, None, *[found.get(i) for i in range(2 * count)]
 
 
 def _used_rows(counts: Tensor | list[int], slabs: Tensor) -> Tensor:

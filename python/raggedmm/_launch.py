@@ -8,6 +8,7 @@ from torch import Tensor
 from raggedmm import _native
 
 Sizes = Tensor | list[int] | None
+Stack = Tensor | list[Tensor]  # a list of matrices stands for a 3-D tensor
 
 _native.use_tensor_type(Tensor)
 version = _native.version
@@ -27,9 +28,10 @@ def raise_device_errors() -> None:
     _native.raise_device_errors()
 
 
-def new_result(mat_a: Tensor, mat_b: Tensor, sizes: Sizes, dtype: torch.dtype | None) -> Tensor:
+def new_result(mat_a: Tensor, mat_b: Stack, sizes: Sizes, dtype: torch.dtype | None) -> Tensor:
     """An uninitialised result. Whether the arguments fit each other is checked when it is filled."""
-    a_shape, b_shape = mat_a.shape, mat_b.shape
+    a_shape = mat_a.shape
+    b_shape = (len(mat_b), *mat_b[0].shape) if isinstance(mat_b, list) else mat_b.shape
     rows, columns = a_shape[-2], b_shape[-1]
     if len(a_shape) != len(b_shape):
         return mat_a.new_empty((rows, columns), dtype=dtype)
@@ -40,10 +42,14 @@ def new_result(mat_a: Tensor, mat_b: Tensor, sizes: Sizes, dtype: torch.dtype | 
     return mat_a.new_empty((groups, rows, columns), dtype=dtype)
 
 
+def new_workspace(like: Tensor, size: int) -> Tensor:
+    return like.new_empty(size, dtype=torch.uint8)
+
+
 def launch(
     mat_a: Tensor,
-    mat_b: Tensor,
-    out: Tensor,
+    mat_b: Stack,
+    out: Stack,
     sizes: Sizes,
     cumulative: bool,
     bias: Tensor | None,
@@ -51,19 +57,42 @@ def launch(
     variant: str | None,
     knobs: Sequence[int] | None,
 ) -> None:
-    """Computes the product into `out`. Most calls lack nothing, and go round the loop once."""
+    """Computes the product into `out`, after copying any operand that the GPU cannot read in place."""
     offs, counts = (sizes, None) if cumulative else (None, sizes)
-    workspace = None
-    while lacks := _native.grouped_mm(
-        mat_a, mat_b, out, offs, counts, bias, accumulate, variant, knobs, workspace
+    while copies := _native.grouped_mm(
+        mat_a, mat_b, out, offs, counts, bias, accumulate, variant, knobs, new_workspace
     ):
-        copy_a, copy_b, workspace_bytes = lacks
-        if copy_a:
-            mat_a = _readable_copy(mat_a, column_major=mat_b.dim() == 2)
-        if copy_b:
+        if copies[0]:
+            mat_a = _readable_copy(mat_a, column_major=isinstance(mat_b, Tensor) and mat_b.dim() == 2)
+        if copies[1] and isinstance(mat_b, list):
+            mat_b = _readable_list(mat_b)
+        elif copies[1] and isinstance(mat_b, Tensor):
             mat_b = _readable_copy(mat_b, column_major=mat_a.dim() == 3)
-        if workspace_bytes:
-            workspace = out.new_empty(workspace_bytes // 4, dtype=torch.int32)
+
+
+def launch_list(
+    mats_a: list[Tensor],
+    mats_b: list[Tensor],
+    outs: list[Tensor],
+    variant: str | None,
+    knobs: Sequence[int] | None,
+) -> None:
+    while copies := _native.grouped_mm_list(mats_a, mats_b, outs, variant, knobs, new_workspace):
+        mats_a = _readable_list(mats_a) if copies[0] else mats_a
+        mats_b = _readable_list(mats_b) if copies[1] else mats_b
+
+
+def _readable_list(matrices: list[Tensor]) -> list[Tensor]:
+    """A list is read in one order: that of most of its elements. The other matrices are copied."""
+    column_major = sum(each.numel() * (1 if is_column_major(each) else -1) for each in matrices) > 0
+
+    def is_readable(matrix: Tensor) -> bool:
+        pitch, step = (matrix.mT if column_major else matrix).stride()
+        return step == 1 and 0 < pitch < 2**39 and pitch % 8 == 0 and matrix.data_ptr() % 16 == 0
+
+    return [
+        each if is_readable(each) else _readable_copy(each, column_major=column_major) for each in matrices
+    ]
 
 
 def _readable_copy(matrix: Tensor, *, column_major: bool) -> Tensor:

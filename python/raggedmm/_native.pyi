@@ -1,21 +1,32 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
 def use_tensor_type(tensor_type: type, /) -> None: ...
 def grouped_mm(
     mat_a: Tensor,
-    mat_b: Tensor,
-    out: Tensor,
+    mat_b: Tensor | list[Tensor],
+    out: Tensor | list[Tensor],
     offs: Tensor | list[int] | None,
     counts: Tensor | list[int] | None,
     bias: Tensor | None,
     accumulate: bool,
     variant: str | None,
     knobs: Sequence[int] | None,
-    workspace: Tensor | None,
+    new_workspace: Callable[[Tensor, int], Tensor],
     /,
-) -> tuple[bool, bool, int] | None: ...
+) -> tuple[bool, bool] | None: ...
+def grouped_mm_list(
+    mats_a: list[Tensor],
+    mats_b: list[Tensor],
+    outs: list[Tensor],
+    variant: str | None,
+    knobs: Sequence[int] | None,
+    new_workspace: Callable[[Tensor, int], Tensor],
+    /,
+) -> tuple[bool, bool] | None: ...
+def load_value(data: bytes, out: Tensor, /) -> None: ...
+def load_data_ptrs(tensors: list[Tensor], out: Tensor, /) -> None: ...
 def raise_device_errors() -> None: ...
 def variant_names() -> list[str]: ...
 def version() -> str: ...

@@ -1,10 +1,9 @@
 // The C entry points. No exception leaves them.
 #include "raggedmm/raggedmm.h"
 
-#include <cinttypes>
 #include <cstdio>
+#include <cstring>
 #include <exception>
-#include <string>
 #include <utility>
 
 #include "core/failure.hpp"
@@ -12,6 +11,7 @@
 #include "cpu/grouped_mm.hpp"
 #include "runtime/choice.hpp"
 #include "runtime/gpu.hpp"
+#include "runtime/operands.hpp"
 
 namespace raggedmm {
 namespace {
@@ -38,18 +38,32 @@ std::pair<bool, bool> copies_needed(const Request& request, const runtime::Choic
   return {choice.left.needs_copy, choice.right.needs_copy};
 }
 
-[[noreturn]] void refuse_layout(const char* name, const raggedmm_tensor& tensor) {
-  const int64_t* strides = &tensor.strides[tensor.rank - 2];
-  fail(
-      RAGGEDMM_UNSUPPORTED_LAYOUT,
-      "%s has address %p and strides [%s%" PRId64 ", %" PRId64
-      "], expected a 16-byte aligned address, a stride of 1 in a dimension that the groups do not split, and "
-      "other strides that are positive multiples of 16 bytes",
-      name, tensor.data, tensor.rank == 3 ? (std::to_string(tensor.strides[0]) + ", ").c_str() : "",
-      strides[0], strides[1]);
+// `tensors` is mat_a or mat_b, or their list.
+[[noreturn]] void refuse_layout(const Request& request, bool is_a, const char* name,
+                                const raggedmm_tensor* tensors) {
+  const auto side = is_a == request.transposed ? runtime::Side::kRight : runtime::Side::kLeft;
+  const bool is_list = (is_a ? request.problem.left : request.problem.right).list != nullptr;
+  const int32_t index = runtime::first_unreadable(request.problem, side);
+  const Argument tensor(name, &tensors[index], 2, 3, is_list ? index : -1);
+  fail(RAGGEDMM_UNSUPPORTED_LAYOUT,
+       "%s has address %p and strides %s, expected a 16-byte aligned address, a stride of 1 in a dimension "
+       "that %s, and "
+       "other strides that are positive multiples of 16 bytes",
+       tensor.name().data(), tensor->data, tensor.strides_text().data(),
+       is_list ? "is the same for the whole list" : "the groups do not split");
 }
 
-void require_workspace(const raggedmm_grouped_mm_args& args, size_t bytes) {
+[[noreturn]] void refuse_layout(const Request& request, bool is_a, const raggedmm_grouped_mm_args& args) {
+  refuse_layout(request, is_a, is_a ? "mat_a" : "mat_b", is_a ? args.mat_a : args.mat_b);
+}
+
+[[noreturn]] void refuse_layout(const Request& request, bool is_a,
+                                const raggedmm_grouped_mm_list_args& args) {
+  refuse_layout(request, is_a, is_a ? "mats_a" : "mats_b", is_a ? args.mats_a : args.mats_b);
+}
+
+template <class Args>
+void require_workspace(const Args& args, size_t bytes) {
   if (bytes == 0) return;
   RAGGEDMM_REQUIRE(args.workspace_bytes >= bytes, "workspace_bytes is %zu, expected at least %zu",
                    args.workspace_bytes, bytes);
@@ -59,7 +73,8 @@ void require_workspace(const raggedmm_grouped_mm_args& args, size_t bytes) {
                    args.workspace, RAGGEDMM_WORKSPACE_ALIGNMENT);
 }
 
-void plan_grouped_mm(const raggedmm_grouped_mm_args& args, raggedmm_plan& plan) {
+template <class Args>
+void plan_grouped_mm(const Args& args, raggedmm_plan& plan) {
   const Request request = validate(args);
   if (!request.on_gpu) {
     plan = {.struct_size = sizeof plan, .variant = "cpu"};
@@ -74,7 +89,8 @@ void plan_grouped_mm(const raggedmm_grouped_mm_args& args, raggedmm_plan& plan) 
           .copy_b = copy_b ? 1 : 0};
 }
 
-void run_grouped_mm(const raggedmm_grouped_mm_args& args) {
+template <class Args>
+void run_grouped_mm(const Args& args) {
   const Request request = validate(args);
   if (!request.on_gpu) {
     cpu::grouped_mm(request.problem);
@@ -82,10 +98,28 @@ void run_grouped_mm(const raggedmm_grouped_mm_args& args) {
   }
   const runtime::Choice choice = runtime::choose(request);
   const auto [copy_a, copy_b] = copies_needed(request, choice);
-  if (copy_a) refuse_layout("mat_a", *args.mat_a);
-  if (copy_b) refuse_layout("mat_b", *args.mat_b);
+  if (copy_a || copy_b) refuse_layout(request, copy_a, args);
   require_workspace(args, choice.workspace_bytes());
   runtime::enqueue_grouped_mm(request, choice, args.workspace, args.stream);
+}
+
+void load_elements(const char* name, const void* data, size_t count, DType dtype,
+                   const raggedmm_tensor* tensor, void* stream) {
+  const Argument out("out", tensor, 1, 1);
+  out.require_dtype({dtype});
+  out.require_shape({static_cast<int64_t>(count)});
+  RAGGEDMM_REQUIRE(out->memory != RAGGEDMM_BY_VALUE, "out is on %s, expected a CPU or a CUDA device",
+                   out.device_text().data());
+  RAGGEDMM_REQUIRE(count <= 1 || out.stride(0) == 1, "out has strides %s, expected [1]",
+                   out.strides_text().data());
+  if (count == 0) return;
+  RAGGEDMM_REQUIRE(data != nullptr, "%s is NULL, expected %zu values", name, count);
+  const std::span bytes(static_cast<const std::byte*>(data), count * size_of(dtype));
+  if (out->memory == RAGGEDMM_CPU) {
+    std::memmove(out->data, bytes.data(), bytes.size());
+  } else {
+    runtime::enqueue_value(bytes, out->data, out->device, stream);
+  }
 }
 
 }  // namespace
@@ -101,6 +135,30 @@ raggedmm_status raggedmm_grouped_mm_plan(const raggedmm_grouped_mm_args* args, r
 
 raggedmm_status raggedmm_grouped_mm(const raggedmm_grouped_mm_args* args) {
   return status_of([&] { raggedmm::run_grouped_mm(require_sized("args", args)); });
+}
+
+raggedmm_status raggedmm_grouped_mm_list_plan(const raggedmm_grouped_mm_list_args* args,
+                                              raggedmm_plan* plan) {
+  return status_of(
+      [&] { raggedmm::plan_grouped_mm(require_sized("args", args), require_sized("plan", plan)); });
+}
+
+raggedmm_status raggedmm_grouped_mm_list(const raggedmm_grouped_mm_list_args* args) {
+  return status_of([&] { raggedmm::run_grouped_mm(require_sized("args", args)); });
+}
+
+raggedmm_status raggedmm_load_value_on_device(const void* data, size_t bytes, const raggedmm_tensor* out,
+                                              void* stream) {
+  return status_of(
+      [&] { raggedmm::load_elements("data", data, bytes, raggedmm::DType::kUInt8, out, stream); });
+}
+
+raggedmm_status raggedmm_load_data_ptrs_on_device(const void* const* pointers, size_t count,
+                                                  const raggedmm_tensor* out, void* stream) {
+  return status_of([&] {
+    raggedmm::load_elements("pointers", static_cast<const void*>(pointers), count, raggedmm::DType::kInt64,
+                            out, stream);
+  });
 }
 
 raggedmm_status raggedmm_check_device_errors() { return status_of(raggedmm::runtime::check_device_errors); }

@@ -13,10 +13,12 @@ enum class DType : int32_t {
   kFloat32 = RAGGEDMM_FLOAT32,
   kInt32 = RAGGEDMM_INT32,
   kInt64 = RAGGEDMM_INT64,
+  kUInt8 = RAGGEDMM_UINT8,
 };
 
 constexpr int size_of(DType dtype) {
   if (dtype == DType::kBFloat16 || dtype == DType::kFloat16) return 2;
+  if (dtype == DType::kUInt8) return 1;
   return dtype == DType::kInt64 ? 8 : 4;
 }
 
@@ -33,6 +35,8 @@ constexpr const char* name_of(DType dtype) {
       return "int32";
     case DType::kInt64:
       return "int64";
+    case DType::kUInt8:
+      return "uint8";
   }
   return nullptr;
 }

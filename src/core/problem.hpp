@@ -15,6 +15,9 @@ namespace raggedmm {
 // Rows, columns, depth and groups stay below this, so that they can be rounded up to a tile in 32 bits.
 inline constexpr int64_t kMaxExtent = (int64_t{1} << 31) - 1024;
 
+// Blank slabs double the number of segments, which must fit in 32 bits.
+inline constexpr int32_t kMaxGroups = 1 << 29;
+
 // What the group sizes measure.
 enum class Split : int32_t {
   kRows,   // consecutive rows of left and out
@@ -22,13 +25,31 @@ enum class Split : int32_t {
   kSlabs,  // the leading rows of each group's own left and out
 };
 
-// A matrix for each group. One that all groups share has a group stride of zero.
+// The entries of the tables that describe lists.
+struct ListedMatrix {
+  void* data;
+  int64_t row_stride;
+  int64_t column_stride;
+};
+
+struct ListedShape {
+  int32_t rows, columns, depth;
+};
+
+// A matrix for each group: a stride apart, or in a list. One that all groups share has a group stride of
+// zero.
 struct Matrix {
   void* data = nullptr;
   int64_t group_stride = 0;
   int64_t row_stride = 0;
   int64_t column_stride = 0;
+  const ListedMatrix* list = nullptr;  // if not null, it replaces the fields above
 
+  // What holds a group's elements. offset() and transposed() are for such a matrix, not for a list.
+  [[nodiscard]] RAGGEDMM_HOST_DEVICE Matrix of(int32_t group) const {
+    return list == nullptr ? *this
+                           : Matrix{list[group].data, 0, list[group].row_stride, list[group].column_stride};
+  }
   [[nodiscard]] RAGGEDMM_HOST_DEVICE int64_t offset(int64_t group, int64_t row, int64_t column) const {
     return group * group_stride + row * row_stride + column * column_stride;
   }
@@ -65,12 +86,6 @@ struct Shape {
   [[nodiscard]] bool has_products() const { return has_output() && groups > 0 && depth > 0; }
 };
 
-// How many multiplications a problem takes if its groups fill the split dimension.
-inline double multiplications(const Shape& shape) {
-  const double slabs = shape.split == Split::kSlabs ? shape.groups : 1;
-  return slabs * shape.rows * shape.columns * shape.depth;
-}
-
 struct Problem {
   Shape shape;
   GroupSizes sizes;
@@ -80,6 +95,30 @@ struct Problem {
   DType out_dtype = DType::kBFloat16;
   DType bias_dtype = DType::kBFloat16;
   bool accumulate = false;
+  // If not null, each slab has its own sizes, and `shape` has the largest of each.
+  const ListedShape* shapes = nullptr;
+
+  [[nodiscard]] RAGGEDMM_HOST_DEVICE int32_t rows_of(int32_t group) const {
+    return shapes == nullptr ? shape.rows : shapes[group].rows;
+  }
+  [[nodiscard]] ListedShape shape_of(int32_t group) const {
+    return shapes == nullptr ? ListedShape{shape.rows, shape.columns, shape.depth} : shapes[group];
+  }
+  [[nodiscard]] bool has_lists() const { return right.list != nullptr || out.list != nullptr; }
+
+  // The sum of measure(sizes) over the slabs. Groups that share a dimension count as one slab.
+  template <class Measure>
+  [[nodiscard]] double sum_over_slabs(const Measure& measure) const {
+    if (shapes == nullptr) return measure(shape_of(0)) * (shape.split == Split::kSlabs ? shape.groups : 1);
+    double sum = 0;
+    for (int32_t group = 0; group < shape.groups; ++group) sum += measure(shapes[group]);
+    return sum;
+  }
+
+  // How many it takes if its groups fill the split dimension.
+  [[nodiscard]] double multiplications() const {
+    return sum_over_slabs([](const ListedShape& own) { return 1.0 * own.rows * own.columns * own.depth; });
+  }
 };
 
 }  // namespace raggedmm

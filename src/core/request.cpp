@@ -5,25 +5,13 @@
 #include <utility>
 
 #include "core/schedule.hpp"
-#include "core/tensor_checks.hpp"
+#include "core/tensor_lists.hpp"
 
 namespace raggedmm {
 namespace {
 
-// Blank slabs double the number of segments, which must fit in 32 bits.
-constexpr int32_t kMaxGroups = 1 << 29;
-
 Matrix matrix_of(const Argument& tensor) {
   return {tensor->data, tensor->rank == 3 ? tensor.stride(0) : 0, tensor.stride(-2), tensor.stride(-1)};
-}
-
-// out^T = right^T * left^T
-void transpose(Request& request) {
-  Problem& problem = request.problem;
-  std::swap(problem.shape.rows, problem.shape.columns);
-  problem.left = std::exchange(problem.right, problem.left.transposed()).transposed();
-  problem.out = problem.out.transposed();
-  request.transposed = true;
 }
 
 std::optional<Argument> sizes_argument(const raggedmm_grouped_mm_args& args, const Argument& a, Split split) {
@@ -44,17 +32,87 @@ std::optional<Argument> sizes_argument(const raggedmm_grouped_mm_args& args, con
 }
 
 // Sizes in host memory are refused here. Those on a GPU are clamped there, by the same rule.
-void require_valid_sizes(const Problem& problem, const char* name) {
+void require_valid_sizes(const Problem& problem, const Argument& sizes) {
   const SpanRule rule{problem.shape.split_extent(), problem.sizes.cumulative};
   int32_t end = 0;
   for (int32_t group = 0; group < problem.shape.groups; ++group) {
     const int32_t begin = problem.shape.split == Split::kSlabs ? 0 : end;
     const int64_t value = problem.sizes[group];
     end = rule.extend(begin, rule.clamp(value));
-    RAGGEDMM_REQUIRE(rule.honours(value, begin, end), "%s[%d] is %" PRId64 ", expected %d to %d", name, group,
-                     value, rule.cumulative ? begin : 0, rule.cumulative ? rule.limit : rule.limit - begin);
+    RAGGEDMM_REQUIRE(rule.honours(value, begin, end), "%s[%d] is %" PRId64 ", expected %d to %d",
+                     sizes.name().data(), group, value, rule.cumulative ? begin : 0,
+                     rule.cumulative ? rule.limit : rule.limit - begin);
   }
 }
+
+// mat_b or out: one tensor, or a list that stands for a 3-D one.
+class Stack {
+ public:
+  Stack(const char* name, const raggedmm_tensor* tensors, int64_t count)
+      : list_(name, tensors, count), first_(count == 0 ? Argument(name, tensors, 2, 3) : list_[0]) {}
+
+  [[nodiscard]] bool is_list() const { return list_.size() > 0; }
+  [[nodiscard]] int rank() const { return is_list() ? 3 : first_->rank; }
+  [[nodiscard]] int32_t groups() const { return is_list() ? list_.size() : first_.extent(0); }
+  [[nodiscard]] const Argument& first() const { return first_; }
+
+  template <class Visitor>
+  void for_each(const Visitor& visit) const {
+    visit(first_);
+    for (int32_t i = 1; i < list_.size(); ++i) visit(list_[i]);
+  }
+
+  // Checks that a list's tensors are all like the first, and describes them.
+  [[nodiscard]] Matrix matrix(Table which, bool transposed) const {
+    if (!is_list()) return transposed ? matrix_of(first_).transposed() : matrix_of(first_);
+    auto& table = new_table(which);
+    for_each([&](const Argument& each) {
+      each.require_shape({first_.extent(0), first_.extent(1)});
+      each.require_dtype({first_.dtype()});
+      each.require_device_of(first_);
+      ListedMatrix& entry = table.emplace_back(listed_matrix_of(each));
+      if (transposed) std::swap(entry.row_stride, entry.column_stride);
+    });
+    return {.list = table.data()};
+  }
+
+ private:
+  TensorList list_;
+  Argument first_;
+};
+
+Split split_of(const Argument& a, const Stack& b) {
+  RAGGEDMM_REQUIRE(!b.is_list() || a->rank == 2,
+                   "mat_a has shape %s, expected 2 dimensions when mat_b is a list", a.shape_text().data());
+  if (a->rank != b.rank()) return Split::kRows;
+  return a->rank == 2 ? Split::kDepth : Split::kSlabs;
+}
+
+int32_t group_count(const Argument& a, const Stack& b, const std::optional<Argument>& sizes) {
+  int32_t groups = sizes ? sizes->extent(0) : 0;
+  if (b.rank() == 3) groups = b.groups();
+  if (a->rank == 3) groups = a.extent(0);
+  RAGGEDMM_REQUIRE(groups <= kMaxGroups, "there are %d groups, expected at most %d", groups, kMaxGroups);
+  return groups;
+}
+
+void require_fitting_out(const Stack& out, const Argument& a, const Shape& shape) {
+  if (out.is_list()) {
+    RAGGEDMM_REQUIRE(shape.split == Split::kDepth,
+                     "out is a list, expected a tensor unless mat_a and mat_b are 2-D");
+    RAGGEDMM_REQUIRE(out.groups() == shape.groups, "out has %d tensors, expected %d, one for each group",
+                     out.groups(), shape.groups);
+  }
+  if (out.is_list() || shape.split == Split::kRows) {
+    out.first().require_shape({shape.rows, shape.columns});
+  } else {
+    out.first().require_shape({shape.groups, shape.rows, shape.columns});
+  }
+  out.first().require_dtype({a.dtype(), DType::kFloat32});
+  out.first().require_device_of(a);
+}
+
+}  // namespace
 
 raggedmm_tuning checked_tuning(const raggedmm_tuning* pointer) {
   if (pointer == nullptr) return {};
@@ -73,89 +131,76 @@ raggedmm_tuning checked_tuning(const raggedmm_tuning* pointer) {
   return tuning;
 }
 
-void require_matching_operands(const Argument& a, const Argument& b) {
+void require_operand(const Argument& a) {
   a.require_dtype({DType::kBFloat16, DType::kFloat16, DType::kFloat32});
-  RAGGEDMM_REQUIRE(a->memory != RAGGEDMM_BY_VALUE, "mat_a is on %s, expected a CPU or a CUDA device",
-                   a.device_text().data());
+  RAGGEDMM_REQUIRE(a->memory != RAGGEDMM_BY_VALUE, "%s is on %s, expected a CPU or a CUDA device",
+                   a.name().data(), a.device_text().data());
+}
+
+void require_matching_operands(const Argument& a, const Argument& b) {
   b.require_dtype({a.dtype()});
   b.require_device_of(a);
-  RAGGEDMM_REQUIRE(b.extent(-2) == a.extent(-1),
-                   "mat_b has shape %s, expected %d rows to match mat_a of shape %s", b.shape_text().data(),
-                   a.extent(-1), a.shape_text().data());
-  RAGGEDMM_REQUIRE(a->rank == 2 || b->rank == 2 || a.extent(0) == b.extent(0),
-                   "mat_b has shape %s, expected %d groups to match mat_a of shape %s", b.shape_text().data(),
-                   a.extent(0), a.shape_text().data());
+  const auto require_match = [&](int32_t extent, int32_t expected, const char* of_what) {
+    RAGGEDMM_REQUIRE(extent == expected, "%s has shape %s, expected %d %s to match %s of shape %s",
+                     b.name().data(), b.shape_text().data(), expected, of_what, a.name().data(),
+                     a.shape_text().data());
+  };
+  require_match(b.extent(-2), a.extent(-1), "rows");
+  if (a->rank == 3 && b->rank == 3) require_match(b.extent(0), a.extent(0), "groups");
 }
-
-Split split_of(const Argument& a, const Argument& b) {
-  if (a->rank != b->rank) return Split::kRows;
-  return a->rank == 2 ? Split::kDepth : Split::kSlabs;
-}
-
-int32_t group_count(const Argument& a, const Argument& b, const std::optional<Argument>& sizes) {
-  const Argument& stacked = a->rank == 3 ? a : b;
-  const Argument& counted = stacked->rank == 2 && sizes ? *sizes : stacked;
-  RAGGEDMM_REQUIRE(counted.extent(0) <= kMaxGroups, "%s has shape %s, expected at most %d groups",
-                   counted.name(), counted.shape_text().data(), kMaxGroups);
-  return counted.extent(0);
-}
-
-void require_fitting_out(const Argument& out, const Argument& a, const Argument& b, const Shape& shape) {
-  if (shape.split == Split::kRows) {
-    out.require_shape({shape.rows, shape.columns});
-  } else {
-    out.require_shape({shape.groups, shape.rows, shape.columns});
-  }
-  out.require_dtype({a.dtype(), DType::kFloat32});
-  out.require_device_of(a);
-  out.require_distinct_elements();
-  out.require_apart_from(a);
-  out.require_apart_from(b);
-}
-
-}  // namespace
 
 Request validate(const raggedmm_grouped_mm_args& args) {
   const Argument a("mat_a", args.mat_a, 2, 3);
-  const Argument b("mat_b", args.mat_b, 2, 3);
-  require_matching_operands(a, b);
+  const Stack b("mat_b", args.mat_b, args.mat_b_count);
+  require_operand(a);
+  require_matching_operands(a, b.first());
   const Split split = split_of(a, b);
   const std::optional<Argument> sizes = sizes_argument(args, a, split);
-  const Shape shape{split, group_count(a, b, sizes), a.extent(-2), b.extent(-1), a.extent(-1)};
-  const Argument out("out", args.out, 2, 3);
-  require_fitting_out(out, a, b, shape);
-
-  Request request{.problem = {.shape = shape,
-                              .left = matrix_of(a),
-                              .right = matrix_of(b),
-                              .out = matrix_of(out),
-                              .input_dtype = a.dtype(),
-                              .out_dtype = out.dtype(),
-                              .accumulate = args.accumulate != 0},
-                  .tuning = checked_tuning(args.tuning),
-                  .on_gpu = a->memory == RAGGEDMM_CUDA,
-                  .device = a->device};
-  Problem& problem = request.problem;
+  const Shape shape{split, group_count(a, b, sizes), a.extent(-2), b.first().extent(-1), a.extent(-1)};
+  const Stack out("out", args.out, args.out_count);
+  require_fitting_out(out, a, shape);
 
   // Groups that split the columns of mat_b split the rows of the transposed product. A column-major output
   // is faster transposed too, where neither counts nor a bias tell the rows from the columns.
-  const bool splits_columns = a->rank == 3 && b->rank == 2;
+  const bool splits_columns = a->rank == 3 && b.rank() == 2;
   const bool is_symmetric = args.bias == nullptr && (split == Split::kDepth || !sizes);
-  if (splits_columns || (is_symmetric && out.stride(-2) == 1 && out.stride(-1) != 1)) transpose(request);
+  const bool transposed =
+      splits_columns || (is_symmetric && out.first().stride(-2) == 1 && out.first().stride(-1) != 1);
+  Request request{.problem = {.shape = shape,
+                              .left = matrix_of(a),
+                              .right = b.matrix(Table::kRight, transposed),
+                              .out = out.matrix(Table::kOut, transposed),
+                              .input_dtype = a.dtype(),
+                              .out_dtype = out.first().dtype(),
+                              .accumulate = args.accumulate != 0},
+                  .tuning = checked_tuning(args.tuning),
+                  .on_gpu = a->memory == RAGGEDMM_CUDA,
+                  .device = a->device,
+                  .transposed = transposed};
+  Problem& problem = request.problem;
+  if (transposed) {  // out^T = mat_b^T * mat_a^T
+    std::swap(problem.shape.rows, problem.shape.columns);
+    problem.left = std::exchange(problem.right, problem.left.transposed());
+  }
 
+  Outputs outputs;
+  out.for_each([&](const Argument& each) { outputs.add(each); });
+  outputs.require_apart_from_each_other();
+  outputs.require_apart_from(a);
+  b.for_each([&](const Argument& each) { outputs.require_apart_from(each); });
   if (sizes) {
     sizes->require_shape({shape.groups});
-    out.require_apart_from(*sizes);
+    outputs.require_apart_from(*sizes);
     problem.sizes = {(*sizes)->data, sizes->stride(0), sizes->dtype() == DType::kInt64, args.offs != nullptr};
     request.sizes_by_value = (*sizes)->memory == RAGGEDMM_BY_VALUE;
-    if (request.sizes_by_value || !request.on_gpu) require_valid_sizes(problem, sizes->name());
+    if (request.sizes_by_value || !request.on_gpu) require_valid_sizes(problem, *sizes);
   }
   if (args.bias != nullptr) {
     const Argument bias("bias", args.bias, 2, 2);
     bias.require_shape({shape.groups, problem.shape.columns});
     bias.require_dtype({a.dtype(), DType::kFloat32});
     bias.require_device_of(a);
-    out.require_apart_from(bias);
+    outputs.require_apart_from(bias);
     problem.bias = {bias->data, bias.stride(0), 0, bias.stride(1)};
     problem.bias_dtype = bias.dtype();
   }

@@ -6,6 +6,7 @@
 
 #include "core/failure.hpp"
 #include "core/problem.hpp"
+#include "core/tensor_checks.hpp"
 #include "raggedmm/raggedmm.h"
 
 namespace raggedmm {
@@ -20,7 +21,17 @@ struct Request {
 };
 
 // Checks everything that the host can see, but for the workspace, and restates the call as a Problem.
+// Its tables, if it has lists, last until this thread's next validation.
 Request validate(const raggedmm_grouped_mm_args& args);
+Request validate(const raggedmm_grouped_mm_list_args& args);
+
+// What the two have in common.
+raggedmm_tuning checked_tuning(const raggedmm_tuning* pointer);
+void require_operand(const Argument& a);
+void require_matching_operands(const Argument& a, const Argument& b);
+inline ListedMatrix listed_matrix_of(const Argument& tensor) {
+  return {tensor->data, tensor.stride(0), tensor.stride(1)};
+}
 
 // Checks the leading size of a struct from the caller, and returns the struct.
 template <class Struct>

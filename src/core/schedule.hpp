@@ -29,6 +29,7 @@ struct Extent {
   int32_t first_k = 0;
   int32_t depth = 0;
   int32_t is_blank = 0;  // owned by no group: zero, without bias
+  int32_t columns = 0;   // of the group's whole output
 };
 
 struct Tile : Extent {
@@ -90,16 +91,20 @@ class Schedule {
   [[nodiscard]] RAGGEDMM_HOST_DEVICE Extent segment(int32_t index, int32_t begin, int32_t end) const {
     if constexpr (kRaggedDepth) {
       const bool changes_nothing = begin == end && problem_.accumulate && problem_.bias.data == nullptr;
-      return {index, 0, changes_nothing ? 0 : shape_.rows, begin, end - begin, 0};
+      return {index, 0, changes_nothing ? 0 : shape_.rows, begin, end - begin, 0, shape_.columns};
     } else {
-      if (index < shape_.groups) return {index, begin, end - begin, 0, shape_.depth, 0};
-      if (spans_are_chained()) return {0, begin, end - begin, 0, 0, 1};
-      return {index - shape_.groups, end, shape_.rows - end, 0, 0, 1};
+      if (problem_.shapes != nullptr) {
+        const ListedShape own = problem_.shapes[index];
+        return {index, 0, own.rows, 0, own.depth, 0, own.columns};
+      }
+      if (index < shape_.groups) return {index, begin, end - begin, 0, shape_.depth, 0, shape_.columns};
+      if (spans_are_chained()) return {0, begin, end - begin, 0, 0, 1, shape_.columns};
+      return {index - shape_.groups, end, shape_.rows - end, 0, 0, 1, shape_.columns};
     }
   }
 
   [[nodiscard]] RAGGEDMM_HOST_DEVICE int32_t tile_count(const Extent& segment) const {
-    return static_cast<int32_t>(row_tiles(segment) * column_tiles());
+    return static_cast<int32_t>(row_tiles(segment) * column_tiles(segment));
   }
 
   // Tile `index` of a segment. The rows are cut as evenly as the step allows: a short last tile would stream
@@ -108,9 +113,9 @@ class Schedule {
   [[nodiscard]] RAGGEDMM_HOST_DEVICE Tile tile(const Extent& segment, int32_t index) const {
     const uint32_t all_row_tiles = row_tiles(segment);
     const uint32_t band = ceil_div(all_row_tiles, ceil_div<uint32_t>(all_row_tiles, tile_.band));
-    const uint32_t band_start = index / (band * column_tiles()) * band;
+    const uint32_t band_start = index / (band * column_tiles(segment)) * band;
     const uint32_t band_size = std::min(band, all_row_tiles - band_start);
-    const uint32_t within_band = index - band_start * column_tiles();
+    const uint32_t within_band = index - band_start * column_tiles(segment);
     const auto height = round_up<uint32_t>(ceil_div<uint32_t>(segment.rows, all_row_tiles), tile_.row_step);
     const auto rows_above = static_cast<int32_t>((band_start + within_band % band_size) * height);
 
@@ -125,8 +130,8 @@ class Schedule {
   [[nodiscard]] RAGGEDMM_HOST_DEVICE uint32_t row_tiles(const Extent& segment) const {
     return ceil_div<uint32_t>(segment.rows, tile_.max_rows);
   }
-  [[nodiscard]] RAGGEDMM_HOST_DEVICE uint32_t column_tiles() const {
-    return ceil_div<uint32_t>(shape_.columns, tile_.columns);
+  [[nodiscard]] RAGGEDMM_HOST_DEVICE uint32_t column_tiles(const Extent& segment) const {
+    return ceil_div<uint32_t>(segment.columns, tile_.columns);
   }
 
   const Problem& problem_;
@@ -147,7 +152,13 @@ void for_each_segment(const Schedule<kRaggedDepth>& schedule, const Visitor& vis
 }
 
 // No group sizes give more tiles than this. It is a double because it may be too large for the kernels.
-inline double max_tile_count(const Shape& shape, const TileShape& tile) {
+inline double max_tile_count(const Problem& problem, const TileShape& tile) {
+  if (problem.shapes != nullptr) {
+    return problem.sum_over_slabs([&](const ListedShape& own) {
+      return 1.0 * ceil_div(own.rows, tile.max_rows) * ceil_div(own.columns, tile.columns);
+    });
+  }
+  const Shape& shape = problem.shape;
   const double groups = shape.groups;
   const double whole = ceil_div(shape.rows, tile.max_rows);
   double row_tiles = groups * whole;
@@ -157,10 +168,10 @@ inline double max_tile_count(const Shape& shape, const TileShape& tile) {
 }
 
 // Tiles are numbered in 32 bits, with room to count past the last.
-inline void require_countable_tiles(const Shape& shape, const TileShape& tile) {
+inline void require_countable_tiles(const Problem& problem, const TileShape& tile) {
   constexpr double kMaxTiles = 1 << 30;
-  RAGGEDMM_REQUIRE(max_tile_count(shape, tile) <= kMaxTiles,
-                   "out has up to %.0f tiles, expected at most 2^30", max_tile_count(shape, tile));
+  RAGGEDMM_REQUIRE(max_tile_count(problem, tile) <= kMaxTiles,
+                   "out has up to %.0f tiles, expected at most 2^30", max_tile_count(problem, tile));
 }
 
 }  // namespace raggedmm

@@ -38,19 +38,20 @@ std::span<const int64_t> strides_of(const raggedmm_tensor& tensor) {
 
 }  // namespace
 
-Argument::Argument(const char* name, const raggedmm_tensor* tensor, int min_rank, int max_rank)
-    : name_(name), tensor_(tensor) {
-  RAGGEDMM_REQUIRE(tensor != nullptr, "%s is NULL, expected a tensor", name);
+Argument::Argument(const char* base_name, const raggedmm_tensor* tensor, int min_rank, int max_rank,
+                   int32_t index)
+    : name_(base_name), index_(index), tensor_(tensor) {
+  RAGGEDMM_REQUIRE(tensor != nullptr, "%s is NULL, expected a tensor", name().data());
   RAGGEDMM_REQUIRE(tensor->rank >= min_rank && tensor->rank <= max_rank,
-                   "%s has %d dimensions, expected %d%s", name, tensor->rank, min_rank,
+                   "%s has %d dimensions, expected %d%s", name().data(), tensor->rank, min_rank,
                    min_rank == max_rank ? "" : (" or " + std::to_string(max_rank)).c_str());
-  RAGGEDMM_REQUIRE(name_of(dtype()) != nullptr, "%s has dtype %d, expected a raggedmm_dtype", name,
+  RAGGEDMM_REQUIRE(name_of(dtype()) != nullptr, "%s has dtype %d, expected a raggedmm_dtype", name().data(),
                    tensor->dtype);
   RAGGEDMM_REQUIRE(tensor->memory >= RAGGEDMM_CPU && tensor->memory <= RAGGEDMM_BY_VALUE,
-                   "%s has memory %d, expected a raggedmm_memory", name, tensor->memory);
+                   "%s has memory %d, expected a raggedmm_memory", name().data(), tensor->memory);
   for (const int64_t extent : shape_of(*tensor)) {
     RAGGEDMM_REQUIRE(extent >= 0 && extent <= kMaxExtent,
-                     "%s has shape %s, expected sizes from 0 to %" PRId64, name, shape_text().data(),
+                     "%s has shape %s, expected sizes from 0 to %" PRId64, name().data(), shape_text().data(),
                      kMaxExtent);
   }
   if (std::ranges::count(shape_of(*tensor), 0) > 0) return;  // nothing will be read through an empty tensor
@@ -64,28 +65,28 @@ Argument::Argument(const char* name, const raggedmm_tensor* tensor, int min_rank
         __builtin_add_overflow(bytes_spanned_, reach, &bytes_spanned_);
     RAGGEDMM_REQUIRE(stride(i) >= 0 && !overflows,
                      "%s has strides %s, expected strides that are not negative and span under 2^63 bytes",
-                     name, list_text(strides_of(*tensor)).data());
+                     name().data(), strides_text().data());
   }
   RAGGEDMM_REQUIRE(tensor->data != nullptr && reinterpret_cast<uintptr_t>(tensor->data) % element_bytes == 0,
-                   "%s has address %p, expected one that is not NULL and is a multiple of %d", name,
+                   "%s has address %p, expected one that is not NULL and is a multiple of %d", name().data(),
                    tensor->data, element_bytes);
 }
 
 void Argument::require_dtype(std::initializer_list<DType> accepted) const {
-  RAGGEDMM_REQUIRE(std::ranges::count(accepted, dtype()) > 0, "%s has dtype %s, expected %s", name_,
+  RAGGEDMM_REQUIRE(std::ranges::count(accepted, dtype()) > 0, "%s has dtype %s, expected %s", name().data(),
                    name_of(dtype()), choice_text(accepted).c_str());
 }
 
 void Argument::require_shape(std::initializer_list<int64_t> expected) const {
-  RAGGEDMM_REQUIRE(std::ranges::equal(shape_of(*tensor_), expected), "%s has shape %s, expected %s", name_,
-                   shape_text().data(), list_text(expected).data());
+  RAGGEDMM_REQUIRE(std::ranges::equal(shape_of(*tensor_), expected), "%s has shape %s, expected %s",
+                   name().data(), shape_text().data(), list_text(expected).data());
 }
 
 void Argument::require_device_of(const Argument& other) const {
   RAGGEDMM_REQUIRE(tensor_->memory == other->memory &&
                        (tensor_->memory != RAGGEDMM_CUDA || tensor_->device == other->device),
-                   "%s is on %s, expected %s, where %s is", name_, device_text().data(),
-                   other.device_text().data(), other.name());
+                   "%s is on %s, expected %s, where %s is", name().data(), device_text().data(),
+                   other.device_text().data(), other.name().data());
 }
 
 void Argument::require_distinct_elements() const {
@@ -98,14 +99,13 @@ void Argument::require_distinct_elements() const {
     }
     RAGGEDMM_REQUIRE(extent(i) == 1 || stride(i) > inner_reach,
                      "%s has shape %s and strides %s, expected strides under which no elements overlap",
-                     name_, shape_text().data(), list_text(strides_of(*tensor_)).data());
+                     name().data(), shape_text().data(), strides_text().data());
   }
 }
 
 void Argument::require_apart_from(const Argument& other) const {
   if (bytes_spanned_ == 0 || other.bytes_spanned_ == 0 || tensor_->memory != other->memory) return;
-  const auto gap = static_cast<int64_t>(reinterpret_cast<uintptr_t>(other->data) -
-                                        reinterpret_cast<uintptr_t>(tensor_->data));
+  const auto gap = static_cast<int64_t>(other.begin() - begin());
   if (gap >= bytes_spanned_ || gap <= -other.bytes_spanned_) return;
   // Column slices of one buffer interleave without touching: they take different parts of every pitch.
   for (int i = 0; i < tensor_->rank; ++i) {
@@ -114,8 +114,8 @@ void Argument::require_apart_from(const Argument& other) const {
     const int64_t shift = gap % pitch + (gap % pitch < 0 ? pitch : 0);
     if (shift >= bytes_spanned_within(pitch) && other.bytes_spanned_within(pitch) <= pitch - shift) return;
   }
-  fail(RAGGEDMM_INVALID_ARGUMENT, "%s at %p overlaps %s at %p, expected separate memory", name_,
-       tensor_->data, other.name(), other->data);
+  fail(RAGGEDMM_INVALID_ARGUMENT, "%s at %p overlaps %s at %p, expected separate memory", name().data(),
+       tensor_->data, other.name().data(), other->data);
 }
 
 // The bytes that the tensor spans, if addresses a whole number of pitches apart count as one.
@@ -127,7 +127,19 @@ int64_t Argument::bytes_spanned_within(int64_t pitch) const {
   return bytes;
 }
 
+Argument::Text Argument::name() const {
+  Text text{};
+  if (index_ < 0) {
+    std::snprintf(text.data(), text.size(), "%s", name_);
+  } else {
+    std::snprintf(text.data(), text.size(), "%s[%d]", name_, index_);
+  }
+  return text;
+}
+
 Argument::Text Argument::shape_text() const { return list_text(shape_of(*tensor_)); }
+
+Argument::Text Argument::strides_text() const { return list_text(strides_of(*tensor_)); }
 
 Argument::Text Argument::device_text() const {
   if (tensor_->memory == RAGGEDMM_CPU) return {"cpu"};

@@ -14,10 +14,10 @@ namespace raggedmm {
 // A tensor that is known to be well formed, with the name that messages give it.
 class Argument {
  public:
-  // Checks the rank, the enum values, the extents, the strides and the address.
-  Argument(const char* name, const raggedmm_tensor* tensor, int min_rank, int max_rank);
+  // Checks the rank, the enum values, the extents, the strides and the address. `index` is its place in a
+  // list.
+  Argument(const char* name, const raggedmm_tensor* tensor, int min_rank, int max_rank, int32_t index = -1);
 
-  [[nodiscard]] const char* name() const { return name_; }
   [[nodiscard]] const raggedmm_tensor* operator->() const { return tensor_; }
   [[nodiscard]] DType dtype() const { return static_cast<DType>(tensor_->dtype); }
   // Negative dimensions count from the last, as in Python.
@@ -25,6 +25,10 @@ class Argument {
     return static_cast<int32_t>(tensor_->shape[resolve(dimension)]);
   }
   [[nodiscard]] int64_t stride(int dimension) const { return tensor_->strides[resolve(dimension)]; }
+
+  // The addresses that it spans.
+  [[nodiscard]] uintptr_t begin() const { return reinterpret_cast<uintptr_t>(tensor_->data); }
+  [[nodiscard]] uintptr_t end() const { return begin() + bytes_spanned_; }
 
   void require_dtype(std::initializer_list<DType> accepted) const;
   void require_shape(std::initializer_list<int64_t> expected) const;
@@ -34,7 +38,9 @@ class Argument {
   void require_apart_from(const Argument& other) const;
 
   using Text = std::array<char, 96>;
+  [[nodiscard]] Text name() const;
   [[nodiscard]] Text shape_text() const;
+  [[nodiscard]] Text strides_text() const;
   [[nodiscard]] Text device_text() const;
 
  private:
@@ -44,6 +50,7 @@ class Argument {
   [[nodiscard]] int64_t bytes_spanned_within(int64_t pitch) const;
 
   const char* name_;
+  int32_t index_;
   const raggedmm_tensor* tensor_;
   int64_t bytes_spanned_ = 0;  // from the first element to past the last; zero if there is none
 };

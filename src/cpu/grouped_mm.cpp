@@ -53,30 +53,33 @@ RAGGEDMM_CLONED void multiply_add(const Block& left, const Block& right, int row
 
 // The bias and then the old output are added in FP32, and the total is rounded once.
 void write(const Problem& problem, const Tile& tile, int columns, const Block& sums) {
+  const Matrix out = problem.out.of(tile.group);
   const bool has_bias = problem.bias.data != nullptr && tile.is_blank == 0;
   for (int row = 0; row < tile.rows; ++row) {
     for (int i = 0; i < columns; ++i) {
       const int64_t column = tile.first_column + i;
-      const int64_t offset = problem.out.offset(tile.group, tile.first_row + row, column);
+      const int64_t offset = out.offset(tile.group, tile.first_row + row, column);
       float value = sums[row][i];
       if (has_bias)
         value += load(problem.bias.data, problem.bias_dtype, problem.bias.offset(tile.group, 0, column));
-      if (problem.accumulate) value += load(problem.out.data, problem.out_dtype, offset);
-      store(problem.out.data, problem.out_dtype, offset, value);
+      if (problem.accumulate) value += load(out.data, problem.out_dtype, offset);
+      store(out.data, problem.out_dtype, offset, value);
     }
   }
 }
 
 void compute_tile(const Problem& problem, const Tile& tile) {
-  const int columns = std::min(kSide, problem.shape.columns - tile.first_column);
+  const int columns = std::min(kSide, tile.columns - tile.first_column);
   Block left{};
   Block right{};
   Block sums{};
   for (int32_t done = 0; done < tile.depth; done += kSide) {
     const int32_t k = tile.first_k + done;
     const int depth = std::min(kSide, tile.depth - done);
-    pack(problem.left, problem.input_dtype, {tile.group, tile.first_row, tile.rows, k, depth}, left);
-    pack(problem.right, problem.input_dtype, {tile.group, k, depth, tile.first_column, columns}, right);
+    pack(problem.left.of(tile.group), problem.input_dtype, {tile.group, tile.first_row, tile.rows, k, depth},
+         left);
+    pack(problem.right.of(tile.group), problem.input_dtype,
+         {tile.group, k, depth, tile.first_column, columns}, right);
     multiply_add(left, right, tile.rows, depth, sums);
   }
   write(problem, tile, columns, sums);
@@ -85,7 +88,7 @@ void compute_tile(const Problem& problem, const Tile& tile) {
 template <bool kRaggedDepth>
 void compute_all_tiles(const Problem& problem) {
   const Schedule<kRaggedDepth> schedule(problem, kTileShape);
-  [[maybe_unused]] const double work = multiplications(problem.shape);
+  [[maybe_unused]] const double work = problem.multiplications();
   // Every thread walks the segments, and takes tiles of each until none is left.
 #pragma omp parallel if (work >= kMinThreadedWork)
   for_each_segment(schedule, [&](const Extent& segment) {
@@ -99,7 +102,7 @@ void compute_all_tiles(const Problem& problem) {
 
 void grouped_mm(const Problem& problem) {
   if (!problem.shape.has_output()) return;
-  require_countable_tiles(problem.shape, kTileShape);
+  require_countable_tiles(problem, kTileShape);
   if (problem.shape.split == Split::kDepth) {
     compute_all_tiles<true>(problem);
   } else {

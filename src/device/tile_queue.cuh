@@ -9,9 +9,8 @@
 
 namespace raggedmm::device {
 
-// kReaders counts the readers of one block; each is a warp or a single thread. A tile of no rows ends the
-// queue.
-template <int kClusterSize, int kReaders>
+// A tile of no rows ends the queue.
+template <int kClusterSize>
 class TileQueue {
  public:
   static constexpr uint32_t kSlots = 4;
@@ -22,10 +21,11 @@ class TileQueue {
     isa::Barrier full[kSlots];
     isa::Barrier empty[kSlots];  // used in the scheduler's block only
 
-    RAGGEDMM_DEVICE void init(uint32_t thread) {
+    // A block's readers are warps or single threads.
+    RAGGEDMM_DEVICE void init(uint32_t thread, int readers) {
       if (thread >= kSlots) return;
       isa::init(full[thread], 1);
-      isa::init(empty[thread], kReaders * kClusterSize);
+      isa::init(empty[thread], readers * kClusterSize);
     }
   };
 
@@ -36,8 +36,8 @@ class TileQueue {
     const uint32_t slot = turn_.slot();
     isa::wait(storage_.empty[slot], turn_.parity() ^ 1);
     isa::sync_warp();
-    const int32_t words[kWords] = {tile.group, tile.first_row, tile.rows,        tile.first_k,
-                                   tile.depth, tile.is_blank,  tile.first_column};
+    const int32_t words[kWords] = {tile.group, tile.first_row, tile.rows,    tile.first_k,
+                                   tile.depth, tile.is_blank,  tile.columns, tile.first_column};
     if (const int rank = isa::lane_index(); rank < kClusterSize) {
       if constexpr (kClusterSize == 1) {
 #pragma unroll
@@ -71,8 +71,9 @@ class TileQueue {
   RAGGEDMM_DEVICE Tile read(const Pass& pass) {
     isa::wait(storage_.full[turn_.slot()], turn_.parity());
     const int32_t* words = storage_.tiles[turn_.slot()];
-    return {{pass(words[0]), pass(words[1]), pass(words[2]), pass(words[3]), pass(words[4]), pass(words[5])},
-            pass(words[6])};
+    return {{pass(words[0]), pass(words[1]), pass(words[2]), pass(words[3]), pass(words[4]), pass(words[5]),
+             pass(words[6])},
+            pass(words[7])};
   }
 
   RAGGEDMM_DEVICE void release(bool arrives) {

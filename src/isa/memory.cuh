@@ -40,6 +40,13 @@ RAGGEDMM_DEVICE void store_matrices_transposed(SharedAddress row, const uint32_t
 // Orders this thread's accesses to shared memory before later asynchronous ones, such as TMA's.
 RAGGEDMM_DEVICE void fence_shared_for_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// Hides that a pointer is to a kernel's arguments: the constant cache would serve a warp one address at a
+// time.
+RAGGEDMM_DEVICE const uint8_t* as_plain_memory(const uint8_t* pointer) {
+  asm("" : "+l"(pointer));
+  return pointer;
+}
+
 RAGGEDMM_DEVICE int32_t atomic_increment(int32_t* counter) { return atomicAdd(counter, 1); }
 RAGGEDMM_DEVICE void atomic_or(uint32_t* word, uint32_t bits) { atomicOr(word, bits); }
 

@@ -1,6 +1,6 @@
 // Who a thread is, and how threads, blocks and kernels meet.
 //
-// isa/ is the only place with inline PTX or CUDA built-ins: one function for each instruction.
+// The isa/ folders are the only places with inline PTX or CUDA built-ins: one function for each instruction.
 #pragma once
 
 #include <cstdint>

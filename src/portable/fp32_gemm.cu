@@ -33,8 +33,8 @@ RAGGEDMM_DEVICE int column_of(int j) { return isa::thread_index() % kThreadsAcro
 
 RAGGEDMM_DEVICE void multiply(const Problem& problem, const Tile& tile, Sums& sums) {
   auto& shared = isa::shared_storage<Shared>();
-  const Matrix& left = problem.left;
-  const Matrix& right = problem.right;
+  const Matrix left = problem.left.of(tile.group);
+  const Matrix right = problem.right.of(tile.group);
   for (int32_t done = 0; done < tile.depth; done += kFp32Depth) {
     const int32_t first_k = tile.first_k + done;
     load_panel(shared.left,
@@ -42,8 +42,7 @@ RAGGEDMM_DEVICE void multiply(const Problem& problem, const Tile& tile, Sums& su
                left.row_stride, left.column_stride, tile.rows, tile.depth - done);
     load_panel(shared.right,
                static_cast<const float*>(right.data) + right.offset(tile.group, first_k, tile.first_column),
-               right.column_stride, right.row_stride, problem.shape.columns - tile.first_column,
-               tile.depth - done);
+               right.column_stride, right.row_stride, tile.columns - tile.first_column, tile.depth - done);
     isa::sync_block();
 #pragma unroll 4
     for (int k = 0; k < kFp32Depth; ++k) {
@@ -61,15 +60,15 @@ RAGGEDMM_DEVICE void multiply(const Problem& problem, const Tile& tile, Sums& su
 }
 
 RAGGEDMM_DEVICE void write(const Problem& problem, const Tile& tile, const Sums& sums) {
+  const Matrix own = problem.out.of(tile.group);
   const auto* bias = tile.is_blank != 0 ? nullptr : static_cast<const float*>(problem.bias.data);
 #pragma unroll
   for (int i = 0; i < kPerThread; ++i) {
 #pragma unroll
     for (int j = 0; j < kPerThread; ++j) {
       const int32_t column = tile.first_column + column_of(j);
-      if (row_of(i) >= tile.rows || column >= problem.shape.columns) continue;
-      float& out = static_cast<float*>(
-          problem.out.data)[problem.out.offset(tile.group, tile.first_row + row_of(i), column)];
+      if (row_of(i) >= tile.rows || column >= tile.columns) continue;
+      float& out = static_cast<float*>(own.data)[own.offset(tile.group, tile.first_row + row_of(i), column)];
       float value = sums[i][j];
       if (bias != nullptr) value += bias[problem.bias.offset(tile.group, 0, column)];
       out = problem.accumulate ? value + out : value;

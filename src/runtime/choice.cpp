@@ -9,6 +9,7 @@
 #include "core/failure.hpp"
 #include "portable/fp32_gemm.hpp"
 #include "runtime/operands.hpp"
+#include "runtime/preamble.hpp"
 #include "runtime/variants.hpp"
 
 namespace raggedmm::runtime {
@@ -72,7 +73,8 @@ bool draws_tiles(const Request& request) {
   if (request.tuning.schedule != RAGGEDMM_SCHEDULE_DEFAULT)
     return request.tuning.schedule == RAGGEDMM_SCHEDULE_DYNAMIC;
   const Shape& shape = request.problem.shape;
-  if (multiplications(shape) >= kMinMultiplications) return true;
+  if (request.problem.has_lists() && !streams_weights(shape)) return true;  // the launch is made anyway
+  if (request.problem.multiplications() >= kMinMultiplications) return true;
   const double active_groups =
       shape.split == Split::kRows ? std::min(shape.groups, shape.rows) : shape.groups;
   return shape.split != Split::kDepth && shape.depth >= kMinStreamedDepth &&
@@ -117,6 +119,19 @@ void choose_cache_hints(const Request& request, Choice& choice) {
   choice.out_policy = policy_of(tuning.eviction_out, once);
 }
 
+int32_t max_blocks(const Request& request, const Choice& choice) {
+  constexpr int32_t kMaxListBlocks =
+      160;  // above any Hopper's SMs; it bounds the slots before the GPU is known
+  const int cluster_size = kVariants.at(choice.variant).geometry.cluster_size;
+  double clusters = std::max(max_tile_count(request.problem, choice.tile_shape), 1.0);
+  for (const int32_t cap :
+       {request.tuning.max_sms, request.problem.has_lists() ? kMaxListBlocks : 0, 1 << 20}) {
+    if (cap > 0)
+      clusters = std::min<double>(clusters, cap / cluster_size);  // NOLINT(bugprone-integer-division)
+  }
+  return static_cast<int32_t>(clusters) * cluster_size;
+}
+
 }  // namespace
 
 Choice choose(const Request& request) {
@@ -124,8 +139,8 @@ Choice choose(const Request& request) {
   Choice choice;
   Geometry operands{.dtype = problem.input_dtype, .ragged_depth = problem.shape.split == Split::kDepth};
   if (problem.input_dtype != DType::kFloat32) {
-    const auto left = Operand::left_of(problem).major();
-    const auto right = Operand::right_of(problem).major();
+    const auto left = major_of(problem, Side::kLeft);
+    const auto right = major_of(problem, Side::kRight);
     choice.left.needs_copy = !left;
     choice.right.needs_copy = !right;
     if (!left || !right) return choice;
@@ -147,20 +162,22 @@ Choice choose(const Request& request) {
     choice.draws_tiles = draws_tiles(request);
     choose_cache_hints(request, choice);
   }
-  require_countable_tiles(problem.shape, choice.tile_shape);
-  if (problem.shape.has_output() && (choice.draws_tiles || request.sizes_by_value)) {
-    choice.workspace_words = kWordsBeforeSizes + (request.sizes_by_value ? problem.shape.groups : 0);
+  require_countable_tiles(problem, choice.tile_shape);
+  choice.max_blocks = max_blocks(request, choice);
+  if (!problem.shape.has_output()) return choice;
+  if (problem.has_lists() && !variant.is_fp32()) {
+    choice.slot_bytes = sizeof(TensorMap) * sm90::kMapSets * sm90::kMapsInSet * choice.max_blocks;
   }
+  if (choice.draws_tiles || request.sizes_by_value || problem.has_lists())
+    choice.sent_bytes = preamble_bytes(request);
   return choice;
 }
 
-int grid_size(const Request& request, const Choice& choice, int sm_count) {
+int grid_size(const Choice& choice, int sm_count) {
   const Variant& variant = kVariants.at(choice.variant);
   const int cluster_size = variant.geometry.cluster_size;
-  int blocks = variant.is_fp32() ? sm_count * portable::kFp32BlocksPerSm : sm_count;
-  if (request.tuning.max_sms > 0) blocks = std::min(blocks, request.tuning.max_sms);
-  const double tiles = max_tile_count(request.problem.shape, choice.tile_shape);
-  return std::clamp(static_cast<int>(tiles), 1, std::max(blocks / cluster_size, 1)) * cluster_size;
+  const int resident = variant.is_fp32() ? sm_count * portable::kFp32BlocksPerSm : sm_count;
+  return std::min(choice.max_blocks, std::max(resident / cluster_size, 1) * cluster_size);
 }
 
 }  // namespace raggedmm::runtime

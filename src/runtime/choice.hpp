@@ -25,17 +25,17 @@ struct Choice {
   sm90::StorePath store_path = sm90::StorePath::kScatter;
   CachePolicy out_policy = CachePolicy::kEvictNormal;
   bool draws_tiles = false;  // from a counter, rather than round robin
-  // The workspace holds the tile counter, and then any sizes that were passed by value.
-  int32_t workspace_words = 0;
+  int32_t max_blocks = 0;    // on a GPU with enough SMs
+  // The workspace holds the slots of tensor maps, if there are lists, and then what the host sends ahead.
+  size_t slot_bytes = 0;
+  size_t sent_bytes = 0;
 
-  [[nodiscard]] size_t workspace_bytes() const { return workspace_words * sizeof(int32_t); }
+  [[nodiscard]] size_t workspace_bytes() const { return slot_bytes + sent_bytes; }
 };
-
-inline constexpr int kWordsBeforeSizes = 1;
 
 Choice choose(const Request& request);
 
 // The blocks to launch on a GPU with this many SMs.
-int grid_size(const Request& request, const Choice& choice, int sm_count);
+int grid_size(const Choice& choice, int sm_count);
 
 }  // namespace raggedmm::runtime

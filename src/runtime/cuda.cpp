@@ -45,6 +45,8 @@ CUtensorMapDataType data_type_of(DType dtype) {
       return CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
     case DType::kInt32:
       return CU_TENSOR_MAP_DATA_TYPE_INT32;
+    case DType::kUInt8:
+      return CU_TENSOR_MAP_DATA_TYPE_UINT8;
     case DType::kInt64:
       break;
   }

@@ -1,6 +1,7 @@
 // The GPU back end, as the entry points see it. gpu.cpp implements it, or no_gpu.cpp in a build without CUDA.
 #pragma once
 
+#include <cstddef>
 #include <span>
 
 #include "core/request.hpp"
@@ -14,6 +15,8 @@ std::span<const Variant> built_variants();
 
 // The choice must be runnable, and the workspace as large as it asks.
 void enqueue_grouped_mm(const Request& request, const Choice& choice, void* workspace, void* stream);
+
+void enqueue_value(std::span<const std::byte> value, void* destination, int32_t device, void* stream);
 
 void check_device_errors();
 

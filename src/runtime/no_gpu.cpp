@@ -3,13 +3,27 @@
 
 namespace raggedmm::runtime {
 
+namespace {
+
+[[noreturn]] void refuse(int32_t device) {
+  fail(RAGGEDMM_UNSUPPORTED_DEVICE,
+       "the tensors are on cuda:%d, expected the CPU: this raggedmm was built without nvcc, and has no GPU "
+       "kernels",
+       device);
+}
+
+}  // namespace
+
 std::span<const Variant> built_variants() { return {}; }
 
 void enqueue_grouped_mm(const Request& request, const Choice& /*choice*/, void* /*workspace*/,
                         void* /*stream*/) {
-  fail(RAGGEDMM_UNSUPPORTED_DEVICE,
-       "mat_a is on cuda:%d, expected the CPU: this raggedmm was built without nvcc, and has no GPU kernels",
-       request.device);
+  refuse(request.device);
+}
+
+void enqueue_value(std::span<const std::byte> /*value*/, void* /*destination*/, int32_t device,
+                   void* /*stream*/) {
+  refuse(device);
 }
 
 void check_device_errors() {}

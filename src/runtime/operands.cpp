@@ -1,5 +1,8 @@
 #include "runtime/operands.hpp"
 
+#include <algorithm>
+#include <utility>
+
 namespace raggedmm::runtime {
 namespace {
 
@@ -54,57 +57,83 @@ Layout layout_of(const Matrix& matrix, DType dtype, int64_t rows, int64_t column
           {slabs, matrix.group_stride}};
 }
 
-Layout out_layout(const Problem& problem) {
-  const Shape& shape = problem.shape;
-  return layout_of(problem.out, problem.out_dtype, shape.rows, shape.columns,
-                   shape.split == Split::kRows ? 1 : shape.groups);
+// As a small tensor, it gets the driver workaround that any matrix of the list may need. It is never read.
+Layout pattern_layout(DType dtype) {
+  alignas(kTmaAlignment) static constexpr char kSomewhere = 0;
+  return {&kSomewhere, dtype, {sm90::kBlockDepth, 1}, {1, 0}, {1, 0}};
 }
 
-Layout operand_layout(const Matrix& matrix, DType dtype, int64_t lines, int64_t depth, int64_t slabs,
-                      Major major) {
-  return major == Major::kK ? layout_of(matrix, dtype, lines, depth, slabs)
-                            : layout_of(matrix.transposed(), dtype, depth, lines, slabs);
+// How many matrices have a layout of their own.
+int32_t count_of(const Problem& problem, const Matrix& matrix) {
+  return matrix.list == nullptr ? 1 : problem.shape.groups;
+}
+
+Layout out_layout(const Problem& problem, int32_t index) {
+  const ListedShape own = problem.shape_of(index);
+  const bool has_slabs = problem.out.list == nullptr && problem.shape.split != Split::kRows;
+  return layout_of(problem.out.of(index), problem.out_dtype, own.rows, own.columns,
+                   has_slabs ? problem.shape.groups : 1);
+}
+
+const Matrix& operand_of(const Problem& problem, Side side) {
+  return side == Side::kLeft ? problem.left : problem.right;
+}
+
+Layout operand_layout(const Problem& problem, Side side, Major major, int32_t index) {
+  const ListedShape own = problem.shape_of(index);
+  const Split split = problem.shape.split;
+  const bool is_left = side == Side::kLeft;
+  const bool has_slabs = operand_of(problem, side).list == nullptr &&
+                         (is_left ? split == Split::kSlabs : split != Split::kDepth);
+  const Matrix matrix = operand_of(problem, side).of(index);
+  Layout layout = layout_of(matrix, problem.input_dtype, is_left ? own.rows : own.depth,
+                            is_left ? own.depth : own.columns, has_slabs ? problem.shape.groups : 1);
+  if (is_left != (major == Major::kK)) std::swap(layout.inner, layout.outer);
+  return layout;
+}
+
+// How many of an operand's matrices, from the first on, TMA can read in one way.
+int32_t readable_count(const Problem& problem, Side side, Major major) {
+  // A box must start on a 16-byte boundary, so the groups cannot split the contiguous dimension.
+  const Split split = problem.shape.split;
+  if (major == Major::kK ? split == Split::kDepth : split == Split::kRows && side == Side::kLeft) return -1;
+  const int32_t count = count_of(problem, operand_of(problem, side));
+  if (!problem.shape.has_products()) return count;
+  for (int32_t i = 0; i < count; ++i) {
+    const ListedShape own = problem.shape_of(i);
+    if (own.rows > 0 && own.columns > 0 && own.depth > 0 &&
+        !operand_layout(problem, side, major, i).suits_tma())
+      return i;
+  }
+  return count;
+}
+
+bool can_store(const Layout& layout) {
+  // A row that ends inside a 16-byte piece is scattered, so that nothing depends on how TMA clips that piece.
+  return layout.inner.extent == 0 || layout.outer.extent == 0 ||
+         (layout.suits_tma() && layout.inner.extent * size_of(layout.dtype) % kTmaAlignment == 0 &&
+          layout.outer.stride_bytes(layout.dtype) < sm90::kClipWrapStride);
 }
 
 }  // namespace
 
-Operand::Operand(const Problem& problem, const Matrix& lines_by_depth, int64_t lines, bool has_slabs,
-                 bool lines_are_split)
-    : matrix_(lines_by_depth),
-      dtype_(problem.input_dtype),
-      lines_(lines),
-      depth_(problem.shape.depth),
-      slabs_(has_slabs ? problem.shape.groups : 1),
-      lines_are_split_(lines_are_split),
-      depth_is_split_(problem.shape.split == Split::kDepth),
-      is_read_(problem.shape.has_products()) {}
-
-Operand Operand::left_of(const Problem& problem) {
-  const Shape& shape = problem.shape;
-  return {problem, problem.left, shape.rows, shape.split == Split::kSlabs, shape.split == Split::kRows};
-}
-
-Operand Operand::right_of(const Problem& problem) {
-  const Shape& shape = problem.shape;
-  return {problem, problem.right.transposed(), shape.columns, shape.split != Split::kDepth, false};
-}
-
-// A box must start on a 16-byte boundary, so the groups cannot split the contiguous dimension.
-bool Operand::is_readable_as(Major major) const {
-  if (major == Major::kK ? depth_is_split_ : lines_are_split_) return false;
-  return !is_read_ || operand_layout(matrix_, dtype_, lines_, depth_, slabs_, major).suits_tma();
-}
-
-std::optional<Major> Operand::major() const {
-  if (is_readable_as(Major::kK)) return Major::kK;
-  if (is_readable_as(Major::kMN)) return Major::kMN;
+std::optional<Major> major_of(const Problem& problem, Side side) {
+  for (const Major major : {Major::kK, Major::kMN}) {
+    if (readable_count(problem, side, major) == count_of(problem, operand_of(problem, side))) return major;
+  }
   return std::nullopt;
 }
 
-TensorMapSpec Operand::map_spec(Major major, int box_lines) const {
-  TensorMapSpec spec = operand_layout(matrix_, dtype_, lines_, depth_, slabs_, major)
-                           .spec(major == Major::kK ? box_lines : sm90::kBlockDepth);
-  if (depth_is_split_) {  // see sm90::Params
+int32_t first_unreadable(const Problem& problem, Side side) {
+  return std::max({readable_count(problem, side, Major::kK), readable_count(problem, side, Major::kMN), 0});
+}
+
+TensorMapSpec operand_map_spec(const Problem& problem, Side side, Major major, int box_lines) {
+  const bool is_list = operand_of(problem, side).list != nullptr;
+  const Layout layout =
+      is_list ? pattern_layout(problem.input_dtype) : operand_layout(problem, side, major, 0);
+  TensorMapSpec spec = layout.spec(major == Major::kK ? box_lines : sm90::kBlockDepth);
+  if (problem.shape.split == Split::kDepth) {  // see sm90::Params
     spec.extents[2] = spec.extents[1];
     spec.strides[1] = spec.strides[0];
   }
@@ -113,12 +142,9 @@ TensorMapSpec Operand::map_spec(Major major, int box_lines) const {
 
 sm90::StorePath store_path_of(const Problem& problem) {
   if (!problem.shape.has_output()) return sm90::StorePath::kScatter;
-  const Layout layout = out_layout(problem);
-  // A row that ends inside a 16-byte piece is scattered, so that nothing depends on how TMA clips that piece.
-  const bool suits_tma = layout.suits_tma() &&
-                         layout.inner.extent * size_of(layout.dtype) % kTmaAlignment == 0 &&
-                         layout.outer.stride_bytes(layout.dtype) < sm90::kClipWrapStride;
-  if (!suits_tma) return sm90::StorePath::kScatter;
+  for (int32_t i = 0; i < count_of(problem, problem.out); ++i) {
+    if (!can_store(out_layout(problem, i))) return sm90::StorePath::kScatter;
+  }
   if (problem.out_dtype == DType::kFloat32) {
     return problem.accumulate ? sm90::StorePath::kWideAdd : sm90::StorePath::kWide;
   }
@@ -127,7 +153,9 @@ sm90::StorePath store_path_of(const Problem& problem) {
 }
 
 TensorMapSpec out_map_spec(const Problem& problem, int box_rows) {
-  TensorMapSpec spec = out_layout(problem).spec(box_rows);
+  const Layout layout =
+      problem.out.list != nullptr ? pattern_layout(problem.out_dtype) : out_layout(problem, 0);
+  TensorMapSpec spec = layout.spec(box_rows);
   const uint64_t pitch = spec.strides[0];
   spec.rank = 5;
   spec.extents = {spec.extents[0], sm90::kClipExtent, spec.extents[1] + 1, sm90::kClipExtent + 1,

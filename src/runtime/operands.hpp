@@ -12,31 +12,18 @@
 
 namespace raggedmm::runtime {
 
-// `left` or `right`, in terms that serve both: its lines are the rows of `left`, or the columns of `right`.
-class Operand {
- public:
-  static Operand left_of(const Problem& problem);
-  static Operand right_of(const Problem& problem);
+enum class Side : uint8_t { kLeft, kRight };
 
-  // The way in which TMA can read it, if there is one.
-  [[nodiscard]] std::optional<sm90::Major> major() const;
-  [[nodiscard]] TensorMapSpec map_spec(sm90::Major major, int box_lines) const;
+// The way in which TMA can read an operand, or every matrix of its list, if there is one.
+std::optional<sm90::Major> major_of(const Problem& problem, Side side);
 
- private:
-  Operand(const Problem& problem, const Matrix& lines_by_depth, int64_t lines, bool has_slabs,
-          bool lines_are_split);
-
-  [[nodiscard]] bool is_readable_as(sm90::Major major) const;
-
-  Matrix matrix_;  // a row for each line
-  DType dtype_;
-  int64_t lines_, depth_, slabs_;
-  bool lines_are_split_, depth_is_split_, is_read_;
-};
+// The first matrix of a list that TMA cannot read in the same way as all before it.
+int32_t first_unreadable(const Problem& problem, Side side);
 
 sm90::StorePath store_path_of(const Problem& problem);
 
-// For any path but kScatter.
-TensorMapSpec out_map_spec(const Problem& problem, int box_rows);
+// For a list, these give a pattern in which the kernel replaces the address, the extents and the strides.
+TensorMapSpec operand_map_spec(const Problem& problem, Side side, sm90::Major major, int box_lines);
+TensorMapSpec out_map_spec(const Problem& problem, int box_rows);  // for any path but kScatter
 
 }  // namespace raggedmm::runtime

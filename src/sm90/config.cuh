@@ -9,6 +9,7 @@
 #include "device/stage_ring.cuh"
 #include "device/tile_queue.cuh"
 #include "sm90/geometry.hpp"
+#include "sm90/params.hpp"
 
 namespace raggedmm::sm90 {
 
@@ -18,16 +19,16 @@ struct Config {
   static constexpr Major kLeft = kGeometry.left;
   static constexpr Major kRight = kGeometry.right;
   static constexpr bool kRaggedDepth = kGeometry.ragged_depth;
-  static constexpr bool kMaySplitRows = kLeft == Major::kK;
   static constexpr int kNarrowRowStep = kGeometry.row_step(true);
   static constexpr int kWideRowStep = kGeometry.row_step(false);
   static constexpr int kClusterSize = kGeometry.cluster_size;
 
-  // Warps: the consumers, then the loader and the scheduler. Those two are padded to a warpgroup, which
-  // hands its registers to the consumers.
+  // Warps: the consumers, then the loader, the scheduler and the keeper of maps. Those are padded to a
+  // warpgroup, which hands its registers to the consumers.
   static constexpr int kConsumerWarps = 4 * kWarpgroups;
   static constexpr int kLoaderWarp = kConsumerWarps;
   static constexpr int kSchedulerWarp = kConsumerWarps + 1;
+  static constexpr int kKeeperWarp = kConsumerWarps + 2;
   static constexpr int kThreads = (kWarpgroups + 1) * isa::kWarpgroupSize;
   static constexpr int kConsumerRegisters = 232;
   static constexpr int kProducerRegisters = 40;
@@ -54,10 +55,10 @@ struct Config {
   static constexpr int kPoolBytes =
       kMaxSharedBytes - kBookkeepingBytes - kWarpgroups * kStagingBuffers * kStagingBytes;
 
-  using Schedule = raggedmm::Schedule<kRaggedDepth, kMaySplitRows>;
+  using Schedule = raggedmm::Schedule<kRaggedDepth, kLeft == Major::kK>;
   using Cluster = device::Cluster<kClusterSize>;
   using Ring = device::StageRing<kPoolBytes, kClusterSize, kConsumerWarps>;
-  using Queue = device::TileQueue<kClusterSize, kConsumerWarps + 1>;
+  using Queue = device::TileQueue<kClusterSize>;
 
   struct Shared {
     uint8_t pool[kPoolBytes];
@@ -65,6 +66,7 @@ struct Config {
     Queue::Storage queue;
     Ring::Barriers ring;
     isa::Barrier tile_wanted;
+    isa::Barrier maps_ready[kMapSets];
   };
 
   // Strips alternate between the blocks of a cluster, so that a narrow last tile still uses all of them.
@@ -72,9 +74,9 @@ struct Config {
     return tile.first_column + (warpgroup * kClusterSize + Cluster::rank()) * kStripColumns;
   }
 
-  // The slab of `left` and of the output. Groups that split the rows all lie in one.
-  static RAGGEDMM_DEVICE int32_t own_slab(const Problem& problem, const Tile& tile) {
-    return kMaySplitRows && problem.shape.split == Split::kRows ? 0 : tile.group;
+  // A map's last coordinate. A matrix of a list, or one that all groups share, has a map of one slab.
+  static RAGGEDMM_DEVICE int32_t slab_in(const Matrix& matrix, const Tile& tile) {
+    return matrix.group_stride == 0 ? 0 : tile.group;
   }
 
   static RAGGEDMM_DEVICE int32_t block_count(const Tile& tile) {

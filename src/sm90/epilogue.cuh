@@ -13,6 +13,7 @@ namespace raggedmm::sm90 {
 
 // Output rows that a warpgroup has yet to write.
 struct Strip {
+  const void* map = nullptr;
   int32_t slab = 0;
   int32_t column = 0;
   int32_t row = 0;
@@ -58,8 +59,7 @@ class Bias {
     if (!applies_) return;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const uint32_t column =
-          std::min<uint32_t>(strip_column + column_of_sum(2 * i), problem.shape.columns - 1);
+      const uint32_t column = std::min<uint32_t>(strip_column + column_of_sum(2 * i), tile.columns - 1);
       bits_[i] = elements_.load_bits(problem.bias.offset(tile.group, 0, column));
     }
   }
@@ -84,7 +84,7 @@ class Staging {
 
   // Only the thread that issued a store can tell when its buffer is free.
   RAGGEDMM_DEVICE uint8_t* acquire() {
-    if (issues_ && isa::elect_one()) isa::wait_for_store_reads<Config::kStagingBuffers - 1>();
+    if (issues_ && isa::elect_one()) isa::wait_for_copy_reads<Config::kStagingBuffers - 1>();
     sync();
     current_ = (current_ + 1) % Config::kStagingBuffers;
     return buffers_ + current_ * Config::kStagingBytes;
@@ -99,13 +99,13 @@ class Staging {
     sync();
     if (issues_ && isa::elect_one()) {
       issue_stores();
-      isa::commit_stores();
+      isa::commit_copies();
     }
   }
 
-  // Shared memory must outlive the stores that read it.
-  RAGGEDMM_DEVICE void finish() const {
-    if (issues_ && isa::elect_one()) isa::wait_for_store_reads<0>();
+  // Waits until every store has read its buffer and its map.
+  RAGGEDMM_DEVICE void drain() const {
+    if (issues_ && isa::elect_one()) isa::wait_for_copy_reads<0>();
   }
 
  private:

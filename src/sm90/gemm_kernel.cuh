@@ -4,9 +4,10 @@
 //
 // | Barrier      | Who arrives                          | Who waits         | What it protects             |
 // |--------------|--------------------------------------|-------------------|------------------------------|
-// | queue.full   | the scheduler                        | loader, consumers | a tile has been written      |
-// | queue.empty  | the cluster's loaders and consumers  | the scheduler     | a tile has been read         |
+// | queue.full   | the scheduler                        | every other role  | a tile has been written      |
+// | queue.empty  | every other role in the cluster      | the scheduler     | a tile has been read         |
 // | tile_wanted  | the loader, near the end of a tile   | the scheduler     | no tile is drawn too early   |
+// | maps_ready   | the keeper of maps, for lists only   | loader, consumers | a tile's maps are published  |
 // | ring.full    | the loader, and the bytes of TMA     | consumers         | a stage has been loaded      |
 // | ring.empty   | the cluster's consumer warps         | the loader        | a stage has been multiplied  |
 // | named 1, 2   | a warpgroup                          | that warpgroup    | its staging buffers          |
@@ -17,6 +18,7 @@
 #include "device/static_switch.cuh"
 #include "device/tile_finder.cuh"
 #include "sm90/config.cuh"
+#include "sm90/listed_maps.cuh"
 #include "sm90/loader.cuh"
 #include "sm90/mainloop.cuh"
 #include "sm90/narrow_epilogue.cuh"
@@ -60,15 +62,23 @@ RAGGEDMM_DEVICE void compute_tiles(const Params& params, typename Config::Shared
   Mainloop<Config> mainloop(shared, warpgroup);
   Staging<Config> staging(shared, warp);
   Epilogue epilogue(params, staging);
+  TileMaps<Config> maps(params, shared);
+  // The slot of the last tile's map will be rewritten for a later tile.
+  const auto free_old_map = [&] {
+    if (problem.out.list != nullptr) staging.drain();
+  };
 
   for (Tile tile = queue.pop_as_warp(); tile.rows > 0; tile = queue.pop_as_warp()) {
-    const Strip strip{Config::own_slab(problem, tile), Config::strip_column(tile, warpgroup), tile.first_row,
-                      tile.rows};
-    if (strip.column >= problem.shape.columns) {
+    maps.next();
+    const Strip strip{maps.out(), Config::slab_in(problem.out, tile), Config::strip_column(tile, warpgroup),
+                      tile.first_row, tile.rows};
+    const bool is_past_the_edge = strip.column >= tile.columns;
+    if (tile.depth == 0 || is_past_the_edge) epilogue.advance(true);
+    if (is_past_the_edge) {
+      free_old_map();
       mainloop.skip(tile);
       continue;
     }
-    if (tile.depth == 0) epilogue.advance(true);
     const Bias<Config> bias(problem, tile, strip.column);
     // The MMA's N is an immediate, so each height has its own loop. The sums must not outlive the branch:
     // ptxas would copy them, and spill.
@@ -77,11 +87,12 @@ RAGGEDMM_DEVICE void compute_tiles(const Params& params, typename Config::Shared
     device::static_switch<1, kMaxRows / kStep + 1>(steps, [&](auto step_count) {
       float sums[decltype(step_count)::value * kStep / 2] = {};
       mainloop.multiply(tile, sums, [&](bool is_last_block) { epilogue.advance(is_last_block); });
-      epilogue.accept(strip, sums, bias);
+      free_old_map();
+      epilogue.accept(tile, strip, sums, bias);
     });
   }
   epilogue.advance(true);
-  staging.finish();
+  staging.drain();  // shared memory must outlive the stores
 }
 
 template <class Config>
@@ -90,14 +101,16 @@ __global__ void __launch_bounds__(Config::kThreads, 1) gemm_kernel(const __grid_
   const int warp = isa::warp_uniform(isa::thread_index() / isa::kWarpSize);
 
   shared.ring.init(isa::thread_index());
-  shared.queue.init(isa::thread_index());
+  const bool has_lists = params.map_slots != nullptr;
+  shared.queue.init(isa::thread_index(), Config::kConsumerWarps + (has_lists ? 2 : 1));
+  if (isa::thread_index() < kMapSets) isa::init(shared.maps_ready[isa::thread_index()], 1);
   if (warp == Config::kLoaderWarp && isa::elect_one()) {
     isa::init(shared.tile_wanted, 1);
     if (params.problem.shape.depth > 0) {
-      isa::prefetch(params.left);
-      isa::prefetch(params.right);
+      isa::prefetch(&params.left);
+      isa::prefetch(&params.right);
     }
-    if (params.store_path != StorePath::kScatter) isa::prefetch(params.out);
+    if (params.store_path != StorePath::kScatter) isa::prefetch(&params.out);
   }
   Config::Cluster::publish_barriers();
   isa::wait_for_previous_kernel();
@@ -116,6 +129,8 @@ __global__ void __launch_bounds__(Config::kThreads, 1) gemm_kernel(const __grid_
       if (isa::elect_one()) load_tiles<Config>(params, shared);
     } else if (warp == Config::kSchedulerWarp && Config::Cluster::rank() == 0) {
       schedule_tiles<Config>(params, shared);
+    } else if (warp == Config::kKeeperWarp && has_lists) {
+      keep_maps<Config>(params, shared);
     }
   }
   isa::sync_warp();

@@ -5,6 +5,7 @@
 
 #include "isa/tma.cuh"
 #include "sm90/config.cuh"
+#include "sm90/listed_maps.cuh"
 #include "sm90/params.hpp"
 
 namespace raggedmm::sm90 {
@@ -13,18 +14,22 @@ template <class Config>
 class Loader {
  public:
   RAGGEDMM_DEVICE Loader(const Params& params, Config::Shared& shared)
-      : params_(params), shared_(shared), ring_(shared.ring) {}
+      : params_(params), shared_(shared), ring_(shared.ring), maps_(params, shared) {}
 
   RAGGEDMM_DEVICE void load(const Tile& tile) {
     // Rows past the tile's end are loaded with the rest of their box. They only reach sums that are dropped.
     const uint32_t left_boxes = Config::left_boxes(tile.rows);
     const int strips = (has_strip(tile, 0) ? 1 : 0) + (has_strip(tile, 1) ? 1 : 0);
     const uint32_t loaded_bytes = strips * Config::kStripBytes + left_boxes * Config::kLeftBoxBytes;
-    const int32_t right_slab = Config::kRaggedDepth ? tile.first_k : tile.group;
-    const int32_t left_slab = Config::kRaggedDepth ? tile.first_k : Config::own_slab(params_.problem, tile);
+    const int32_t right_slab =
+        Config::kRaggedDepth ? tile.first_k : Config::slab_in(params_.problem.right, tile);
+    const int32_t left_slab =
+        Config::kRaggedDepth ? tile.first_k : Config::slab_in(params_.problem.left, tile);
 
     const int32_t blocks = Config::block_count(tile);
-    if (blocks <= kLookahead) isa::arrive(shared_.tile_wanted);
+    const int32_t lookahead = params_.map_slots == nullptr ? kLookahead : kListLookahead;
+    if (blocks <= lookahead) isa::arrive(shared_.tile_wanted);
+    maps_.next();
     int32_t k = -Config::leading_zeros(tile);
 #pragma unroll 1
     for (int32_t blocks_left = blocks; blocks_left > 0; --blocks_left, k += kBlockDepth) {
@@ -35,7 +40,7 @@ class Loader {
 #pragma unroll
       for (int strip = 0; strip < kWarpgroups; ++strip) {
         if (strip >= strips) continue;
-        isa::load_box(to + strip * Config::kStripBytes, params_.right,
+        isa::load_box(to + strip * Config::kStripBytes, maps_.right(),
                       box_at<Config::kRight>(Config::strip_column(tile, strip), k, right_slab), full,
                       params_.right_policy);
       }
@@ -45,7 +50,7 @@ class Loader {
         load_left(to + Config::kLeftOffset + box * Config::kLeftBoxBytes,
                   box_at<Config::kLeft>(tile.first_row + box * Config::kLeftBoxRows, k, left_slab), full);
       }
-      if (blocks_left == kLookahead + 1) isa::arrive(shared_.tile_wanted);
+      if (blocks_left == lookahead + 1) isa::arrive(shared_.tile_wanted);
     }
   }
 
@@ -53,6 +58,7 @@ class Loader {
   // The next tile is drawn this many blocks before it is needed: soon enough to hide the draw, and late
   // enough that it goes to the cluster that will be free first.
   static constexpr int kLookahead = 3;
+  static constexpr int kListLookahead = 8;  // its maps must be prepared too
 
   template <Major kMajor>
   static RAGGEDMM_DEVICE isa::Coordinates<3> box_at(int32_t row_or_column, int32_t k, int32_t slab) {
@@ -60,21 +66,22 @@ class Loader {
     return {row_or_column, k, slab};
   }
 
-  [[nodiscard]] RAGGEDMM_DEVICE bool has_strip(const Tile& tile, int warpgroup) const {
-    return Config::strip_column(tile, warpgroup) < params_.problem.shape.columns;
+  static RAGGEDMM_DEVICE bool has_strip(const Tile& tile, int warpgroup) {
+    return Config::strip_column(tile, warpgroup) < tile.columns;
   }
 
   RAGGEDMM_DEVICE void load_left(isa::SharedAddress to, isa::Coordinates<3> from, isa::Barrier& full) const {
     if constexpr (Config::kClusterSize == 1) {
-      isa::load_box(to, params_.left, from, full, params_.left_policy);
+      isa::load_box(to, maps_.left(), from, full, params_.left_policy);
     } else {
-      isa::multicast_box(to, params_.left, from, full, params_.left_policy, (1 << Config::kClusterSize) - 1);
+      isa::multicast_box(to, maps_.left(), from, full, params_.left_policy, (1 << Config::kClusterSize) - 1);
     }
   }
 
   const Params& params_;
   Config::Shared& shared_;
   Config::Ring::Producer ring_;
+  TileMaps<Config> maps_;
 };
 
 }  // namespace raggedmm::sm90

@@ -21,7 +21,8 @@ class NarrowEpilogue {
 
   // The last strip must be fully stored by now.
   template <int kCount>
-  RAGGEDMM_DEVICE void accept(const Strip& strip, const float (&sums)[kCount], const Bias<Config>& bias) {
+  RAGGEDMM_DEVICE void accept(const Tile& /*tile*/, const Strip& strip, const float (&sums)[kCount],
+                              const Bias<Config>& bias) {
     if (bias.applies()) {
       round<kCount>([&](int i) { return sums[i] + bias.of_sum(i); });
     } else {
@@ -63,7 +64,7 @@ class NarrowEpilogue {
                                        &rounded_[(decltype(chunk)::value * kChunkRows + row) / 4]);
       }
     });
-    staging_.send([&] { isa::store_box(params_.out, pending_.clipped(0), buffer, params_.out_policy); });
+    staging_.send([&] { isa::store_box(pending_.map, pending_.clipped(0), buffer, params_.out_policy); });
     pending_.drop_rows(kChunkRows);
   }
 

@@ -28,15 +28,21 @@ enum class StorePath : int32_t {
 inline constexpr int32_t kClipExtent = 1 << 30;
 inline constexpr int64_t kClipWrapStride = int64_t{1} << 34;
 
+// For lists, each block has this many sets of slots, for a map of each operand and of the output.
+inline constexpr int kMapSets = 8;
+inline constexpr int kMapsInSet = 3;
+
 struct Params {
   // (k, row or column, slab) if K-major, and (row or column, k, slab) if not. Where the groups split the
   // reduction, the last dimension counts k again: it takes the group's start, and a negative k reads zeros.
+  // The map of a list is only a pattern.
   TensorMap left, right;
   TensorMap out;  // (column, the three above, slab)
   Problem problem;
   TileShape tile_shape;
   CachePolicy left_policy, right_policy, out_policy;
   int32_t* tile_counter;  // zero at launch; null for a round-robin schedule
+  void* map_slots;        // null unless there are lists
   uint32_t* error_word;
   StorePath store_path;
 };

@@ -19,7 +19,8 @@ class WideEpilogue {
       : params_(params), staging_(staging) {}
 
   template <int kCount>
-  RAGGEDMM_DEVICE void accept(Strip strip, const float (&sums)[kCount], const Bias<Config>& bias) {
+  RAGGEDMM_DEVICE void accept(const Tile& tile, Strip strip, const float (&sums)[kCount],
+                              const Bias<Config>& bias) {
     constexpr int kSumsPerChunk = kChunkRows / 2;
 #pragma unroll 1
     for (int index = 0; strip.rows > 0; ++index, strip.drop_rows(kChunkRows)) {
@@ -34,7 +35,7 @@ class WideEpilogue {
       if (params_.store_path == StorePath::kScatter) {
         staging_.sync();
 #pragma unroll 1
-        for (int row = 0; row < kChunkRows; row += kScatterRows) scatter(strip, buffer, row);
+        for (int row = 0; row < kChunkRows; row += kScatterRows) scatter(tile, strip, buffer, row);
       } else {
         staging_.send([&] { store_boxes(strip, isa::shared_address(buffer)); });
       }
@@ -61,29 +62,30 @@ class WideEpilogue {
     for (int box = 0; box < kStripColumns / kBoxColumns; ++box) {
       const isa::Coordinates<5> to = strip.clipped(box * kBoxColumns);
       if (params_.store_path == StorePath::kWideAdd) {
-        isa::add_box(params_.out, to, buffer + box * kBoxBytes, params_.out_policy);
+        isa::add_box(strip.map, to, buffer + box * kBoxBytes, params_.out_policy);
       } else {
-        isa::store_box(params_.out, to, buffer + box * kBoxBytes, params_.out_policy);
+        isa::store_box(strip.map, to, buffer + box * kBoxBytes, params_.out_policy);
       }
     }
   }
 
   // Neighbouring lanes follow the output's smaller stride. Old values are all loaded first, to wait once.
-  RAGGEDMM_DEVICE void scatter(const Strip& strip, const float* buffer, int first_row) const {
+  RAGGEDMM_DEVICE void scatter(const Tile& tile, const Strip& strip, const float* buffer,
+                               int first_row) const {
     constexpr int kPerThread = kScatterRows * kStripColumns / isa::kWarpgroupSize;
     const Problem& problem = params_.problem;
-    const device::Elements<Config::kDType> out(problem.out.data, problem.out_dtype);
+    const Matrix own = problem.out.of(tile.group);
+    const device::Elements<Config::kDType> out(own.data, problem.out_dtype);
     const auto thread = static_cast<int>(thread_in_warpgroup());
-    const bool along_columns = problem.out.column_stride <= problem.out.row_stride;
+    const bool along_columns = own.column_stride <= own.row_stride;
     const int row = first_row + (along_columns ? thread / kStripColumns : thread % kScatterRows);
     const int column = along_columns ? thread % kStripColumns : thread / kScatterRows;
     const int row_step = along_columns ? isa::kWarpgroupSize / kStripColumns : 0;
     const int column_step = along_columns ? 0 : isa::kWarpgroupSize / kScatterRows;
-    const int64_t first = problem.out.offset(strip.slab, strip.row + row, strip.column + column);
-    const int64_t step = problem.out.offset(0, row_step, column_step);
+    const int64_t first = own.offset(strip.slab, strip.row + row, strip.column + column);
+    const int64_t step = own.offset(0, row_step, column_step);
     const auto is_inside = [&](int i) {
-      return row + i * row_step < strip.rows &&
-             strip.column + column + i * column_step < problem.shape.columns;
+      return row + i * row_step < strip.rows && strip.column + column + i * column_step < tile.columns;
     };
 
     uint32_t old_bits[kPerThread];

@@ -19,7 +19,7 @@ using testing::HasSubstr;
 TEST(CInterface, RefusesMalformedArguments) {
   using Change = std::function<void(Call&, GroupedMmArgs&)>;
   const std::vector<std::tuple<Change, const char*>> cases = {
-      {[](auto&, auto& args) { args.struct_size = 0; }, "args->struct_size is 0, expected 96"},
+      {[](auto&, auto& args) { args.struct_size = 0; }, "args->struct_size is 0, expected 112"},
       {[](auto& call, auto&) { call.tuning.struct_size = 8; }, "tuning->struct_size is 8, expected 48"},
       {[](auto&, auto& args) { args.mat_b = nullptr; }, "mat_b is NULL, expected a tensor"},
       {[](auto& call, auto& args) { args.counts = &call.offs; }, "offs and counts are both given"},
@@ -37,7 +37,7 @@ TEST(CInterface, RefusesMalformedArguments) {
       {[](auto& call, auto&) { call.tuning.eviction_b = 4; }, "tuning.eviction_b is 4, expected 0 to 3"},
       {[](auto& call, auto&) { call.tuning.variant = "fast"; },
        "tuning.variant is 'fast', expected sm90_bf16_nt"},
-      {[](auto&, auto& args) { args.workspace_bytes = 3; }, "workspace_bytes is 3, expected at least 4"},
+      {[](auto&, auto& args) { args.workspace_bytes = 3; }, "workspace_bytes is 3, expected at least 8"},
       {[](auto&, auto& args) { args.workspace = nullptr; }, "workspace is (nil), expected"},
       {[](auto&, auto& args) { args.workspace = address(4096 + 64); }, "workspace is 0x1040, expected"},
   };
@@ -46,7 +46,7 @@ TEST(CInterface, RefusesMalformedArguments) {
     call.tuning.schedule = RAGGEDMM_SCHEDULE_DYNAMIC;
     GroupedMmArgs args = call.args();
     args.workspace = address(4096);
-    args.workspace_bytes = 4;
+    args.workspace_bytes = 8;
     change(call, args);
     EXPECT_EQ(raggedmm_grouped_mm(&args), RAGGEDMM_INVALID_ARGUMENT) << message;
     EXPECT_THAT(raggedmm_last_error(), HasSubstr(message));
@@ -75,6 +75,39 @@ TEST(CInterface, ThePlanAndTheCallAgreeOnLayoutsThatNeedACopy) {
     EXPECT_EQ(raggedmm_grouped_mm(&args), RAGGEDMM_UNSUPPORTED_LAYOUT);
     EXPECT_THAT(raggedmm_last_error(), HasSubstr(message));
   }
+}
+
+TEST(CInterface, NamesTheMatrixOfAListThatNeedsACopy) {
+  const std::array mats_a = {gpu_tensor(1, {8, 16}), gpu_tensor(2, {8, 16})};
+  const std::array mats_b = {gpu_tensor(3, {16, 24}), transposed(gpu_tensor(4, {24, 16}))};
+  const std::array outs = {gpu_tensor(5, {8, 24}), gpu_tensor(6, {8, 24})};
+  const GroupedMmListArgs args{
+      .count = 2, .mats_a = mats_a.data(), .mats_b = mats_b.data(), .outs = outs.data()};
+  EXPECT_EQ(plan_grouped_mm_list(args).copy_b, 1);
+  EXPECT_THAT([&] { grouped_mm_list(args); },
+              testing::ThrowsMessage<Error>(HasSubstr("mats_b[1] has address")));
+}
+
+TEST(CInterface, RefusesAListWithOverlappingOutputsOrABadWorkspace) {
+  const std::array operands = {gpu_tensor(1, {8, 8}), gpu_tensor(1, {8, 8}), gpu_tensor(2, {8, 8})};
+  std::array outs = {gpu_tensor(3, {8, 8}), gpu_tensor(4, {8, 8}), gpu_tensor(5, {8, 8})};
+  GroupedMmListArgs args{
+      .count = 3, .mats_a = operands.data(), .mats_b = operands.data(), .outs = outs.data()};
+  const auto expect_refusal = [&](const char* message) {
+    EXPECT_THAT([&] { grouped_mm_list(args); }, testing::ThrowsMessage<Error>(HasSubstr(message)));
+  };
+  args.workspace = address(4096);
+  args.workspace_bytes = plan_grouped_mm_list(args).workspace_bytes - 1;
+  expect_refusal("workspace_bytes is");
+  args.workspace_bytes += 1;
+  for (const uintptr_t offset : {16, 32, 64}) {
+    args.workspace = address(4096 + offset);
+    expect_refusal("is a multiple of 128");
+  }
+  outs[2].data = static_cast<char*>(outs[0].data) + 126;
+  expect_refusal("outs[0] at 0x30000000000 overlaps outs[2]");
+  outs[2] = operands[2];
+  expect_refusal("outs[2] at 0x20000000000 overlaps mats_a[2]");
 }
 
 TEST(CInterface, AGpuCallNeverFallsBackToTheCpu) {

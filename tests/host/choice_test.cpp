@@ -28,7 +28,7 @@ TEST(Choice, FollowsTheSizes) {
   EXPECT_EQ(variant_for(Call::forward(128, 65536, 128, 768)), "sm90_bf16_nt_single");
   EXPECT_EQ(variant_for(Call::weight_gradient(128, 65536, 2048, 768)), "sm90_bf16_wgrad_pair");
   EXPECT_EQ(choice_for(decode).workspace_bytes(), 0);
-  EXPECT_EQ(choice_for(train).workspace_bytes(), 4);
+  EXPECT_EQ(choice_for(train).workspace_bytes(), 8);
   EXPECT_EQ(choice_for(decode).right.policy, CachePolicy::kEvictFirst);
   EXPECT_EQ(choice_for(train).right.policy, CachePolicy::kEvictNormal);
 }
@@ -50,7 +50,7 @@ TEST(Choice, ReachesEveryVariantAndNeverExceedsACapOnSms) {
         const Choice choice = choice_for(call);
         const Variant& variant = kVariants.at(choice.variant);
         const int cluster = variant.geometry.cluster_size;
-        EXPECT_EQ(grid_size(validate(call.args()), choice, 132), max_sms / cluster * cluster);
+        EXPECT_EQ(grid_size(choice, 132), max_sms / cluster * cluster);
         reached.insert(variant.name);
       }
     }

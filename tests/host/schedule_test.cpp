@@ -82,7 +82,7 @@ testing::AssertionResult covers_every_element_once(const Setting& setting) {
   const auto failure = [&](const char* what) {
     return testing::AssertionFailure() << what << " for sizes " << testing::PrintToString(setting.sizes);
   };
-  if (static_cast<double>(tiles.size()) > max_tile_count(shape, setting.tile))
+  if (static_cast<double>(tiles.size()) > max_tile_count(problem, setting.tile))
     return failure("too many tiles");
 
   std::vector<Owner> owners = outputs(shape, kUncovered);
@@ -128,6 +128,28 @@ TEST(Schedule, CoversEveryElementOnceAtTheKernelsOwnHeights) {
     for (int32_t size = 0; size <= 5000; ++size) {
       ASSERT_TRUE(covers_every_element_once({Split::kRows, {size}, 3, 3, {256, step, 1, 8}, true, false}));
     }
+  }
+}
+
+TEST(Schedule, CoversEveryElementOfAListOfProblemsOnce) {
+  std::vector<ListedShape> shapes(size_t{12} * 7);
+  for (int i = 0; i < std::ssize(shapes); ++i) shapes[i] = {i % 12, i / 12, i % 3};
+  const Problem problem{.shape = {Split::kSlabs, static_cast<int32_t>(shapes.size()), 11, 6, 2},
+                        .shapes = shapes.data()};
+  const TileShape tile_shape{4, 2, 2, 2};
+  const std::vector<Tile> tiles = tiles_of<false>(problem, tile_shape);
+  EXPECT_EQ(tiles.size(), max_tile_count(problem, tile_shape));
+  std::vector<int> covers(shapes.size() * 11 * 6);
+  for (const Tile& tile : tiles) {
+    ASSERT_EQ(tile.depth, shapes[tile.group].depth);
+    for (int i = 0; i < tile.rows * 2; ++i) {
+      const int column = tile.first_column + i % 2;
+      if (column < tile.columns)
+        ++covers.at(place(problem.shape, tile.group, tile.first_row + i / 2, column));
+    }
+  }
+  for (int i = 0; i < std::ssize(covers); ++i) {
+    ASSERT_EQ(covers[i], i / 6 % 11 < shapes[i / 66].rows && i % 6 < shapes[i / 66].columns ? 1 : 0);
   }
 }
 

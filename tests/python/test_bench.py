@@ -37,6 +37,18 @@ def test_it_prints_a_table_and_writes_json_and_a_chart(device, tmp_path, capsys)
     assert chart.read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_host_costs_grow_no_faster_than_the_lists(tmp_path):
+    assert main(["bench", "--suite", "host", "--rounds", "1", "--json", str(tmp_path / "host.json")]) == 0
+    seconds = {
+        each["name"]: each["seconds"]["raggedmm"]
+        for each in json.loads((tmp_path / "host.json").read_text())["comparisons"]
+    }
+    for name in ("load_data_ptrs_on_device,", "grouped_mm, list of", "grouped_mm_list,"):
+        assert seconds[f"{name} 6400"] < 4 * 10 * seconds[f"{name} 640"]  # with room for a busy machine
+
+
 def test_a_wrong_result_stops_the_run(monkeypatch, capsys):
     monkeypatch.setattr(contenders, "ours", off_by_one_element)
     assert main([*SHAPE, "--device", "cpu"]) == 1

@@ -36,7 +36,11 @@ def test_kernels_reach_the_hardware_only_through_isa():
     built_in = re.compile(
         r"\basm\b|\b(threadIdx|blockIdx|blockDim|gridDim|atomic[A-Z]\w*|__shared__)\b|\b__[a-z0-9_]+[a-z0-9]\("
     )
-    users = {path.parent.name for path in (ROOT / "src").rglob("*.cu*") if built_in.search(path.read_text())}
+    users = {
+        path.parent.name
+        for path in [*ROOT.glob("src/**/*.cu*"), *ROOT.glob("include/**/*.cu*")]
+        if built_in.search(path.read_text())
+    }
     assert users == {"isa"}
 
 

@@ -60,7 +60,7 @@ def layer(device):
 def test_a_weight_s_gradient_has_the_weight_s_layout_and_a_frozen_input_gets_none(device):
     x, w, offs = layer(device)
     y = raggedmm.grouped_mm(x, w.requires_grad_().mT, offs=offs)
-    assert [each is None for each in y.grad_fn.saved_tensors] == [False, True, False]
+    assert [each.shape for each in y.grad_fn.saved_tensors] == [offs.shape, x.shape]
     assert torch.autograd.grad(y.sum(), w)[0].is_contiguous()
 
 
@@ -160,20 +160,14 @@ def test_inductor_with_autocast_gradients_and_accumulation(device):
 def test_the_operators_match_their_fake_kernels(device, form):
     product = Product(form, SIZES, m=9, n=21, size_kind="counts")
     a, b, keywords = product.arguments(product.values(), device)
-    shared = (
-        a.contiguous().clone(),
-        b.contiguous().clone(),
-        keywords["counts"],
-        None,
-        False,
-        None,
-        None,
-        None,
-    )
-    out = torch.ops.raggedmm.grouped_mm(*shared, torch.float32)
+    a, b = a.nan_to_num().contiguous(), b.nan_to_num().contiguous()
+    shared = (a, [b], False, keywords["counts"], None, False, None, None, None)
+    out = torch.ops.raggedmm.grouped_mm(torch.float32, *shared)
+    matrices = [each.flatten(0, -2) for each in (a, b)]
     for operator, arguments in [
-        ("grouped_mm", (*shared, torch.float32)),
-        ("grouped_mm_into", (out, *shared, True)),
+        ("grouped_mm", (torch.float32, *shared)),
+        ("grouped_mm_into", ([out], False, True, *shared)),
+        ("grouped_mm_list", (matrices, [each.mT.clone() for each in matrices], None, None, None)),
     ]:
         outcomes = torch.library.opcheck(getattr(torch.ops.raggedmm, operator).default, arguments)
         assert set(outcomes.values()) == {"SUCCESS"}

@@ -113,18 +113,26 @@ def test_a_poisoned_workspace_of_exactly_the_planned_size_serves_calls_in_a_row(
     values = exact(600, 256), exact(4, 256, 512)
     x, w, out = on_gpu(*values, torch.zeros(600, 512))
 
-    def call(sizes, workspace):
+    buffers = []
+
+    def call(weights, sizes, cut=slice(None)):
+        def workspace_of(_, size):
+            buffers.append(buffers[-1] if buffers else Guarded((1, size // 4), torch.int32, "cuda"))
+            return buffers[-1].tensor[0].view(torch.uint8)[cut]
+
         return _native.grouped_mm(
-            x, w, out, None, sizes, None, False, None, knobs_of(SCHEDULES[1]), workspace
+            x, weights, out, None, sizes, None, False, None, knobs_of(SCHEDULES[1]), workspace_of
         )
 
-    words = call([0] * 4, None)[2] // 4
-    workspace = Guarded((1, words), torch.int32, "cuda")
-    assert call([0] * 4, workspace.tensor[0, :-1]) == (False, False, 4 * words)
-    for sizes in ([600, 0, 0, 0], [1, 300, 0, 299]):
-        assert call(sizes, workspace.tensor[0]) is None
-        assert_same(out, reference(*values, sizes))
-    workspace.assert_guards_intact()
+    for weights in (w, list(w)):
+        buffers.clear()
+        with pytest.raises(ValueError, match=r"workspace_bytes is \d+, expected at least \d+"):
+            call(weights, [1] * 4, slice(-1))
+        buffers[-1].assert_untouched()
+        for sizes in ([600, 0, 0, 0], [1, 300, 0, 299]):
+            assert call(weights, sizes) is None
+            assert_same(out, reference(*values, sizes))
+        buffers[-1].assert_guards_intact()
 
 
 @pytest.mark.gpu

@@ -4,13 +4,14 @@ import argparse
 import dataclasses
 import importlib.util
 from pathlib import Path
+from typing import Any
 
 import torch
 from rich.console import Console
 from rich.progress import track
 
 import raggedmm
-from raggedmm.bench import contenders, report, workloads
+from raggedmm.bench import contenders, host_cost, lists, report, workloads
 from raggedmm.bench.measure import WrongResultError, measure, summarise
 from raggedmm.bench.timing import measure_rates
 from raggedmm.bench.workloads import REGIME_TOKENS, WORKS, Case, Layer, Workload
@@ -18,13 +19,21 @@ from raggedmm.bench.workloads import REGIME_TOKENS, WORKS, Case, Layer, Workload
 SUMMARY = "Check and time grouped products beside every peer that is installed."
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_COMPARISONS = {
+    "host": ("Host cost of a call", host_cost.comparisons),
+    "lists": ("GPU time with lists", lists.comparisons),
+}
 _QUICK_LAYERS = ("deepseek-v3-ep8", "gpt-oss-20b", "qwen3-30b-a3b")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     shapes = parser.add_argument_group("shapes (default: the standard suite, or one small layer on a CPU)")
     source = shapes.add_mutually_exclusive_group()
-    source.add_argument("--suite", choices=("standard", "other"), help="six real layers, or six more")
+    source.add_argument(
+        "--suite",
+        choices=("standard", "other", *_COMPARISONS),
+        help="six real layers; six more; host costs; or lists",
+    )
     source.add_argument("--quick", action="store_true", help="three layers of the standard suite")
     source.add_argument("--workloads", type=Path, metavar="FILE", help="JSON: see docs/performance.md")
     source.add_argument(
@@ -56,37 +65,58 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     console = Console(highlight=False)
     device = _choose_device(options.device, console)
-    cases = _cases(options, device)
     _check_outputs(options)
-    dtype = _DTYPES[options.dtype]
-    device_name = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
-    rounds = options.rounds or (15 if device.type == "cuda" else 3)
+    options.rounds = options.rounds or (15 if device.type == "cuda" else 3)
+    setting = {
+        "device": torch.cuda.get_device_name() if device.type == "cuda" else "CPU",
+        "dtype": options.dtype,
+        "versions": {"raggedmm": raggedmm.__version__} | contenders.peer_versions(device),
+    }
+    try:
+        (_run_comparisons if options.suite in _COMPARISONS else _run_products)(
+            options, device, setting, console
+        )
+    except WrongResultError as error:
+        console.print(f"raggedmm: error: {error}", markup=False)
+        return 1
+    return 0
+
+
+def _run_products(
+    options: argparse.Namespace, device: torch.device, setting: dict[str, Any], console: Console
+) -> None:
+    cases, dtype = _cases(options, device), _DTYPES[options.dtype]
     rates = measure_rates(dtype, device)
+    title = f"{options.dtype.upper()} grouped products on {setting['device']}"
     console.print(
-        f"raggedmm {raggedmm.__version__} on {device_name}, {options.dtype.upper()}, "
-        f"beside {', '.join(contenders.peers(device))}\n"
+        f"{title}, beside {', '.join(contenders.peers(device))}\n"
         f"The floor is set by {rates.flops_per_second / 1e12:.3g} TFLOP/s dense "
         f"and {rates.bytes_per_second / 1e12:.3g} TB/s read.\n"
     )
     results = []
-    try:
-        for case in track(cases, "Checking and timing", console=Console(stderr=True), transient=True):
-            results.append(measure(case, dtype, device, rates, rounds))
-            torch.cuda.empty_cache()  # the memory of finished graphs is not reused otherwise
-    except WrongResultError as error:
-        console.print(f"raggedmm: error: {error}", markup=False)
-        return 1
-
+    for case in track(cases, "Checking and timing", console=Console(stderr=True), transient=True):
+        results.append(measure(case, dtype, device, rates, options.rounds))
+        torch.cuda.empty_cache()  # the memory of finished graphs is not reused otherwise
     report.print_tables(console, results)
     if options.json:
-        versions = {"raggedmm": raggedmm.__version__} | contenders.peer_versions(device)
-        setting = {"device": device_name, "dtype": options.dtype, "versions": versions}
         report.write_json(options.json, setting | dataclasses.asdict(rates), results)
     if options.chart:
-        report.write_chart(
-            options.chart, f"{options.dtype.upper()} grouped products on {device_name}", summarise(results)
-        )
-    return 0
+        report.write_chart(options.chart, title, summarise(results))
+
+
+def _run_comparisons(
+    options: argparse.Namespace, device: torch.device, setting: dict[str, Any], console: Console
+) -> None:
+    if any((options.chart, options.sizes, options.tokens, options.skew, options.regime, options.work)):
+        raise ValueError(f"--suite {options.suite} has its own cases, and no chart")
+    if device.type != "cuda":
+        raise ValueError(f"--suite {options.suite} needs a GPU")
+    title, measure_all = _COMPARISONS[options.suite]
+    measured = measure_all(_DTYPES[options.dtype], device, options.rounds)
+    comparisons = list(track(measured, "Timing", console=Console(stderr=True), transient=True))
+    report.print_comparisons(console, f"{title}, on {setting['device']}", comparisons)
+    if options.json:
+        report.write_comparisons(options.json, setting, comparisons)
 
 
 def _positive(text: str) -> int:

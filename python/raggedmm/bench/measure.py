@@ -14,7 +14,7 @@ from raggedmm.bench.workloads import Case
 
 
 class WrongResultError(Exception):
-    """raggedmm's own result failed the check, so its time would mean nothing."""
+    """A result failed the check, so its time would mean nothing."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,14 @@ class Summary:
     share_of_floor: dict[str, float]  # of the contenders that ran every case
     speedup: float | None
     worst_speedup: float | None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Times that have no floor: host costs, and lists."""
+
+    name: str
+    seconds: dict[str, float]  # by contender
 
 
 def measure(case: Case, dtype: torch.dtype, device: torch.device, rates: Rates, rounds: int) -> Result:

@@ -45,7 +45,11 @@ class Operands:
                 yield self.mat_a[start:end], self.mat_b[group], out[start:end]
 
     def is_right(self, result: Tensor) -> bool:
-        """Whether every element is within rounding of the FP32 product: about 1% of a typical element."""
         depth = max(self.case.sizes) if self.case.work == "weight_grad" else self.mat_a.shape[1]
-        allowed = self._reference.abs().add_(depth**0.5).mul_(2**-7)
-        return bool(((result - self._reference).abs_() <= allowed).all())
+        return is_within_rounding(result, self._reference, depth)
+
+
+def is_within_rounding(result: Tensor, reference: Tensor, depth: int) -> bool:
+    """Whether every element is near the FP32 product of normal values: within 1% of a typical one."""
+    allowed = reference.abs().add_(depth**0.5).mul_(2**-7)
+    return bool(((result - reference).abs_() <= allowed).all())

@@ -12,7 +12,7 @@ from rich.markup import escape
 from rich.table import Table
 
 from raggedmm.bench.contenders import OURS
-from raggedmm.bench.measure import Result, Summary, summarise
+from raggedmm.bench.measure import Comparison, Result, Summary, summarise
 
 
 def print_tables(console: Console, results: Sequence[Result]) -> None:
@@ -41,6 +41,27 @@ def print_tables(console: Console, results: Sequence[Result]) -> None:
     console.print(table)
     for peer, reason in sorted({skip for result in results for skip in result.skipped.items()}):
         console.print(f"{peer} sat out some cases: {reason}", markup=False)
+
+
+def print_comparisons(console: Console, title: str, comparisons: Sequence[Comparison]) -> None:
+    table = _table(title, "Case", "Time, us", "Peer", "Its time, us", "Ours / its")
+    for comparison in comparisons:
+        ours = comparison.seconds[OURS]
+        peers = [
+            (name, f"{seconds * 1e6:,.1f}", f"{ours / seconds:.3f}")
+            for name, seconds in comparison.seconds.items()
+            if name != OURS
+        ]
+        for peer in peers or [("", "", "")]:
+            table.add_row(comparison.name, f"{ours * 1e6:,.1f}", *peer)
+    console.print(table)
+
+
+def write_comparisons(path: Path, setting: dict[str, Any], comparisons: Sequence[Comparison]) -> None:
+    path.write_text(
+        json.dumps(setting | {"comparisons": [dataclasses.asdict(each) for each in comparisons]}, indent=1)
+        + "\n"
+    )
 
 
 def write_json(path: Path, setting: dict[str, Any], results: Sequence[Result]) -> None:

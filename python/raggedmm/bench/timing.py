@@ -4,7 +4,7 @@ import functools
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -15,10 +15,15 @@ _SECONDS_PER_TURN = 4e-3
 _MAX_CALLS_PER_TURN = 200
 
 
-def median_seconds(calls: Mapping[str, Call], device: torch.device, rounds: int) -> dict[str, float]:
-    """The median time of one call of each. On a GPU, each turn replays a graph of about 4 ms."""
+def median_seconds(
+    calls: Mapping[str, Call], device: torch.device, rounds: int, eager: Collection[str] = ()
+) -> dict[str, float]:
+    """The median time of one call of each. A GPU's turn takes about 4 ms, in a graph unless in `eager`."""
     names = list(calls)
-    turns = {name: _prepare_turn(call, device) for name, call in calls.items()}
+    turns = {
+        name: _prepare_turn(call, device, _repeat if name in eager else _capture)
+        for name, call in calls.items()
+    }
     # The order rotates, and its direction alternates, so that none always follows the same neighbour.
     order = [
         names[(start + step * (-1) ** start) % len(names)]
@@ -58,13 +63,17 @@ class _Turn:
     calls: int
 
 
-def _prepare_turn(call: Call, device: torch.device) -> _Turn:
+def _prepare_turn(call: Call, device: torch.device, batch: Callable[[Call, int], Call]) -> _Turn:
     if device.type != "cuda":
         return _Turn(call, 1)
-    single = _capture(call, 1)
+    single = batch(call, 1)
     seconds = min(_durations([single] * 3, device))
     calls = min(max(round(_SECONDS_PER_TURN / seconds), 1), _MAX_CALLS_PER_TURN)
-    return _Turn(single if calls == 1 else _capture(call, calls), calls)
+    return _Turn(single if calls == 1 else batch(call, calls), calls)
+
+
+def _repeat(call: Call, count: int) -> Call:
+    return lambda: [call() for _ in range(count)]
 
 
 def _capture(call: Call, count: int) -> Call:

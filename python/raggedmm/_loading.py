@@ -1,0 +1,63 @@
+"""Host values to a device, in kernel arguments: no copy from host memory, so safe in a CUDA graph."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from raggedmm import _native
+from raggedmm._arguments import check_type
+from raggedmm._operators import mark_changed
+
+
+def load_value_on_device(data: Any, *, device: torch.device | str | int, out: Tensor | None = None) -> Tensor:
+    """Returns the bytes of `data` as a uint8 vector on `device`.
+
+    `data` may change or be freed as soon as this returns. A graph keeps the bytes that it captured.
+
+    Args:
+        data: A CPU tensor, or an object with the buffer protocol, such as bytes or a NumPy array.
+        device: The CPU or a GPU.
+        out: Receives the bytes: a contiguous uint8 vector of their length on `device`, at any alignment.
+    """
+    content = _bytes_of(data)
+    if out is None:
+        out = torch.empty(len(content), dtype=torch.uint8, device=device)
+    else:
+        check_type("out", out, Tensor)
+        wanted = torch.device(device)
+        if out.device.type != wanted.type or wanted.index not in (None, out.device.index or 0):
+            raise ValueError(f"out is on {out.device}, expected {wanted}, the value of device")
+    _native.load_value(content, out)
+    mark_changed([out])
+    return out
+
+
+def load_data_ptrs_on_device(tensors: Sequence[Tensor]) -> Tensor:
+    """Returns the tensors' addresses as an int64 vector on their device. Keep the tensors alive."""
+    if not isinstance(tensors, list):
+        if not isinstance(tensors, tuple | torch.nn.ParameterList):
+            raise TypeError(f"tensors is {type(tensors).__name__}, expected a list of Tensors")
+        tensors = list(tensors)
+    if not tensors:
+        raise ValueError("tensors is empty, expected at least one, to tell the device")
+    check_type("tensors[0]", tensors[0], Tensor)
+    out = tensors[0].new_empty(len(tensors), dtype=torch.int64)
+    _native.load_data_ptrs(tensors, out)
+    return out
+
+
+def _bytes_of(data: Any) -> bytes:
+    if isinstance(data, bytes):
+        return data
+    if isinstance(data, Tensor):
+        if not data.is_cpu:
+            raise ValueError(f"data is on {data.device}, expected the CPU")
+        dense = data.detach().resolve_conj().resolve_neg().contiguous()
+        return ctypes.string_at(dense.data_ptr(), dense.nbytes)
+    try:
+        return memoryview(data).tobytes()
+    except TypeError:
+        raise TypeError(f"data is {type(data).__name__}, expected bytes, a buffer or a CPU tensor") from None

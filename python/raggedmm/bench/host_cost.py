@@ -1,0 +1,61 @@
+"""What a call costs the CPU: the median wall time of 100 unsynchronised calls on a tiny problem."""
+
+import statistics
+import time
+from collections.abc import Iterator, Mapping
+
+import torch
+
+import raggedmm
+from raggedmm.bench import foreign
+from raggedmm.bench.contenders import OURS
+from raggedmm.bench.measure import Comparison
+from raggedmm.bench.timing import Call
+
+_LIST_LENGTHS = (64, 640, 6400)
+
+
+def comparisons(dtype: torch.dtype, device: torch.device, rounds: int) -> Iterator[Comparison]:
+    x = torch.randn(16, 64, dtype=dtype, device=device)
+    w = torch.randn(4, 64, 64, dtype=dtype, device=device).mT
+    offs = torch.tensor([4, 8, 12, 16], dtype=torch.int32, device=device)
+    out = torch.empty_like(x)
+    in_python: dict[str, Call] = {
+        OURS: lambda: raggedmm.grouped_mm(x, w, offs=offs),
+        "torch": lambda: torch.nn.functional.grouped_mm(x, w, offs=offs),
+    }
+    yield Comparison("grouped_mm from Python", _host_seconds(in_python, rounds))
+    in_c = {OURS: foreign.c_grouped_mm(x, w, out, offs), "an empty launch": foreign.empty_launch()}
+    yield Comparison("The C call", _host_seconds(in_c, rounds))
+    for length in _LIST_LENGTHS:
+        yield from _list_comparisons(x, length, rounds)
+
+
+def _list_comparisons(x: torch.Tensor, length: int, rounds: int) -> Iterator[Comparison]:
+    weights = [x.new_zeros(64, 64) for _ in range(length)]
+    counts = torch.zeros(length, dtype=torch.int32, device=x.device)
+    pointers = [weight.data_ptr() for weight in weights]
+    calls = max(6400 // length, 5)
+    loads: dict[str, Call] = {
+        OURS: lambda: raggedmm.load_data_ptrs_on_device(weights),
+        "torch.tensor().to()": lambda: torch.tensor(pointers).to(x.device, non_blocking=True),
+    }
+    yield Comparison(f"load_data_ptrs_on_device, {length}", _host_seconds(loads, rounds, calls))
+    others: dict[str, Call] = {
+        "grouped_mm, list of": lambda: raggedmm.grouped_mm(x, weights, counts=counts),
+        "grouped_mm_list,": lambda: raggedmm.grouped_mm_list(weights, weights),
+    }
+    for name, call in others.items():
+        yield Comparison(f"{name} {length}", _host_seconds({OURS: call}, min(rounds, 5), calls))
+
+
+def _host_seconds(contenders: Mapping[str, Call], rounds: int, calls: int = 100) -> dict[str, float]:
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(2 * rounds + 1):
+        for name, call in contenders.items():
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(calls):
+                call()
+            times[name].append((time.perf_counter() - start) / calls)
+    return {name: statistics.median(each[1:]) for name, each in times.items()}  # the first round warms up

@@ -1,0 +1,64 @@
+#include "core/tensor_lists.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cinttypes>
+
+#include "core/failure.hpp"
+
+namespace raggedmm {
+
+TensorList::TensorList(const char* name, const raggedmm_tensor* tensors, int64_t count)
+    : name_(name), tensors_(tensors), count_(static_cast<int32_t>(count)) {
+  RAGGEDMM_REQUIRE(count >= 0 && count <= kMaxGroups, "%s has %" PRId64 " tensors, expected 0 to %d", name,
+                   count, kMaxGroups);
+  RAGGEDMM_REQUIRE(tensors != nullptr || count == 0, "%s is NULL, expected %d tensors", name, count_);
+}
+
+std::vector<ListedMatrix>& new_table(Table which) {
+  thread_local std::array<std::vector<ListedMatrix>, 3> tables;
+  auto& table = tables[static_cast<size_t>(which)];
+  table.clear();
+  return table;
+}
+
+std::vector<ListedShape>& new_shape_table() {
+  thread_local std::vector<ListedShape> table;
+  table.clear();
+  return table;
+}
+
+std::vector<Outputs::Entry>& Outputs::thread_entries() {
+  thread_local std::vector<Entry> entries;
+  return entries;
+}
+
+Outputs::Outputs() : entries_(thread_entries()) { entries_.clear(); }
+
+void Outputs::add(const Argument& output) {
+  output.require_distinct_elements();
+  if (output.end() != output.begin()) entries_.push_back({output, output.end()});
+}
+
+void Outputs::require_apart_from_each_other() {
+  std::ranges::sort(entries_, {}, [](const Entry& entry) { return entry.tensor.begin(); });
+  for (size_t i = 1; i < entries_.size(); ++i) {
+    entries_[i].reach = std::max(entries_[i].reach, entries_[i - 1].reach);
+    require_apart(entries_[i].tensor, std::span(entries_).first(i));
+  }
+}
+
+void Outputs::require_apart_from(const Argument& input) const {
+  const auto past = std::ranges::partition_point(
+      entries_, [&](const Entry& entry) { return entry.tensor.begin() < input.end(); });
+  require_apart(input, {entries_.begin(), past});
+}
+
+void Outputs::require_apart(const Argument& tensor, std::span<const Entry> starting_before_its_end) {
+  for (size_t i = starting_before_its_end.size();
+       i > 0 && starting_before_its_end[i - 1].reach > tensor.begin(); --i) {
+    starting_before_its_end[i - 1].tensor.require_apart_from(tensor);
+  }
+}
+
+}  // namespace raggedmm

@@ -1,0 +1,47 @@
+#include "runtime/send_bytes.hpp"
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+
+#include "core/host_device.hpp"
+#include "portable/write_bytes.hpp"
+#include "runtime/cuda.hpp"
+
+namespace raggedmm::runtime {
+namespace {
+
+using namespace portable;
+
+// Sends as many bytes as fit in one launch, and returns how many that was.
+template <int kCapacity>
+size_t send_some(uint8_t* destination, size_t misalignment, std::span<const std::byte> bytes, void* stream) {
+  const size_t count = std::min(bytes.size(), kCapacity - misalignment);
+  BytesParams<kCapacity> params{destination - misalignment,
+                                static_cast<int32_t>(misalignment),
+                                static_cast<int32_t>(misalignment + count),
+                                {}};
+  std::memcpy(params.bytes + misalignment, bytes.data(), count);
+  launch({write_bytes_kernel<kCapacity>(), kWriteBytesThreads},
+         ceil_div(params.end, kWriteBytesThreads * kPieceBytes), &params, stream);
+  return count;
+}
+
+auto sender_for(size_t bytes) {
+  if (bytes <= kTinyCapacity) return &send_some<kTinyCapacity>;
+  if (bytes <= kSmallCapacity) return &send_some<kSmallCapacity>;
+  return bytes <= kMediumCapacity ? &send_some<kMediumCapacity> : &send_some<kLargeCapacity>;
+}
+
+}  // namespace
+
+void send_bytes(void* destination, std::span<const std::byte> bytes, void* stream) {
+  for (auto* to = static_cast<uint8_t*>(destination); !bytes.empty();) {
+    const size_t misalignment = reinterpret_cast<uintptr_t>(to) % kPieceBytes;
+    const size_t sent = sender_for(misalignment + bytes.size())(to, misalignment, bytes, stream);
+    to += sent;
+    bytes = bytes.subspan(sent);
+  }
+}
+
+}  // namespace raggedmm::runtime

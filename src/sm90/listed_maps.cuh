@@ -1,0 +1,131 @@
+// Tensor maps for lists, in which every group has its own tensors.
+//
+// An update takes longer than the ring can cover, so a spare warp does it, ahead of the loader. Each tile
+// gets the next of kMapSets sets of slots. The queue holds so few tiles that, when a set comes round again,
+// its old tile's loads have been multiplied and its stores drained.
+#pragma once
+
+#include <cstdint>
+
+#include "isa/tma.cuh"
+#include "raggedmm/tensor_map.cuh"
+#include "sm90/config.cuh"
+#include "sm90/params.hpp"
+
+namespace raggedmm::sm90 {
+
+enum Role : int { kLeftMap, kRightMap, kOutMap };
+using MapSlots = tma::Slots<kMapSets * kMapsInSet>;
+
+// The maps of the current tile, for the loader or for a consumer warp.
+template <class Config>
+class TileMaps {
+ public:
+  RAGGEDMM_DEVICE TileMaps(const Params& params, Config::Shared& shared) : params_(params), shared_(shared) {}
+
+  // Once for each tile, before its maps are used.
+  RAGGEDMM_DEVICE void next() {
+    ++turn_.count;
+    if (params_.map_slots != nullptr) isa::wait(shared_.maps_ready[turn_.slot()], turn_.parity());
+  }
+
+  [[nodiscard]] RAGGEDMM_DEVICE const void* left() const {
+    return pick(kLeftMap, params_.problem.left, params_.left);
+  }
+  [[nodiscard]] RAGGEDMM_DEVICE const void* right() const {
+    return pick(kRightMap, params_.problem.right, params_.right);
+  }
+  [[nodiscard]] RAGGEDMM_DEVICE const void* out() const {
+    return pick(kOutMap, params_.problem.out, params_.out);
+  }
+
+ private:
+  [[nodiscard]] RAGGEDMM_DEVICE const void* pick(Role role, const Matrix& matrix,
+                                                 const TensorMap& constant) const {
+    if (matrix.list == nullptr) return &constant;
+    return MapSlots{params_.map_slots}.own(static_cast<int>(turn_.slot()) * kMapsInSet + role);
+  }
+
+  const Params& params_;
+  Config::Shared& shared_;
+  device::Turn<kMapSets> turn_{~0U};
+};
+
+// One lane for each slot.
+template <class Config>
+class MapKeeper {
+ public:
+  explicit RAGGEDMM_DEVICE MapKeeper(const Params& params) : params_(params) {}
+
+  RAGGEDMM_DEVICE void prepare(const Tile& tile, uint32_t set) {
+    if (isa::lane_index() / kMapsInSet != static_cast<int>(set)) return;
+    const int role = isa::lane_index() % kMapsInSet;
+    if (role == kOutMap) {
+      prepare_out(tile);
+    } else if (tile.depth > 0) {
+      prepare_operand(tile, role == kLeftMap);
+    }
+  }
+
+ private:
+  // The pitch of a single line means nothing, and may be one that TMA refuses.
+  static RAGGEDMM_DEVICE uint64_t pitch_of(uint32_t lines, int64_t stride, DType dtype) {
+    return lines == 1 ? kTmaAlignment : stride * size_of(dtype);
+  }
+
+  RAGGEDMM_DEVICE void prepare_operand(const Tile& tile, bool is_left) {
+    const Problem& problem = params_.problem;
+    const Matrix& listed = is_left ? problem.left : problem.right;
+    if (listed.list == nullptr) return;
+    const Matrix own = listed.of(tile.group);
+    const bool is_k_major = (is_left ? Config::kLeft : Config::kRight) == Major::kK;
+    const uint32_t side = is_left ? problem.rows_of(tile.group) : tile.columns;
+    const uint32_t inner = is_k_major ? tile.depth : side;
+    const uint32_t outer = is_k_major ? side : tile.depth;
+    const int64_t stride = is_left == is_k_major ? own.row_stride : own.column_stride;
+    point(is_left ? params_.left : params_.right, tma::Address{own.data}, tma::Extent<0>{inner},
+          tma::Extent<1>{outer}, tma::Stride<1>{pitch_of(outer, stride, Config::kDType)});
+  }
+
+  // See kClipExtent.
+  RAGGEDMM_DEVICE void prepare_out(const Tile& tile) {
+    const Problem& problem = params_.problem;
+    if (problem.out.list == nullptr || params_.store_path == StorePath::kScatter) return;
+    const Matrix own = problem.out.of(tile.group);
+    const uint32_t rows = problem.rows_of(tile.group);
+    const uint64_t pitch = pitch_of(rows, own.row_stride, problem.out_dtype);
+    point(params_.out, tma::Address{own.data}, tma::Extent<0>{static_cast<uint32_t>(tile.columns)},
+          tma::Extent<2>{rows + 1}, tma::Stride<1>{pitch}, tma::Stride<2>{pitch},
+          tma::Stride<3>{kClipWrapStride - pitch});
+  }
+
+  template <class... Fields>
+  RAGGEDMM_DEVICE void point(const TensorMap& pattern, const Fields&... fields) {
+    static_assert(sizeof(TensorMap) == sizeof(tma::ConstantMap));
+    if (map_.get() == nullptr) {
+      map_ = tma::MutableMap(reinterpret_cast<const tma::ConstantMap&>(pattern), MapSlots{params_.map_slots},
+                             isa::lane_index(), fields...);
+    } else {
+      map_.update(fields...);
+    }
+    isa::prefetch(map_.get());
+  }
+
+  const Params& params_;
+  tma::MutableMap map_;
+};
+
+template <class Config>
+RAGGEDMM_DEVICE void keep_maps(const Params& params, typename Config::Shared& shared) {
+  static_assert(kMapSets * kMapsInSet <= isa::kWarpSize && kMapSets >= Config::Queue::kSlots + 2);
+  typename Config::Queue queue(shared.queue);
+  MapKeeper<Config> keeper(params);
+  device::Turn<kMapSets> turn;
+  for (Tile tile = queue.pop_as_warp(); tile.rows > 0; tile = queue.pop_as_warp(), ++turn.count) {
+    keeper.prepare(tile, turn.slot());
+    isa::sync_warp();
+    isa::arrive(shared.maps_ready[turn.slot()], isa::lane_index() == 0);
+  }
+}
+
+}  // namespace raggedmm::sm90

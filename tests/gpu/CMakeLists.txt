@@ -1,0 +1,2 @@
+add_cuda_program(tensor_map_test tensor_map_test.cu "${PROJECT_SOURCE_DIR}/src/runtime/cuda.cpp")
+target_link_libraries(tensor_map_test PRIVATE raggedmm_host)

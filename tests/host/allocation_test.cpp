@@ -1,0 +1,150 @@
+// A warm C call allocates nothing. This program holds the library's whole host path, with the few functions
+// that reach the GPU replaced by the ones below.
+#include <gtest/gtest.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <cstring>
+#include <vector>
+
+#include "call.hpp"
+#include "portable/write_bytes.hpp"
+#include "runtime/cuda.hpp"
+#include "runtime/device.hpp"
+
+namespace {
+std::atomic<int> allocations = 0;
+int launches = 0;
+}  // namespace
+
+// Everything that allocates, operator new included, comes through these.
+// NOLINTBEGIN(bugprone-reserved-identifier,readability-inconsistent-declaration-parameter-name)
+extern "C" {
+void* __libc_malloc(size_t);
+void* __libc_calloc(size_t, size_t);
+void* __libc_realloc(void*, size_t);
+void* __libc_memalign(size_t, size_t);
+[[gnu::visibility("default")]] void* malloc(size_t bytes) noexcept {
+  return ++allocations, __libc_malloc(bytes);
+}
+[[gnu::visibility("default")]] void* calloc(size_t count, size_t bytes) noexcept {
+  return ++allocations, __libc_calloc(count, bytes);
+}
+[[gnu::visibility("default")]] void* realloc(void* old, size_t bytes) noexcept {
+  return ++allocations, __libc_realloc(old, bytes);
+}
+[[gnu::visibility("default")]] void* aligned_alloc(size_t step, size_t bytes) noexcept {
+  return ++allocations, __libc_memalign(step, bytes);
+}
+}
+// NOLINTEND(bugprone-reserved-identifier,readability-inconsistent-declaration-parameter-name)
+
+namespace raggedmm {
+
+template <int kCapacity>
+const void* portable::write_bytes_kernel() {
+  return address(kCapacity);
+}
+template const void* portable::write_bytes_kernel<portable::kTinyCapacity>();
+template const void* portable::write_bytes_kernel<portable::kSmallCapacity>();
+template const void* portable::write_bytes_kernel<portable::kMediumCapacity>();
+template const void* portable::write_bytes_kernel<portable::kLargeCapacity>();
+
+namespace runtime {
+
+DeviceGuard::DeviceGuard(int /*device*/) {}
+DeviceGuard::~DeviceGuard() { switched_ = false; }
+TensorMap encode_tensor_map(const TensorMapSpec& spec) { return require_encodable(spec), TensorMap{}; }
+void launch(const Kernel& /*kernel*/, int /*blocks*/, void* /*params*/, void* /*stream*/) { ++launches; }
+Device& Device::get(int /*index*/) {
+  static Device device;
+  return device;
+}
+Kernel Device::kernel(int /*variant*/) {
+  return {.threads = sm_count_};
+}  // NOLINT(readability-make-member-function-const)
+void Device::check_errors() {}
+
+}  // namespace runtime
+
+namespace {
+
+struct Counts {
+  int allocations, launches;
+  bool operator==(const Counts&) const = default;
+};
+
+template <class Function>
+Counts when_warm(const Function& function) {
+  function();
+  const Counts before{allocations, launches};
+  function();
+  return {allocations - before.allocations, launches - before.launches};
+}
+
+std::vector<Tensor> list_of(uintptr_t first_number, int count, int64_t rows, int64_t columns) {
+  std::vector<Tensor> list;
+  list.reserve(count);
+  for (int i = 0; i < count; ++i) list.push_back(gpu_tensor(first_number + i * 37 % count, {rows, columns}));
+  return list;
+}
+
+void run(GroupedMmArgs args) {
+  args.workspace = address(4096);
+  args.workspace_bytes = plan_grouped_mm(args).workspace_bytes;
+  grouped_mm(args);
+}
+
+TEST(Allocations, AreCounted) {
+  EXPECT_GT(when_warm([] { EXPECT_EQ(list_of(1, 100, 8, 8).size(), 100); }).allocations, 0);
+}
+
+TEST(Allocations, NoneForStackedTensors) {
+  const Call decode = Call::forward(8, 16, 256, 256);
+  const Call train = Call::weight_gradient(8, 65536, 2048, 2048);
+  EXPECT_EQ(when_warm([&] { run(decode.args()); }), (Counts{0, 1}));
+  EXPECT_EQ(when_warm([&] { run(train.args()); }), (Counts{0, 2}));
+}
+
+TEST(Allocations, NoneForLists) {
+  constexpr int kCount = 640;
+  const auto lefts = list_of(1000, kCount, 64, 64);
+  const auto rights = list_of(2000, kCount, 64, 64);
+  const auto outs = list_of(3000, kCount, 64, 64);
+  std::vector<int64_t> ends(kCount, 5);
+  Call forward = Call::forward(kCount, 100, 64, 64);
+  forward.offs = dense_tensor(ends.data(), RAGGEDMM_INT64, {kCount}, RAGGEDMM_BY_VALUE);
+  GroupedMmArgs weights = forward.args();
+  weights.mat_b = rights.data();
+  weights.mat_b_count = kCount;
+  EXPECT_EQ(when_warm([&] { run(weights); }), (Counts{0, 2}));
+
+  const Call backward = Call::weight_gradient(kCount, 100, 64, 64);
+  GroupedMmArgs gradients = backward.args();
+  gradients.out = outs.data();
+  gradients.out_count = kCount;
+  EXPECT_EQ(when_warm([&] { run(gradients); }), (Counts{0, 2}));
+
+  GroupedMmListArgs problems{.count = kCount,
+                             .mats_a = lefts.data(),
+                             .mats_b = rights.data(),
+                             .outs = outs.data(),
+                             .workspace = address(4096)};
+  problems.workspace_bytes = plan_grouped_mm_list(problems).workspace_bytes;
+  EXPECT_EQ(when_warm([&] { grouped_mm_list(problems); }), (Counts{0, 3}));
+}
+
+TEST(Allocations, NoneForValuesWhichTakeAsFewLaunchesAsFit) {
+  const std::vector<std::byte> bytes(100'000);
+  for (const auto& each : {std::pair(0, 0), {1, 1}, {32736, 1}, {32737, 2}, {100'000, 4}}) {
+    const Tensor out = gpu_tensor(1, {each.first}, RAGGEDMM_UINT8);
+    EXPECT_EQ(when_warm([&] { load_value_on_device(std::span(bytes).first(each.first), out); }),
+              (Counts{0, each.second}));
+  }
+  const std::vector<const void*> pointers(64);
+  const Tensor out = gpu_tensor(1, {64}, RAGGEDMM_INT64);
+  EXPECT_EQ(when_warm([&] { load_data_ptrs_on_device(pointers, out); }), (Counts{0, 1}));
+}
+
+}  // namespace
+}  // namespace raggedmm
