@@ -75,8 +75,7 @@ class MutableMap {
   // the map, which also commits their bulk group.
   template <class... Fields>
   __device__ void update(const Fields&... fields) {
-    isa::commit_copies();
-    isa::wait_for_copy_reads<0>();
+    drain();
     change(fields...);
   }
 
@@ -84,11 +83,18 @@ class MutableMap {
   [[nodiscard]] __device__ const void* get() const { return slot_; }
 
  private:
+  static __device__ void drain() {
+    isa::commit_copies();
+    isa::wait_for_copy_reads<0>();
+    isa::fence_block();  // without it, ptxas 13.0 moves a write to the map above the wait
+  }
+
   template <class... Fields>
   __device__ void change(const Fields&... fields) {
     (fields.write_to(slot_), ...);
     isa::release_tensor_maps();
     isa::acquire_tensor_map(slot_);
+    drain();  // the acquire only queues an invalidation, which other threads' copies must not overtake
   }
 
   ConstantMap* slot_ = nullptr;

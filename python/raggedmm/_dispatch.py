@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from raggedmm import _operators
+from raggedmm._allocate import new_plain
 from raggedmm._launch import Sizes, Stack, launch, launch_list, new_result
 
 PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
@@ -66,7 +67,8 @@ def products(
             mats_a, mats_b, variant, knobs, out_dtype
         )
         return observed
-    outs = _operators.new_results(mats_a, mats_b, out_dtype)
+    first, shapes = mats_a[0], [(a.shape[0], b.shape[1]) for a, b in zip(mats_a, mats_b, strict=True)]
+    outs = [new_plain(first, shape, (shape[1] or 1, 1), out_dtype or first.dtype) for shape in shapes]
     launch_list(mats_a, mats_b, outs, variant, knobs)
     return outs
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from raggedmm import _native
+from raggedmm._allocate import new_plain
 from raggedmm._arguments import (
     as_sizes,
     as_stack,
@@ -119,6 +120,6 @@ def _try_plain_forward(mat_a: Any, mat_b: Any, offs: Any, counts: Any, bias: Any
     a_shape, b_shape = mat_a.shape, mat_b.shape
     if len(a_shape) != 2 or len(b_shape) != 3:
         return None
-    out: Tensor = mat_a.new_empty((a_shape[0], b_shape[2]))
+    out = new_plain(mat_a, (a_shape[0], b_shape[2]), (b_shape[2] or 1, 1), mat_a.dtype)
     needs_copies = _native.grouped_mm(mat_a, mat_b, out, offs, counts, bias, False, None, None, new_workspace)
     return None if needs_copies else out

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from raggedmm import _native
+from raggedmm._allocate import new_plain
 from raggedmm._arguments import check_type
 from raggedmm._operators import mark_changed
 
@@ -43,8 +44,9 @@ def load_data_ptrs_on_device(tensors: Sequence[Tensor]) -> Tensor:
         tensors = list(tensors)
     if not tensors:
         raise ValueError("tensors is empty, expected at least one, to tell the device")
-    check_type("tensors[0]", tensors[0], Tensor)
-    out = tensors[0].new_empty(len(tensors), dtype=torch.int64)
+    if type(tensors[0]) is not Tensor:
+        check_type("tensors[0]", tensors[0], Tensor)
+    out = new_plain(tensors[0], (len(tensors),), (1,), torch.int64)
     _native.load_data_ptrs(tensors, out)
     return out
 

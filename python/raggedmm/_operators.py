@@ -70,7 +70,7 @@ def pack(
     return mat_a, *weights, *either, cumulative, bias, variant, knobs
 
 
-def new_results(mats_a: list[Tensor], mats_b: list[Tensor], dtype: torch.dtype | None) -> list[Tensor]:
+def _new_results(mats_a: list[Tensor], mats_b: list[Tensor], dtype: torch.dtype | None) -> list[Tensor]:
     return [
         mats_a[0].new_empty((a.shape[0], b.shape[1]), dtype=dtype)
         for a, b in zip(mats_a, mats_b, strict=True)
@@ -122,7 +122,7 @@ def _grouped_mm_list(
     knobs: list[int] | None,
     out_dtype: torch.dtype | None,
 ) -> list[Tensor]:
-    outs = new_results(mats_a, mats_b, out_dtype)
+    outs = _new_results(mats_a, mats_b, out_dtype)
     launch_list(mats_a, mats_b, outs, variant, knobs)
     return outs
 
@@ -135,7 +135,7 @@ def _fake_grouped_mm_list(
     out_dtype: torch.dtype | None,
 ) -> list[Tensor]:
     _require_one_device("mats_a[0]", mats_a[0], mats_a=mats_a, mats_b=mats_b)
-    return new_results(mats_a, mats_b, out_dtype)
+    return _new_results(mats_a, mats_b, out_dtype)
 
 
 _library = torch.library.Library("raggedmm", "DEF")

@@ -58,7 +58,7 @@ class Loader {
   // The next tile is drawn this many blocks before it is needed: soon enough to hide the draw, and late
   // enough that it goes to the cluster that will be free first.
   static constexpr int kLookahead = 3;
-  static constexpr int kListLookahead = 8;  // its maps must be prepared too
+  static constexpr int kListLookahead = 16;  // its maps must be prepared too
 
   template <Major kMajor>
   static RAGGEDMM_DEVICE isa::Coordinates<3> box_at(int32_t row_or_column, int32_t k, int32_t slab) {

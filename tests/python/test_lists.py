@@ -105,6 +105,7 @@ def check_problems(shapes, device, a_layouts, b_layouts, dtype=BF16, **keywords)
     results = raggedmm.grouped_mm_list(mats_a, mats_b, **keywords)
     for result, (a, b) in zip(results, values, strict=True):
         assert result.dtype == keywords.get("out_dtype", dtype)
+        assert result.is_contiguous()
         assert_same(result, a @ b)
 
 

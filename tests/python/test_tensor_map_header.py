@@ -45,8 +45,8 @@ def test_an_update_drains_rewrites_only_the_fields_named_publishes_and_acquires(
     steps = re.findall(
         r"(commit)_group|wait_group\.(read) 0|tensormap\.replace\.tile\.global_(\w+)|generic\.(\w+)\.gpu", ptx
     )
-    making, publishing = ["release", "acquire"], ["release", "acquire"]
-    assert ["".join(step) for step in steps] == [*making, "commit", "read", *replaced, *publishing]
+    publishing = ["release", "acquire", "commit", "read"]
+    assert ["".join(step) for step in steps] == [*publishing, "commit", "read", *replaced, *publishing]
 
 
 @needs_nvcc
