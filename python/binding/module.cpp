@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "arguments.hpp"
+#include "eager.hpp"
 #include "raggedmm/raggedmm.h"
 #include "tensor_view.hpp"
 
@@ -82,6 +83,27 @@ nb::object grouped_mm(nb::handle mat_a, nb::handle mat_b, nb::handle out, nb::ha
   return plan_and_run(args, raggedmm_grouped_mm_plan, raggedmm_grouped_mm, mat_a, new_workspace);
 }
 
+// The call that serving makes for each layer: a plain forward product, with its sizes in a tensor. Returns
+// the result, or None for any other call.
+nb::object try_plain_forward(nb::handle mat_a, nb::handle mat_b, nb::handle offs, nb::handle counts,
+                             nb::handle bias, nb::handle new_workspace) {
+  if (mat_a.is_none() || mat_b.is_none() || !is_plain_call({mat_a, mat_b, offs, counts, bias}))
+    return nb::none();
+  raggedmm_tensor a_view{};
+  raggedmm_tensor b_view{};
+  try {
+    a_view = view_of(mat_a, {"mat_a"});
+    b_view = view_of(mat_b, {"mat_b"});
+  } catch (const nb::builtin_exception&) {
+    return nb::none();  // such as meta tensors, which the general path serves
+  }
+  if (a_view.rank != 2 || b_view.rank != 3) return nb::none();
+  nb::object out = new_matrix(mat_a, a_view.shape[0], b_view.shape[2], dtype_of(mat_a));
+  const nb::object none = nb::none();
+  return grouped_mm(mat_a, mat_b, out, offs, counts, bias, false, none, none, new_workspace).is_none() ? out
+                                                                                                       : none;
+}
+
 nb::object grouped_mm_list(const nb::list& mats_a, const nb::list& mats_b, const nb::list& outs,
                            nb::handle variant, nb::handle knobs, nb::handle new_workspace) {
   const Tensors a_views(mats_a, "mats_a");
@@ -112,7 +134,9 @@ std::string device_text(const raggedmm_tensor& tensor) {
   return tensor.memory == RAGGEDMM_CUDA ? "cuda:" + std::to_string(tensor.device) : "cpu";
 }
 
-void load_data_ptrs(const nb::list& tensors, nb::handle out) {
+nb::object load_data_ptrs(const nb::list& tensors, nb::handle int64) {
+  place_of(tensors[0], {"tensors", 0});  // refuses what is no tensor
+  nb::object out = new_vector(tensors[0], static_cast<int64_t>(tensors.size()), int64);
   const raggedmm_tensor view = view_of(out, {"out"});
   std::vector<const void*> pointers;
   pointers.reserve(tensors.size());
@@ -127,6 +151,7 @@ void load_data_ptrs(const nb::list& tensors, nb::handle out) {
     pointers.push_back(place.data);
   }
   call_unlocked(raggedmm_load_data_ptrs_on_device, pointers.data(), pointers.size(), &view, stream_of(view));
+  return out;
 }
 
 nb::list variant_names() {
@@ -143,6 +168,9 @@ NB_MODULE(_native, module) {
   const auto any = nb::arg().none();
   module.def("use_tensor_type", &use_tensor_type);
   module.def("grouped_mm", &grouped_mm, any, any, any, any, any, any, nb::arg(), any, any, any);
+  module.def("try_plain_forward", &try_plain_forward, any, any, any, any, any, any);
+  module.def("new_vector", &new_vector);
+  module.def("new_matrix", &new_matrix);
   module.def("grouped_mm_list", &grouped_mm_list, nb::arg(), nb::arg(), nb::arg(), any, any, any);
   module.def("load_value", &load_value);
   module.def("load_data_ptrs", &load_data_ptrs);

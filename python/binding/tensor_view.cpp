@@ -40,7 +40,7 @@ const ExchangeTable* table_of(nb::handle type) {
 }
 
 // Zero for a dtype that the library does not know.
-int32_t dtype_of(nb::dlpack::dtype dtype) {
+int32_t dtype_code_of(nb::dlpack::dtype dtype) {
   using enum nb::dlpack::dtype_code;
   const auto code = static_cast<nb::dlpack::dtype_code>(dtype.code);
   if (code == Bfloat && dtype.bits == 16) return RAGGEDMM_BFLOAT16;
@@ -100,7 +100,7 @@ raggedmm_tensor place_of(nb::handle tensor, Name name) { return place_of(borrow(
 raggedmm_tensor view_of(nb::handle tensor, Name name) {
   const nb::dlpack::dltensor source = borrow(tensor, name);
   raggedmm_tensor view = place_of(source);
-  view.dtype = dtype_of(source.dtype);
+  view.dtype = dtype_code_of(source.dtype);
   view.rank = source.ndim;
   if (view.dtype == 0) {
     refuse(tensor, name, "dtype",

@@ -9,11 +9,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from raggedmm import _operators
-from raggedmm._allocate import new_plain
+from raggedmm import _native, _operators
 from raggedmm._launch import Sizes, Stack, launch, launch_list, new_result
 
-PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
+_PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
 
 
 def product(
@@ -67,8 +66,11 @@ def products(
             mats_a, mats_b, variant, knobs, out_dtype
         )
         return observed
-    first, shapes = mats_a[0], [(a.shape[0], b.shape[1]) for a, b in zip(mats_a, mats_b, strict=True)]
-    outs = [new_plain(first, shape, (shape[1] or 1, 1), out_dtype or first.dtype) for shape in shapes]
+    dtype = out_dtype or mats_a[0].dtype
+    outs = [
+        _native.new_matrix(mats_a[0], a.shape[0], b.shape[1], dtype)
+        for a, b in zip(mats_a, mats_b, strict=True)
+    ]
     launch_list(mats_a, mats_b, outs, variant, knobs)
     return outs
 
@@ -77,7 +79,7 @@ def as_list(stack: Stack) -> list[Tensor]:
     return stack if isinstance(stack, list) else [stack]
 
 
-def is_traced() -> bool:
+def _is_traced() -> bool:
     """Whether something records or intercepts this thread's operations."""
     return (
         torch.compiler.is_compiling()
@@ -88,11 +90,11 @@ def is_traced() -> bool:
 
 
 def _is_observed(*arguments: Sizes) -> bool:
-    if is_traced():
+    if _is_traced():
         return True
     for argument in arguments:
         if argument is None or isinstance(argument, list):
             continue
-        if type(argument) not in PLAIN_TYPES or argument.is_meta or argument.is_neg():
+        if type(argument) not in _PLAIN_TYPES or argument.is_meta or argument.is_neg():
             return True
     return False

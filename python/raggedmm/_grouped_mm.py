@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from raggedmm import _native
-from raggedmm._allocate import new_plain
 from raggedmm._arguments import (
     as_sizes,
     as_stack,
@@ -18,7 +18,7 @@ from raggedmm._arguments import (
     variant_and_knobs,
 )
 from raggedmm._autograd import differentiable_product, needs_autograd
-from raggedmm._dispatch import PLAIN_TYPES, as_list, is_traced, product_into
+from raggedmm._dispatch import as_list, product_into
 from raggedmm._launch import new_workspace
 from raggedmm._tuning import Tuning
 
@@ -65,8 +65,8 @@ def grouped_mm(
         TypeError: An argument has the wrong type.
         ValueError: An argument has the wrong dtype, shape, device, strides or value. Nothing is written.
     """
-    if out is None and out_dtype is None and tuning is None and not accumulate and not is_traced():
-        result = _try_plain_forward(mat_a, mat_b, offs, counts, bias)
+    if out is None and out_dtype is None and tuning is None and not accumulate and not is_compiling():
+        result = _native.try_plain_forward(mat_a, mat_b, offs, counts, bias, new_workspace)
         if result is not None:
             return result
 
@@ -100,26 +100,3 @@ def grouped_mm(
         )
     product_into(stack_out, mat_a, stack_b, sizes, cumulative, bias, variant, knobs, bool(accumulate))
     return out
-
-
-def _try_plain_forward(mat_a: Any, mat_b: Any, offs: Any, counts: Any, bias: Any) -> Tensor | None:
-    """The call that serving makes for each layer, in as few steps as possible. None for any other."""
-    sizes = offs if counts is None else counts
-    if (
-        type(mat_a) not in PLAIN_TYPES
-        or type(mat_b) not in PLAIN_TYPES
-        or type(sizes) is not Tensor
-        or (bias is not None and (type(bias) not in PLAIN_TYPES or bias.is_neg()))
-        or torch._C._is_any_autocast_enabled()
-        or needs_autograd(mat_a, mat_b, bias)
-        or mat_a.is_meta
-        or mat_a.is_neg()
-        or mat_b.is_neg()
-    ):
-        return None
-    a_shape, b_shape = mat_a.shape, mat_b.shape
-    if len(a_shape) != 2 or len(b_shape) != 3:
-        return None
-    out = new_plain(mat_a, (a_shape[0], b_shape[2]), (b_shape[2] or 1, 1), mat_a.dtype)
-    needs_copies = _native.grouped_mm(mat_a, mat_b, out, offs, counts, bias, False, None, None, new_workspace)
-    return None if needs_copies else out

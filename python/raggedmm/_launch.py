@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from raggedmm import _native
-from raggedmm._allocate import new_plain
 
 Sizes = Tensor | list[int] | None
 Stack = Tensor | list[Tensor]  # a list of matrices stands for a 3-D tensor
@@ -44,7 +43,7 @@ def new_result(mat_a: Tensor, mat_b: Stack, sizes: Sizes, dtype: torch.dtype | N
 
 
 def new_workspace(like: Tensor, size: int) -> Tensor:
-    return new_plain(like, (size,), (1,), torch.uint8)
+    return _native.new_vector(like, size, torch.uint8)
 
 
 def launch(

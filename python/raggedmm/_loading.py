@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from raggedmm import _native
-from raggedmm._allocate import new_plain
 from raggedmm._arguments import check_type
 from raggedmm._operators import mark_changed
 
@@ -44,11 +43,7 @@ def load_data_ptrs_on_device(tensors: Sequence[Tensor]) -> Tensor:
         tensors = list(tensors)
     if not tensors:
         raise ValueError("tensors is empty, expected at least one, to tell the device")
-    if type(tensors[0]) is not Tensor:
-        check_type("tensors[0]", tensors[0], Tensor)
-    out = new_plain(tensors[0], (len(tensors),), (1,), torch.int64)
-    _native.load_data_ptrs(tensors, out)
-    return out
+    return _native.load_data_ptrs(tensors, torch.int64)
 
 
 def _bytes_of(data: Any) -> bytes:

@@ -27,7 +27,7 @@ class Loader {
         Config::kRaggedDepth ? tile.first_k : Config::slab_in(params_.problem.left, tile);
 
     const int32_t blocks = Config::block_count(tile);
-    const int32_t lookahead = params_.map_slots == nullptr ? kLookahead : kListLookahead;
+    const int32_t lookahead = params_.map_slots == nullptr ? kLookahead : list_lookahead(tile);
     if (blocks <= lookahead) isa::arrive(shared_.tile_wanted);
     maps_.next();
     int32_t k = -Config::leading_zeros(tile);
@@ -58,7 +58,8 @@ class Loader {
   // The next tile is drawn this many blocks before it is needed: soon enough to hide the draw, and late
   // enough that it goes to the cluster that will be free first.
   static constexpr int kLookahead = 3;
-  static constexpr int kListLookahead = 16;  // its maps must be prepared too
+  // With lists its maps must be prepared too, which takes longest while short tiles keep the memory bus full.
+  static RAGGEDMM_DEVICE int list_lookahead(const Tile& tile) { return tile.rows <= 64 ? 32 : 16; }
 
   template <Major kMajor>
   static RAGGEDMM_DEVICE isa::Coordinates<3> box_at(int32_t row_or_column, int32_t k, int32_t slab) {

@@ -80,9 +80,9 @@ REFUSALS = [
     ),
     (lambda t: {"mat_b": t(2, 16, 24).to("meta")}, ValueError, "mat_b is on meta, expected c"),
     (
-        lambda t: {"mat_a": t(1, 16).expand(2**31, 16)},
+        lambda t: {"mat_a": t(8, 1).expand(8, 2**31)},
         ValueError,
-        "[2147483648, 16], expected sizes from 0 to",
+        "[8, 2147483648], expected sizes from 0 to",
     ),
 ]
 
@@ -103,6 +103,9 @@ def test_refusals(device, change, error, message):
         raggedmm.grouped_mm(**call | change(tensor))
     out.assert_untouched()
     assert (raggedmm.grouped_mm(**call) == 16).all()
+    if not any(name.startswith("out") for name in change(tensor)) and "out is given" not in message:
+        with pytest.raises(error, match=re.escape(message)):  # a call without `out` takes a shorter path
+            raggedmm.grouped_mm(**call | {"out": None} | change(tensor))
 
 
 @pytest.mark.parametrize("name", ["mat_a", "mat_b", "bias"])
