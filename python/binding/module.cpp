@@ -98,7 +98,7 @@ nb::object try_plain_forward(nb::handle mat_a, nb::handle mat_b, nb::handle offs
     return nb::none();  // such as meta tensors, which the general path serves
   }
   if (a_view.rank != 2 || b_view.rank != 3) return nb::none();
-  nb::object out = new_matrix(mat_a, a_view.shape[0], b_view.shape[2], dtype_of(mat_a));
+  const nb::object out = new_matrix(mat_a, a_view.shape[0], b_view.shape[2], dtype_of(mat_a));
   const nb::object none = nb::none();
   return grouped_mm(mat_a, mat_b, out, offs, counts, bias, false, none, none, new_workspace).is_none() ? out
                                                                                                        : none;

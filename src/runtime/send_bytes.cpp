@@ -27,7 +27,9 @@ size_t send_some(uint8_t* destination, size_t misalignment, std::span<const std:
   return count;
 }
 
-auto sender_for(size_t bytes) {
+using Sender = size_t (*)(uint8_t*, size_t, std::span<const std::byte>, void*);
+
+Sender sender_for(size_t bytes) {
   if (bytes <= kTinyCapacity) return &send_some<kTinyCapacity>;
   if (bytes <= kSmallCapacity) return &send_some<kSmallCapacity>;
   return bytes <= kMediumCapacity ? &send_some<kMediumCapacity> : &send_some<kLargeCapacity>;
@@ -38,7 +40,8 @@ auto sender_for(size_t bytes) {
 void send_bytes(void* destination, std::span<const std::byte> bytes, void* stream) {
   for (auto* to = static_cast<uint8_t*>(destination); !bytes.empty();) {
     const size_t misalignment = reinterpret_cast<uintptr_t>(to) % kPieceBytes;
-    const size_t sent = sender_for(misalignment + bytes.size())(to, misalignment, bytes, stream);
+    const Sender send = sender_for(misalignment + bytes.size());
+    const size_t sent = send(to, misalignment, bytes, stream);
     to += sent;
     bytes = bytes.subspan(sent);
   }

@@ -53,7 +53,7 @@ template const void* portable::write_bytes_kernel<portable::kLargeCapacity>();
 namespace runtime {
 
 DeviceGuard::DeviceGuard(int /*device*/) {}
-DeviceGuard::~DeviceGuard() { switched_ = false; }
+DeviceGuard::~DeviceGuard() { switched_ = previous_ != nullptr; }
 TensorMap encode_tensor_map(const TensorMapSpec& spec) { return require_encodable(spec), TensorMap{}; }
 void launch(const Kernel& /*kernel*/, int /*blocks*/, void* /*params*/, void* /*stream*/) { ++launches; }
 Device& Device::get(int /*index*/) {
