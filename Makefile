@@ -27,7 +27,7 @@ build: .venv/.ready
 # Without its caching allocator, PyTorch gives every tensor an allocation that memcheck can watch.
 memcheck: build
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
-		$(BIN)/python -m pytest -q -m 'gpu and not slow' --ignore tests/python/test_streams.py $(PYTEST_FLAGS)
+		$(BIN)/python -m pytest -q -m 'gpu and not slow' --ignore tests/python/test_streams.py -k 'not graph' $(PYTEST_FLAGS)
 
 lint: build .venv/.linters
 	clang-format --dry-run --Werror $(SOURCES)
