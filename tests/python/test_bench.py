@@ -84,7 +84,7 @@ def test_summaries_take_the_best_peer_case_by_case():
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_user_s_workloads(tmp_path, encoding):
     path = tmp_path / "mine.json"
-    path.write_text(json.dumps([GOOD_ENTRY]), encoding=encoding)
+    path.write_text(json.dumps([GOOD_ENTRY | {"regime": " Batch"}]), encoding=encoding)
     assert workloads.read_workloads(path) == [workloads.Workload("mine", "batch", 32, 16, (3, 0))]
 
 
@@ -92,6 +92,7 @@ def test_a_user_s_workloads(tmp_path, encoding):
     ("content", "flags", "message"),
     [
         ("[1,", [], "is not JSON"),
+        ([{}], [], "entry 0: layer is missing, expected a name"),
         ("{}", [], "holds a dict, expected a list of workloads"),
         (
             [GOOD_ENTRY, GOOD_ENTRY | {"hidden": "32"}],

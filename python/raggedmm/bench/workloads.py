@@ -110,7 +110,8 @@ def _workload(entry: object, where: str) -> Workload:
 
     def field(name: str, is_valid: Any, expected: str) -> Any:
         if not is_valid(entry.get(name)):
-            raise ValueError(f"{where}: {name} is {entry.get(name, 'missing')!r}, expected {expected}")
+            found = repr(entry[name]) if name in entry else "missing"
+            raise ValueError(f"{where}: {name} is {found}, expected {expected}")
         return entry[name]
 
     def is_text(value: object) -> bool:
@@ -124,7 +125,7 @@ def _workload(entry: object, where: str) -> Workload:
 
     return Workload(
         field("layer", is_text, "a name"),
-        field("regime", is_text, "a name, such as train"),
+        field("regime", is_text, "a name, such as train").strip().lower(),
         field("hidden", is_width, "a positive integer"),
         field("intermediate", is_width, "a positive integer"),
         tuple(field("group_sizes", are_sizes, "a list of row counts, not all zero")),
