@@ -1,0 +1,47 @@
+"""examples/train_moe.py, run for a few steps."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import raggedmm
+from raggedmm import _transformers as integration
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "train_moe.py"
+
+
+def run_example(monkeypatch, *arguments):
+    monkeypatch.setattr(sys, "argv", [EXAMPLE.name, *map(str, arguments)])
+    return runpy.run_path(str(EXAMPLE), run_name="__main__")
+
+
+@pytest.mark.slow
+def test_both_runs_learn_alike_and_are_plotted(device, monkeypatch, capsys, tmp_path):
+    def count(*arguments, **keywords):
+        nonlocal calls
+        calls += 1
+        return raggedmm.moe_experts(*arguments, **keywords)
+
+    calls, steps, picture = 0, 12, tmp_path / "curves.png"
+    monkeypatch.setattr(integration, "moe_experts", count)
+    example = run_example(monkeypatch, "--steps", steps, "--device", device, "--output", picture)
+
+    printed = capsys.readouterr().out
+    lines = re.findall(r"(\w+): loss ([\d.]+) to ([\d.]+), median step", printed)
+    losses = {name: (float(first), float(last)) for name, first, last in lines}
+    first, last = losses["raggedmm"]
+    assert last < first - 0.3
+    assert (first, last) == pytest.approx(losses["default"], rel=1e-3 if device == "cpu" else 3e-2)
+    assert calls == steps * example["RECIPES"][device].layers  # and so none in the default run
+    assert printed.count("peak memory") == (2 if device == "cuda" else 0)
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(("flag", "value"), [("--steps", 0), ("--output", "missing/curves.png")])
+def test_a_bad_flag_is_refused_before_training(monkeypatch, capsys, tmp_path, flag, value):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit):
+        run_example(monkeypatch, flag, value)
+    assert f"error: {flag} is" in capsys.readouterr().err
