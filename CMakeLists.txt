@@ -28,6 +28,7 @@ add_library(raggedmm_host STATIC
   src/core/tensor_lists.cpp
   src/core/tensor_map.cpp
   src/cpu/grouped_mm.cpp
+  src/cpu/steps.cpp
   src/runtime/choice.cpp
   src/runtime/operands.cpp
   src/runtime/preamble.cpp)
@@ -41,10 +42,23 @@ else()
   message(WARNING "raggedmm: no OpenMP, so the CPU back end will use one thread")
 endif()
 
-add_library(raggedmm SHARED src/api/raggedmm.cpp)
+# What lies between the entry points and a back end.
+add_library(raggedmm_api OBJECT
+  src/api/layer.cpp
+  src/api/raggedmm.cpp
+  src/layer/backward.cpp
+  src/layer/chain.cpp
+  src/layer/forward.cpp
+  src/layer/pass.cpp
+  src/layer/request.cpp
+  src/layer/routing.cpp)
+target_link_libraries(raggedmm_api PUBLIC raggedmm_host)
+target_compile_options(raggedmm_api PRIVATE ${warnings})
+
+add_library(raggedmm SHARED)
 add_library(raggedmm::raggedmm ALIAS raggedmm)
 target_include_directories(raggedmm PUBLIC include)
-target_link_libraries(raggedmm PRIVATE raggedmm_host)
+target_link_libraries(raggedmm PRIVATE raggedmm_api)
 target_compile_options(raggedmm PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${warnings}>")
 target_link_options(raggedmm PRIVATE
   "LINKER:--version-script=${PROJECT_SOURCE_DIR}/src/api/exports.map" "LINKER:--no-undefined")

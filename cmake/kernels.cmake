@@ -31,16 +31,21 @@ foreach(variant IN LISTS variants)
 endforeach()
 
 target_sources(raggedmm PRIVATE
+  src/moe/activation.cu
+  src/moe/combine.cu
+  src/moe/route.cu
   src/portable/fp32_gemm.cu
   src/portable/write_bytes.cu
   src/runtime/cuda.cpp
   src/runtime/device.cpp
   src/runtime/gpu.cpp
+  src/runtime/gpu_steps.cpp
   src/runtime/send_bytes.cpp
   src/runtime/status_word.cu)
 target_include_directories(raggedmm SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 # CMake 3.25 does not know cuda_std_20, so the standard is a plain flag.
-set(nvcc_flags -std=c++20 --expt-relaxed-constexpr -Xptxas=-v -Xcompiler=-fvisibility=hidden,-Wno-psabi)
+# Left to itself, nvcc would fuse multiply-adds differently in each kernel, and their bits would differ.
+set(nvcc_flags -std=c++20 -fmad=false --expt-relaxed-constexpr -Xptxas=-v -Xcompiler=-fvisibility=hidden,-Wno-psabi)
 target_compile_options(raggedmm PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${nvcc_flags}>")
 if(RAGGEDMM_BOUNDED_WAITS)
   target_compile_definitions(raggedmm PRIVATE RAGGEDMM_BOUNDED_WAITS)

@@ -159,6 +159,112 @@ RAGGEDMM_API raggedmm_status raggedmm_grouped_mm_list_plan(const raggedmm_groupe
                                                            raggedmm_plan* plan);
 RAGGEDMM_API raggedmm_status raggedmm_grouped_mm_list(const raggedmm_grouped_mm_list_args* args);
 
+/* The experts layer. docs/layer.md has the details. */
+
+/* With g = min(gate, limit) and u = clamp(up, -limit, limit): */
+enum raggedmm_activation {
+  RAGGEDMM_SWIGLU = 0,     /* g * sigmoid(g) * u */
+  RAGGEDMM_GPT_OSS = 1,    /* g * sigmoid(alpha * g) * (u + 1) */
+  RAGGEDMM_GEGLU = 2,      /* gelu(g) * u */
+  RAGGEDMM_GEGLU_TANH = 3, /* the same, with gelu by tanh */
+  RAGGEDMM_RELU2 = 4       /* max(gate, 0)^2; there is no up half */
+};
+
+/* Of the rows of gate_up. */
+enum raggedmm_gate_up_order { RAGGEDMM_GATE_FIRST = 0, RAGGEDMM_UP_FIRST = 1, RAGGEDMM_INTERLEAVED = 2 };
+
+enum raggedmm_fusion { RAGGEDMM_FUSION_DEFAULT = 0, RAGGEDMM_FUSE = 1, RAGGEDMM_DO_NOT_FUSE = 2 };
+
+/* The experts' parameters, or their gradients. Matrices may be row- or column-major. */
+typedef struct raggedmm_experts {
+  size_t struct_size;
+  const raggedmm_tensor* gate_up;      /* [E, 2I, H]; or [E, I, H], if there is `up` or no up half */
+  const raggedmm_tensor* up;           /* [E, I, H], or NULL */
+  const raggedmm_tensor* down;         /* [E, H, I] */
+  const raggedmm_tensor* gate_up_bias; /* a value for each row of each matrix, or NULL */
+  const raggedmm_tensor* up_bias;
+  const raggedmm_tensor* down_bias;
+  int64_t gate_up_count; /* not zero: gate_up points to a list of this many matrices */
+  int64_t up_count;
+  int64_t down_count;
+} raggedmm_experts;
+
+/* raggedmm_moe_experts takes topk_ids. raggedmm_grouped_mlp takes offs or counts, for rows that are sorted.
+ */
+typedef struct raggedmm_layer_args {
+  size_t struct_size;
+  const raggedmm_tensor* x;        /* [T, H] */
+  const raggedmm_tensor* out;      /* [T, H]; a backward pass ignores it */
+  const raggedmm_tensor* topk_ids; /* [T, top_k] */
+  const raggedmm_tensor* offs;     /* [E] */
+  const raggedmm_tensor* counts;
+  const raggedmm_tensor* router_weights; /* [T, top_k], or [T] for sorted rows; NULL for ones */
+  const raggedmm_experts* experts;
+  /* NULL, or [T * top_k, 2I] ([T * top_k, I] with no up half): what a forward pass keeps for a backward one.
+   * Its last rows, one for each skipped pair, hold nothing of use. */
+  const raggedmm_tensor* preactivations;
+  const raggedmm_tuning* tuning; /* or NULL; a variant is forced on the products that it suits */
+  int32_t activation;            /* raggedmm_activation */
+  int32_t gate_up_order;         /* raggedmm_gate_up_order */
+  float alpha;                   /* for RAGGEDMM_GPT_OSS, whose default is 1.702 */
+  float limit;                   /* by default none, or 7 for RAGGEDMM_GPT_OSS */
+  int32_t weight_on_input;       /* not zero: router weights scale an expert's input, not its output */
+  int32_t fuse_gather;           /* raggedmm_fusion; like tuning, these two change no result */
+  int32_t fuse_activation;
+  void* workspace; /* on the tensors' device, even if that is the CPU */
+  size_t workspace_bytes;
+  void* stream;
+} raggedmm_layer_args;
+
+/* Each gradient has the shape and dtype of what it belongs to. One that is NULL is not computed. */
+typedef struct raggedmm_layer_gradients {
+  size_t struct_size;
+  const raggedmm_tensor* out; /* the one that is read */
+  const raggedmm_tensor* x;
+  const raggedmm_tensor* router_weights;
+  const raggedmm_experts* experts;
+} raggedmm_layer_gradients;
+
+/* Plans either forward pass if `gradients` is NULL, and else the backward pass. `variant` is that of its
+ * first product. copy_a stands for gate_up and up, and copy_b for down. */
+RAGGEDMM_API raggedmm_status raggedmm_layer_plan(const raggedmm_layer_args* args,
+                                                 const raggedmm_layer_gradients* gradients,
+                                                 raggedmm_plan* plan);
+
+RAGGEDMM_API raggedmm_status raggedmm_moe_experts(const raggedmm_layer_args* args);
+RAGGEDMM_API raggedmm_status raggedmm_grouped_mlp(const raggedmm_layer_args* args);
+
+/* `args` are those of the forward pass, with the preactivations that it wrote. */
+RAGGEDMM_API raggedmm_status raggedmm_layer_backward(const raggedmm_layer_args* args,
+                                                     const raggedmm_layer_gradients* gradients);
+
+/* The layer's first and last steps, for experts of your own. A token and one of its slots make a pair, and
+ * each pair gets a row, in order of expert. */
+typedef struct raggedmm_routing_args {
+  size_t struct_size;
+  const raggedmm_tensor* tokens;         /* [T, H] */
+  const raggedmm_tensor* rows;           /* [T * top_k, H] */
+  const raggedmm_tensor* row_of_pair;    /* [T, top_k], dense int32; negative for a skipped pair */
+  const raggedmm_tensor* router_weights; /* [T, top_k]; NULL for ones */
+  const raggedmm_tensor* topk_ids;       /* these two are for raggedmm_dispatch only */
+  const raggedmm_tensor* offs;           /* [E], dense int32 */
+  void* workspace;                       /* for raggedmm_dispatch with topk_ids */
+  size_t workspace_bytes;
+  void* stream;
+} raggedmm_routing_args;
+
+/* Writes rows: each pair's token times its weight, and zeros for a skipped pair. With topk_ids, it first
+ * sorts the pairs, and writes row_of_pair and offs. Every other call takes a row_of_pair that was written so.
+ */
+RAGGEDMM_API raggedmm_status raggedmm_dispatch_plan(const raggedmm_routing_args* args, raggedmm_plan* plan);
+RAGGEDMM_API raggedmm_status raggedmm_dispatch(const raggedmm_routing_args* args);
+
+/* Writes tokens: the weighted sum of each one's rows. */
+RAGGEDMM_API raggedmm_status raggedmm_combine(const raggedmm_routing_args* args);
+
+/* Writes router_weights: each pair's row times its token, which is the weight's gradient in both of those. */
+RAGGEDMM_API raggedmm_status raggedmm_dot_pairs(const raggedmm_routing_args* args);
+
 /* Writes `bytes` bytes of host memory to `out`, a dense RAGGEDMM_UINT8 vector of that length, at any
  * alignment. On a GPU they travel in kernel arguments: `data` is free on return, and a graph keeps what it
  * captured. */

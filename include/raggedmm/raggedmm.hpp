@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <initializer_list>
+#include <optional>
 #include <span>
 #include <stdexcept>
 
@@ -15,6 +16,10 @@ using Tensor = raggedmm_tensor;
 using Tuning = raggedmm_tuning;
 using GroupedMmArgs = raggedmm_grouped_mm_args;
 using GroupedMmListArgs = raggedmm_grouped_mm_list_args;
+using Experts = raggedmm_experts;
+using LayerArgs = raggedmm_layer_args;
+using LayerGradients = raggedmm_layer_gradients;
+using RoutingArgs = raggedmm_routing_args;
 using Plan = raggedmm_plan;
 
 class Error : public std::runtime_error {
@@ -46,31 +51,58 @@ inline Tensor dense_tensor(void* data, raggedmm_dtype dtype, std::initializer_li
   return tensor;
 }
 
-inline Plan plan_grouped_mm(GroupedMmArgs args) {
+namespace detail {
+
+template <class Args>
+void run(raggedmm_status (*function)(const Args*), Args args) {
+  args.struct_size = sizeof args;
+  throw_on_failure(function(&args));
+}
+
+template <class Args>
+Plan plan(raggedmm_status (*function)(const Args*, Plan*), Args args) {
   args.struct_size = sizeof args;
   Plan plan{};
   plan.struct_size = sizeof plan;
-  throw_on_failure(raggedmm_grouped_mm_plan(&args, &plan));
+  throw_on_failure(function(&args, &plan));
   return plan;
 }
 
-inline void grouped_mm(GroupedMmArgs args) {
-  args.struct_size = sizeof args;
-  throw_on_failure(raggedmm_grouped_mm(&args));
-}
+}  // namespace detail
 
-inline Plan plan_grouped_mm_list(GroupedMmListArgs args) {
+inline Plan plan_grouped_mm(const GroupedMmArgs& args) {
+  return detail::plan(raggedmm_grouped_mm_plan, args);
+}
+inline void grouped_mm(const GroupedMmArgs& args) { detail::run(raggedmm_grouped_mm, args); }
+
+inline Plan plan_grouped_mm_list(const GroupedMmListArgs& args) {
+  return detail::plan(raggedmm_grouped_mm_list_plan, args);
+}
+inline void grouped_mm_list(const GroupedMmListArgs& args) { detail::run(raggedmm_grouped_mm_list, args); }
+
+// An Experts, which these two only point to, needs its own struct_size.
+inline Plan plan_layer(LayerArgs args, std::optional<LayerGradients> gradients = std::nullopt) {
   args.struct_size = sizeof args;
+  if (gradients) gradients->struct_size = sizeof *gradients;
   Plan plan{};
   plan.struct_size = sizeof plan;
-  throw_on_failure(raggedmm_grouped_mm_list_plan(&args, &plan));
+  throw_on_failure(raggedmm_layer_plan(&args, gradients ? &*gradients : nullptr, &plan));
   return plan;
 }
 
-inline void grouped_mm_list(GroupedMmListArgs args) {
+inline void layer_backward(LayerArgs args, LayerGradients gradients) {
   args.struct_size = sizeof args;
-  throw_on_failure(raggedmm_grouped_mm_list(&args));
+  gradients.struct_size = sizeof gradients;
+  throw_on_failure(raggedmm_layer_backward(&args, &gradients));
 }
+
+inline void moe_experts(const LayerArgs& args) { detail::run(raggedmm_moe_experts, args); }
+inline void grouped_mlp(const LayerArgs& args) { detail::run(raggedmm_grouped_mlp, args); }
+
+inline Plan plan_dispatch(const RoutingArgs& args) { return detail::plan(raggedmm_dispatch_plan, args); }
+inline void dispatch(const RoutingArgs& args) { detail::run(raggedmm_dispatch, args); }
+inline void combine(const RoutingArgs& args) { detail::run(raggedmm_combine, args); }
+inline void dot_pairs(const RoutingArgs& args) { detail::run(raggedmm_dot_pairs, args); }
 
 inline void load_value_on_device(std::span<const std::byte> data, const Tensor& out, void* stream = nullptr) {
   throw_on_failure(raggedmm_load_value_on_device(data.data(), data.size(), &out, stream));

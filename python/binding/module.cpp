@@ -1,13 +1,14 @@
-// The Python binding: it fills the C structs on the stack, and turns statuses into exceptions.
+// The Python binding: it fills the C structs on the stack.
 #include <nanobind/nanobind.h>
 
 #include <cstdint>
-#include <stdexcept>
 #include <string>
 #include <vector>
 
 #include "arguments.hpp"
+#include "calls.hpp"
 #include "eager.hpp"
+#include "layer.hpp"
 #include "raggedmm/raggedmm.h"
 #include "tensor_view.hpp"
 
@@ -15,48 +16,6 @@ namespace nb = nanobind;
 
 namespace raggedmm::binding {
 namespace {
-
-void raise_on_failure(raggedmm_status status) {
-  if (status == RAGGEDMM_OK) return;
-  if (status == RAGGEDMM_INVALID_ARGUMENT || status == RAGGEDMM_UNSUPPORTED_LAYOUT) {
-    throw nb::value_error(raggedmm_last_error());
-  }
-  throw std::runtime_error(raggedmm_last_error());
-}
-
-// Other threads run meanwhile: a launch blocks when the GPU's queue is full.
-template <class Function, class... Arguments>
-void call_unlocked(Function function, Arguments... arguments) {
-  raggedmm_status status = RAGGEDMM_OK;
-  {
-    const nb::gil_scoped_release unlocked;
-    status = function(arguments...);
-  }
-  raise_on_failure(status);
-}
-
-void* stream_of(const raggedmm_tensor& tensor) {
-  return tensor.memory == RAGGEDMM_CUDA ? current_stream(tensor.device) : nullptr;
-}
-
-// Runs a product and returns None, or returns which operands must be copied first: (copy_a, copy_b).
-// new_workspace(operand, bytes) gives a tensor on the operand's device.
-template <class Args, class Plan, class Run>
-nb::object plan_and_run(Args& args, Plan plan_function, Run run, nb::handle operand,
-                        nb::handle new_workspace) {
-  raggedmm_plan plan{.struct_size = sizeof plan};
-  raise_on_failure(plan_function(&args, &plan));
-  if (plan.copy_a != 0 || plan.copy_b != 0) return nb::make_tuple(plan.copy_a != 0, plan.copy_b != 0);
-  nb::object workspace;
-  if (plan.workspace_bytes > 0) {
-    workspace = new_workspace(operand, plan.workspace_bytes);
-    const raggedmm_tensor bytes = view_of(workspace, {"workspace"});
-    args.workspace = bytes.data;
-    args.workspace_bytes = bytes.shape[0];
-  }
-  call_unlocked(run, &args);
-  return nb::none();
-}
 
 nb::object grouped_mm(nb::handle mat_a, nb::handle mat_b, nb::handle out, nb::handle offs, nb::handle counts,
                       nb::handle bias, bool accumulate, nb::handle variant, nb::handle knobs,
@@ -172,6 +131,7 @@ NB_MODULE(_native, module) {
   module.def("new_vector", &new_vector);
   module.def("new_matrix", &new_matrix);
   module.def("grouped_mm_list", &grouped_mm_list, nb::arg(), nb::arg(), nb::arg(), any, any, any);
+  define_layer(module);
   module.def("load_value", &load_value);
   module.def("load_data_ptrs", &load_data_ptrs);
   module.def("raise_device_errors", [] { call_unlocked(raggedmm_check_device_errors); });

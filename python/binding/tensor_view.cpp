@@ -104,7 +104,7 @@ raggedmm_tensor view_of(nb::handle tensor, Name name) {
   view.rank = source.ndim;
   if (view.dtype == 0) {
     refuse(tensor, name, "dtype",
-           "bfloat16, float16 or float32 for values, and int32 or int64 for group sizes");
+           "bfloat16, float16 or float32 for values, and int32 or int64 for ids and group sizes");
   }
   // The library refuses a higher rank, by its number.
   for (int i = 0; i < source.ndim && i < RAGGEDMM_MAX_RANK; ++i) {

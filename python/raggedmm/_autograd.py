@@ -52,6 +52,12 @@ def needs_autograd(*tensors: Tensor | None) -> bool:
     return False
 
 
+def refuse_second_derivative() -> None:
+    """For a backward pass that autograd cannot see into, whose own gradient would silently be missing."""
+    if torch.is_grad_enabled():
+        raise RuntimeError("the experts layer has no second derivative, expected create_graph=False")
+
+
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(

@@ -25,7 +25,7 @@ def product(
     knobs: Sequence[int] | None,
     out_dtype: torch.dtype | None,
 ) -> Tensor:
-    if _is_observed(mat_a, *as_list(mat_b), sizes, bias):
+    if is_observed(mat_a, *as_list(mat_b), sizes, bias):
         shared = _operators.pack(mat_a, mat_b, sizes, cumulative, bias, variant, knobs)
         observed: Tensor = torch.ops.raggedmm.grouped_mm.default(out_dtype, *shared)
         return observed
@@ -46,7 +46,7 @@ def product_into(
     accumulate: bool,
 ) -> None:
     outs = as_list(out)
-    if _is_observed(mat_a, *as_list(mat_b), sizes, bias, *outs):
+    if is_observed(mat_a, *as_list(mat_b), sizes, bias, *outs):
         shared = _operators.pack(mat_a, mat_b, sizes, cumulative, bias, variant, knobs)
         torch.ops.raggedmm.grouped_mm_into.default(outs, isinstance(out, list), accumulate, *shared)
     else:
@@ -61,7 +61,7 @@ def products(
     knobs: Sequence[int] | None,
     out_dtype: torch.dtype | None,
 ) -> list[Tensor]:
-    if _is_observed(*mats_a, *mats_b):
+    if is_observed(*mats_a, *mats_b):
         observed: list[Tensor] = torch.ops.raggedmm.grouped_mm_list.default(
             mats_a, mats_b, variant, knobs, out_dtype
         )
@@ -89,7 +89,7 @@ def _is_traced() -> bool:
     )
 
 
-def _is_observed(*arguments: Sizes) -> bool:
+def is_observed(*arguments: Sizes) -> bool:
     if _is_traced():
         return True
     for argument in arguments:

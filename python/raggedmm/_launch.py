@@ -82,16 +82,28 @@ def launch_list(
         mats_b = _readable_list(mats_b) if copies[1] else mats_b
 
 
+def readable_stack(stack: Stack) -> Stack:
+    """The same weights, or a copy of them if the GPU cannot read them in place."""
+    if isinstance(stack, list):
+        return _readable_list(stack)
+    return stack if _is_readable(stack, is_column_major(stack)) else _readable_copy(stack, column_major=False)
+
+
+def _is_readable(matrix: Tensor, column_major: bool) -> bool:
+    *pitches, step = (matrix.mT if column_major else matrix).stride()
+    return (
+        step == 1
+        and all(0 < each < 2**39 and each % 8 == 0 for each in pitches)
+        and matrix.data_ptr() % 16 == 0
+    )
+
+
 def _readable_list(matrices: list[Tensor]) -> list[Tensor]:
     """A list is read in one order: that of most of its elements. The other matrices are copied."""
     column_major = sum(each.numel() * (1 if is_column_major(each) else -1) for each in matrices) > 0
-
-    def is_readable(matrix: Tensor) -> bool:
-        pitch, step = (matrix.mT if column_major else matrix).stride()
-        return step == 1 and 0 < pitch < 2**39 and pitch % 8 == 0 and matrix.data_ptr() % 16 == 0
-
     return [
-        each if is_readable(each) else _readable_copy(each, column_major=column_major) for each in matrices
+        each if _is_readable(each, column_major) else _readable_copy(each, column_major=column_major)
+        for each in matrices
     ]
 
 

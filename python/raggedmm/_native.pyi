@@ -1,6 +1,9 @@
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 from torch import Tensor, dtype
+
+_Experts: TypeAlias = Sequence[Tensor | list[Tensor] | None]
 
 def use_tensor_type(tensor_type: type, /) -> None: ...
 def grouped_mm(
@@ -25,6 +28,36 @@ def grouped_mm_list(
     new_workspace: Callable[[Tensor, int], Tensor],
     /,
 ) -> tuple[bool, bool] | None: ...
+def layer(
+    x: Tensor,
+    topk_ids: Tensor | None,
+    offs: Tensor | list[int] | None,
+    counts: Tensor | list[int] | None,
+    router_weights: Tensor | None,
+    experts: _Experts,
+    options: Sequence[int],
+    alpha: float,
+    limit: float,
+    variant: str | None,
+    knobs: Sequence[int] | None,
+    preactivations: Tensor | None,
+    out: Tensor | None,
+    gradients: tuple[Tensor, Tensor | None, Tensor | None, _Experts] | None,
+    new_workspace: Callable[[Tensor, int], Tensor],
+    /,
+) -> tuple[bool, bool] | None: ...
+def dispatch(
+    tokens: Tensor,
+    rows: Tensor,
+    row_of_pair: Tensor,
+    router_weights: Tensor | None,
+    topk_ids: Tensor | None,
+    offs: Tensor | None,
+    new_workspace: Callable[[Tensor, int], Tensor],
+    /,
+) -> None: ...
+def combine(tokens: Tensor, rows: Tensor, row_of_pair: Tensor, router_weights: Tensor | None, /) -> None: ...
+def dot_pairs(tokens: Tensor, rows: Tensor, row_of_pair: Tensor, out: Tensor, /) -> None: ...
 def load_value(data: bytes, out: Tensor, /) -> None: ...
 def load_data_ptrs(tensors: list[Tensor], int64: dtype, /) -> Tensor: ...
 def try_plain_forward(

@@ -44,7 +44,7 @@ class _Shared(NamedTuple):
         )
 
     def require_one_device(self, outs: list[Tensor]) -> None:
-        _require_one_device(
+        require_one_device(
             "mat_a", self.mat_a, mat_b=self.mats_b, sizes=[self.tensor_sizes], bias=[self.bias], out=outs
         )
 
@@ -82,7 +82,7 @@ def mark_changed(outs: list[Tensor]) -> None:
     torch._C._increment_version(outs)
 
 
-def _require_one_device(first_name: str, first: Tensor, **others: Sequence[Tensor | None]) -> None:
+def require_one_device(first_name: str, first: Tensor, **others: Sequence[Tensor | None]) -> None:
     """One meta tensor is enough to bring a call to a fake kernel, where nothing would be computed."""
     for name, tensors in others.items():
         for index, tensor in enumerate(tensors):
@@ -134,28 +134,28 @@ def _fake_grouped_mm_list(
     knobs: list[int] | None,
     out_dtype: torch.dtype | None,
 ) -> list[Tensor]:
-    _require_one_device("mats_a[0]", mats_a[0], mats_a=mats_a, mats_b=mats_b)
+    require_one_device("mats_a[0]", mats_a[0], mats_a=mats_a, mats_b=mats_b)
     return _new_results(mats_a, mats_b, out_dtype)
 
 
 _library = torch.library.Library("raggedmm", "DEF")
 
 
-def _register(name: str, schema: str, real: Any, fake: Any) -> None:
+def register(name: str, schema: str, real: Any, fake: Any) -> None:
     _library.define(name + schema)
     for backend in ("CPU", "CUDA"):
         _library.impl(name, real, backend)
     torch.library.register_fake(f"raggedmm::{name}", fake, lib=_library)
 
 
-_register("grouped_mm", f"(ScalarType? out_dtype, {_SHARED_SCHEMA}) -> Tensor", _grouped_mm, _fake_grouped_mm)
-_register(
+register("grouped_mm", f"(ScalarType? out_dtype, {_SHARED_SCHEMA}) -> Tensor", _grouped_mm, _fake_grouped_mm)
+register(
     "grouped_mm_into",
     f"(Tensor(a!)[] outs, bool out_is_list, bool accumulate, {_SHARED_SCHEMA}) -> ()",
     _grouped_mm_into,
     _fake_grouped_mm_into,
 )
-_register(
+register(
     "grouped_mm_list",
     "(Tensor[] mats_a, Tensor[] mats_b, str? variant, int[]? knobs, ScalarType? out_dtype) -> Tensor[]",
     _grouped_mm_list,

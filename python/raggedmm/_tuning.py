@@ -10,6 +10,7 @@ Eviction = Literal["normal", "first", "last"]
 _SCHEDULES = (None, "static", "dynamic")
 _PROMOTIONS = (None, 0, 64, 128, 256)
 _EVICTIONS = (None, "normal", "first", "last")
+_FUSIONS = (None, True, False)
 _MAX_INT32 = 2**31 - 1
 
 
@@ -24,6 +25,8 @@ class Tuning:
         band: How many row tiles advance across the columns together.
         l2_promotion_a, l2_promotion_b: The bytes that L2 fetches around each request; 0 for none.
         eviction_a, eviction_b, eviction_out: How soon L2 should give up the tensor's lines.
+        fuse_gather: For the layer: whether its first product gathers the tokens itself, where it can.
+        fuse_activation: For the layer: whether its products apply the activation and its gradient.
     """
 
     variant: str | None = None
@@ -35,11 +38,14 @@ class Tuning:
     eviction_a: Eviction | None = None
     eviction_b: Eviction | None = None
     eviction_out: Eviction | None = None
+    fuse_gather: bool | None = None
+    fuse_activation: bool | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.variant, str | None):
             raise TypeError(f"tuning.variant is {type(self.variant).__name__}, expected a str")
         knobs_of(self)
+        fusions_of(self)
 
 
 def knobs_of(tuning: Tuning) -> list[int]:
@@ -54,6 +60,15 @@ def knobs_of(tuning: Tuning) -> list[int]:
         _position("eviction_b", tuning.eviction_b, _EVICTIONS),
         _position("eviction_out", tuning.eviction_out, _EVICTIONS),
     ]
+
+
+def fusions_of(tuning: Tuning | None) -> tuple[int, int]:
+    """The two fields that belong to raggedmm_layer_args."""
+    if tuning is None:
+        return 0, 0
+    return _position("fuse_gather", tuning.fuse_gather, _FUSIONS), _position(
+        "fuse_activation", tuning.fuse_activation, _FUSIONS
+    )
 
 
 def _positive(name: str, value: int | None) -> int:

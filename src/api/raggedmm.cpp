@@ -1,11 +1,10 @@
-// The C entry points. No exception leaves them.
+// The C entry points, but for those of the layer.
 #include "raggedmm/raggedmm.h"
 
-#include <cstdio>
 #include <cstring>
-#include <exception>
 #include <utility>
 
+#include "api/status.hpp"
 #include "core/failure.hpp"
 #include "core/request.hpp"
 #include "cpu/grouped_mm.hpp"
@@ -15,22 +14,6 @@
 
 namespace raggedmm {
 namespace {
-
-thread_local Message last_error{};
-
-template <class Body>
-raggedmm_status status_of(const Body& body) noexcept {
-  try {
-    body();
-    return RAGGEDMM_OK;
-  } catch (const Failure& failure) {
-    last_error = failure.message;
-    return failure.status;
-  } catch (const std::exception& error) {
-    std::snprintf(last_error.data(), last_error.size(), "%s", error.what());
-    return RAGGEDMM_RUNTIME_ERROR;
-  }
-}
 
 // Whether mat_a, and whether mat_b, must be copied.
 std::pair<bool, bool> copies_needed(const Request& request, const runtime::Choice& choice) {
@@ -118,7 +101,7 @@ void load_elements(const char* name, const void* data, size_t count, DType dtype
   if (out->memory == RAGGEDMM_CPU) {
     std::memmove(out->data, bytes.data(), bytes.size());
   } else {
-    runtime::enqueue_value(bytes, out->data, out->device, stream);
+    runtime::enqueue_value(bytes, out->data, {out->device, stream});
   }
 }
 

@@ -53,6 +53,19 @@ struct Matrix {
   [[nodiscard]] RAGGEDMM_HOST_DEVICE int64_t offset(int64_t group, int64_t row, int64_t column) const {
     return group * group_stride + row * row_stride + column * column_stride;
   }
+  // Whether its rows are dense, and each starts on a 16-byte boundary.
+  [[nodiscard]] RAGGEDMM_HOST_DEVICE bool has_aligned_rows(DType dtype) const {
+    constexpr int64_t kMaxPitch = int64_t{1} << 32;
+    const int64_t pitch = row_stride * size_of(dtype);
+    return reinterpret_cast<uintptr_t>(data) % 16 == 0 && column_stride == 1 && pitch > 0 &&
+           pitch % 16 == 0 && pitch < kMaxPitch;
+  }
+  // The part from an element on. Without data, it stays so.
+  [[nodiscard]] Matrix moved(DType dtype, int64_t row, int64_t column) const {
+    if (data == nullptr) return *this;
+    return {static_cast<char*>(data) + offset(0, row, column) * size_of(dtype), group_stride, row_stride,
+            column_stride};
+  }
   [[nodiscard]] Matrix transposed() const { return {data, group_stride, column_stride, row_stride}; }
 };
 
@@ -62,6 +75,9 @@ struct GroupSizes {
   int64_t stride = 0;
   bool is_int64 = false;
   bool cumulative = false;
+  // If not null, there are only `count` sizes, and these are their groups. Other groups are empty.
+  const int32_t* groups = nullptr;
+  int32_t count = 0;
 
   [[nodiscard]] RAGGEDMM_HOST_DEVICE int64_t operator[](int64_t group) const {
     return is_int64 ? static_cast<const int64_t*>(data)[group * stride]
@@ -95,6 +111,10 @@ struct Problem {
   DType out_dtype = DType::kBFloat16;
   DType bias_dtype = DType::kBFloat16;
   bool accumulate = false;
+  bool leaves_blanks = false;  // rows that no group owns are not written
+  // A fused product may have a second `right` and `bias`, of the same sizes and dtypes.
+  bool has_up = false;
+  Matrix up, up_bias;
   // If not null, each slab has its own sizes, and `shape` has the largest of each.
   const ListedShape* shapes = nullptr;
 
@@ -117,7 +137,8 @@ struct Problem {
 
   // How many it takes if its groups fill the split dimension.
   [[nodiscard]] double multiplications() const {
-    return sum_over_slabs([](const ListedShape& own) { return 1.0 * own.rows * own.columns * own.depth; });
+    return (has_up ? 2 : 1) *
+           sum_over_slabs([](const ListedShape& own) { return 1.0 * own.rows * own.columns * own.depth; });
   }
 };
 

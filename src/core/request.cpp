@@ -10,24 +10,26 @@
 namespace raggedmm {
 namespace {
 
-Matrix matrix_of(const Argument& tensor) {
-  return {tensor->data, tensor->rank == 3 ? tensor.stride(0) : 0, tensor.stride(-2), tensor.stride(-1)};
+Argument sizes_argument(const raggedmm_tensor* offs, const raggedmm_tensor* counts, const Argument& rows) {
+  RAGGEDMM_REQUIRE(offs == nullptr || counts == nullptr,
+                   "offs and counts are both given, expected one of them");
+  RAGGEDMM_REQUIRE(offs != nullptr || counts != nullptr,
+                   "offs and counts are both missing, expected one of them");
+  const Argument sizes = offs != nullptr ? Argument("offs", offs, 1, 1) : Argument("counts", counts, 1, 1);
+  sizes.require_dtype({DType::kInt32, DType::kInt64});
+  if (sizes->memory != RAGGEDMM_BY_VALUE) sizes.require_device_of(rows);
+  return sizes;
 }
 
 std::optional<Argument> sizes_argument(const raggedmm_grouped_mm_args& args, const Argument& a, Split split) {
-  RAGGEDMM_REQUIRE(args.offs == nullptr || args.counts == nullptr,
-                   "offs and counts are both given, expected one of them");
-  if (split == Split::kSlabs) {
-    RAGGEDMM_REQUIRE(args.offs == nullptr,
-                     "offs is given with a 3-D mat_a and a 3-D mat_b, expected counts or neither");
-    if (args.counts == nullptr) return std::nullopt;
+  if (args.offs == nullptr && args.counts == nullptr) {
+    RAGGEDMM_REQUIRE(split == Split::kSlabs,
+                     "offs and counts are both missing, expected one of them when mat_a or mat_b is 2-D");
+    return std::nullopt;
   }
-  RAGGEDMM_REQUIRE(args.offs != nullptr || args.counts != nullptr,
-                   "offs and counts are both missing, expected one of them when mat_a or mat_b is 2-D");
-  const Argument sizes =
-      args.offs != nullptr ? Argument("offs", args.offs, 1, 1) : Argument("counts", args.counts, 1, 1);
-  sizes.require_dtype({DType::kInt32, DType::kInt64});
-  if (sizes->memory != RAGGEDMM_BY_VALUE) sizes.require_device_of(a);
+  const Argument sizes = sizes_argument(args.offs, args.counts, a);
+  RAGGEDMM_REQUIRE(split != Split::kSlabs || args.offs == nullptr,
+                   "offs is given with a 3-D mat_a and a 3-D mat_b, expected counts or neither");
   return sizes;
 }
 
@@ -45,41 +47,13 @@ void require_valid_sizes(const Problem& problem, const Argument& sizes) {
   }
 }
 
-// mat_b or out: one tensor, or a list that stands for a 3-D one.
-class Stack {
- public:
-  Stack(const char* name, const raggedmm_tensor* tensors, int64_t count)
-      : list_(name, tensors, count), first_(count == 0 ? Argument(name, tensors, 2, 3) : list_[0]) {}
-
-  [[nodiscard]] bool is_list() const { return list_.size() > 0; }
-  [[nodiscard]] int rank() const { return is_list() ? 3 : first_->rank; }
-  [[nodiscard]] int32_t groups() const { return is_list() ? list_.size() : first_.extent(0); }
-  [[nodiscard]] const Argument& first() const { return first_; }
-
-  template <class Visitor>
-  void for_each(const Visitor& visit) const {
-    visit(first_);
-    for (int32_t i = 1; i < list_.size(); ++i) visit(list_[i]);
-  }
-
-  // Checks that a list's tensors are all like the first, and describes them.
-  [[nodiscard]] Matrix matrix(Table which, bool transposed) const {
-    if (!is_list()) return transposed ? matrix_of(first_).transposed() : matrix_of(first_);
-    auto& table = new_table(which);
-    for_each([&](const Argument& each) {
-      each.require_shape({first_.extent(0), first_.extent(1)});
-      each.require_dtype({first_.dtype()});
-      each.require_device_of(first_);
-      ListedMatrix& entry = table.emplace_back(listed_matrix_of(each));
-      if (transposed) std::swap(entry.row_stride, entry.column_stride);
-    });
-    return {.list = table.data()};
-  }
-
- private:
-  TensorList list_;
-  Argument first_;
-};
+void set_sizes(const Argument& sizes, bool cumulative, Request& request) {
+  Problem& problem = request.problem;
+  sizes.require_shape({problem.shape.groups});
+  problem.sizes = {sizes->data, sizes.stride(0), sizes.dtype() == DType::kInt64, cumulative};
+  request.sizes_by_value = sizes->memory == RAGGEDMM_BY_VALUE;
+  if (request.sizes_by_value || !request.on_gpu) require_valid_sizes(problem, sizes);
+}
 
 Split split_of(const Argument& a, const Stack& b) {
   RAGGEDMM_REQUIRE(!b.is_list() || a->rank == 2,
@@ -131,6 +105,13 @@ raggedmm_tuning checked_tuning(const raggedmm_tuning* pointer) {
   return tuning;
 }
 
+Argument read_sizes(const raggedmm_tensor* offs, const raggedmm_tensor* counts, const Argument& rows,
+                    Request& request) {
+  const Argument sizes = sizes_argument(offs, counts, rows);
+  set_sizes(sizes, offs != nullptr, request);
+  return sizes;
+}
+
 void require_operand(const Argument& a) {
   a.require_dtype({DType::kBFloat16, DType::kFloat16, DType::kFloat32});
   RAGGEDMM_REQUIRE(a->memory != RAGGEDMM_BY_VALUE, "%s is on %s, expected a CPU or a CUDA device",
@@ -154,11 +135,13 @@ Request validate(const raggedmm_grouped_mm_args& args) {
   const Stack b("mat_b", args.mat_b, args.mat_b_count);
   require_operand(a);
   require_matching_operands(a, b.first());
+  b.require_alike();
   const Split split = split_of(a, b);
   const std::optional<Argument> sizes = sizes_argument(args, a, split);
   const Shape shape{split, group_count(a, b, sizes), a.extent(-2), b.first().extent(-1), a.extent(-1)};
   const Stack out("out", args.out, args.out_count);
   require_fitting_out(out, a, shape);
+  out.require_alike();
 
   // Groups that split the columns of mat_b split the rows of the transposed product. A column-major output
   // is faster transposed too, where neither counts nor a bias tell the rows from the columns.
@@ -189,11 +172,8 @@ Request validate(const raggedmm_grouped_mm_args& args) {
   outputs.require_apart_from(a);
   b.for_each([&](const Argument& each) { outputs.require_apart_from(each); });
   if (sizes) {
-    sizes->require_shape({shape.groups});
     outputs.require_apart_from(*sizes);
-    problem.sizes = {(*sizes)->data, sizes->stride(0), sizes->dtype() == DType::kInt64, args.offs != nullptr};
-    request.sizes_by_value = (*sizes)->memory == RAGGEDMM_BY_VALUE;
-    if (request.sizes_by_value || !request.on_gpu) require_valid_sizes(problem, *sizes);
+    set_sizes(*sizes, args.offs != nullptr, request);
   }
   if (args.bias != nullptr) {
     const Argument bias("bias", args.bias, 2, 2);

@@ -6,6 +6,7 @@
 
 #include "core/failure.hpp"
 #include "core/problem.hpp"
+#include "core/steps.hpp"
 #include "core/tensor_checks.hpp"
 #include "raggedmm/raggedmm.h"
 
@@ -18,6 +19,11 @@ struct Request {
   int32_t device = 0;
   bool sizes_by_value = false;  // problem.sizes points to host memory, even if the operands are on a GPU
   bool transposed = false;      // left is mat_b's transpose, and right is mat_a's
+  // For the layer's products on a GPU.
+  int32_t* tile_counter = nullptr;  // one that is already zero
+  Fusion fusion = Fusion::kNone;
+  ActivationStep step;
+  const int32_t* left_rows = nullptr;  // see sm90::FusedParams
 };
 
 // Checks everything that the host can see, but for the workspace, and restates the call as a Problem.
@@ -25,13 +31,13 @@ struct Request {
 Request validate(const raggedmm_grouped_mm_args& args);
 Request validate(const raggedmm_grouped_mm_list_args& args);
 
-// What the two have in common.
+// What these and the layer have in common.
 raggedmm_tuning checked_tuning(const raggedmm_tuning* pointer);
+// Checks offs or counts, whichever is given, against the problem's shape, and sets its sizes.
+Argument read_sizes(const raggedmm_tensor* offs, const raggedmm_tensor* counts, const Argument& rows,
+                    Request& request);
 void require_operand(const Argument& a);
 void require_matching_operands(const Argument& a, const Argument& b);
-inline ListedMatrix listed_matrix_of(const Argument& tensor) {
-  return {tensor->data, tensor.stride(0), tensor.stride(1)};
-}
 
 // Checks the leading size of a struct from the caller, and returns the struct.
 template <class Struct>

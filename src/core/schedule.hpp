@@ -72,10 +72,12 @@ class Schedule {
     return kRaggedDepth || (kMaySplitRows && shape_.split == Split::kRows);
   }
 
-  [[nodiscard]] RAGGEDMM_HOST_DEVICE int32_t group_count() const { return shape_.groups; }
+  [[nodiscard]] RAGGEDMM_HOST_DEVICE int32_t group_count() const {
+    return is_sparse() ? problem_.sizes.count : shape_.groups;
+  }
 
   [[nodiscard]] RAGGEDMM_HOST_DEVICE int32_t segment_count() const {
-    if (kRaggedDepth || problem_.accumulate) return shape_.groups;
+    if (kRaggedDepth || problem_.accumulate || problem_.leaves_blanks) return group_count();
     if (spans_are_chained()) return shape_.groups + 1;
     return problem_.sizes.data != nullptr ? 2 * shape_.groups : shape_.groups;
   }
@@ -97,7 +99,14 @@ class Schedule {
         const ListedShape own = problem_.shapes[index];
         return {index, 0, own.rows, 0, own.depth, 0, own.columns};
       }
-      if (index < shape_.groups) return {index, begin, end - begin, 0, shape_.depth, 0, shape_.columns};
+      if (index < shape_.groups)
+        return {is_sparse() ? problem_.sizes.groups[index] : index,
+                begin,
+                end - begin,
+                0,
+                shape_.depth,
+                0,
+                shape_.columns};
       if (spans_are_chained()) return {0, begin, end - begin, 0, 0, 1, shape_.columns};
       return {index - shape_.groups, end, shape_.rows - end, 0, 0, 1, shape_.columns};
     }
@@ -126,6 +135,11 @@ class Schedule {
   }
 
  private:
+  // Only a product that leaves its blanks may list its groups.
+  [[nodiscard]] RAGGEDMM_HOST_DEVICE bool is_sparse() const {
+    return !kRaggedDepth && kMaySplitRows && problem_.sizes.groups != nullptr;
+  }
+
   // Unsigned, because the GPU divides those faster.
   [[nodiscard]] RAGGEDMM_HOST_DEVICE uint32_t row_tiles(const Extent& segment) const {
     return ceil_div<uint32_t>(segment.rows, tile_.max_rows);

@@ -16,7 +16,7 @@ TensorList::TensorList(const char* name, const raggedmm_tensor* tensors, int64_t
 }
 
 std::vector<ListedMatrix>& new_table(Table which) {
-  thread_local std::array<std::vector<ListedMatrix>, 3> tables;
+  thread_local std::array<std::vector<ListedMatrix>, 4> tables;
   auto& table = tables[static_cast<size_t>(which)];
   table.clear();
   return table;
@@ -26,6 +26,29 @@ std::vector<ListedShape>& new_shape_table() {
   thread_local std::vector<ListedShape> table;
   table.clear();
   return table;
+}
+
+void Stack::require_alike() const {
+  if (!is_list()) return;
+  for_each([&](const Argument& each) {
+    each.require_shape({first_.extent(0), first_.extent(1)});
+    each.require_dtype({first_.dtype()});
+    each.require_device_of(first_);
+  });
+}
+
+Matrix Stack::matrix(Table which, bool transposed, int32_t first_row) const {
+  const auto arranged = [&](Matrix matrix) {
+    matrix = matrix.moved(first_.dtype(), first_row, 0);
+    return transposed ? matrix.transposed() : matrix;
+  };
+  if (!is_list()) return arranged(matrix_of(first_));
+  auto& table = new_table(which);
+  for (const raggedmm_tensor& each : list_.unchecked()) {
+    const Matrix own = arranged({each.data, 0, each.strides[0], each.strides[1]});
+    table.push_back({own.data, own.row_stride, own.column_stride});
+  }
+  return {.list = table.data()};
 }
 
 std::vector<Outputs::Entry>& Outputs::thread_entries() {

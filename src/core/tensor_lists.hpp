@@ -20,6 +20,9 @@ class TensorList {
 
   [[nodiscard]] int32_t size() const { return count_; }
   [[nodiscard]] Argument operator[](int32_t index) const { return {name_, &tensors_[index], 2, 2, index}; }
+  [[nodiscard]] std::span<const raggedmm_tensor> unchecked() const {
+    return {tensors_, static_cast<size_t>(count_)};
+  }
 
  private:
   const char* name_;
@@ -27,11 +30,48 @@ class TensorList {
   int32_t count_;
 };
 
-enum class Table : uint8_t { kLeft, kRight, kOut };
+enum class Table : uint8_t { kLeft, kRight, kOut, kUp };
 
 // Empty buffers to fill.
 std::vector<ListedMatrix>& new_table(Table which);
 std::vector<ListedShape>& new_shape_table();
+
+inline Matrix matrix_of(const Argument& tensor) {
+  return {tensor->data, tensor->rank == 3 ? tensor.stride(0) : 0, tensor.stride(-2), tensor.stride(-1)};
+}
+
+inline ListedMatrix listed_matrix_of(const Argument& tensor) {
+  return {tensor->data, tensor.stride(0), tensor.stride(1)};
+}
+
+// One tensor, or a list that stands for a 3-D one.
+class Stack {
+ public:
+  Stack(const char* name, const raggedmm_tensor* tensors, int64_t count, int min_rank = 2)
+      : list_(name, tensors, count), first_(count == 0 ? Argument(name, tensors, min_rank, 3) : list_[0]) {}
+
+  [[nodiscard]] bool is_list() const { return list_.size() > 0; }
+  [[nodiscard]] int rank() const { return is_list() ? 3 : first_->rank; }
+  [[nodiscard]] int32_t groups() const { return is_list() ? list_.size() : first_.extent(0); }
+  [[nodiscard]] const Argument& first() const { return first_; }
+  [[nodiscard]] Argument operator[](int32_t index) const { return is_list() ? list_[index] : first_; }
+
+  template <class Visitor>
+  void for_each(const Visitor& visit) const {
+    visit(first_);
+    for (int32_t i = 1; i < list_.size(); ++i) visit(list_[i]);
+  }
+
+  // That a list's tensors are all like the first.
+  void require_alike() const;
+
+  // A list fills the table `which`. It must be alike.
+  [[nodiscard]] Matrix matrix(Table which, bool transposed, int32_t first_row = 0) const;
+
+ private:
+  TensorList list_;
+  Argument first_;
+};
 
 // Outputs sorted by address, so that overlaps among n tensors are found in n log n steps. One at a time on a
 // thread.

@@ -15,7 +15,7 @@
 
 namespace raggedmm::device {
 
-template <uint32_t kPoolBytes, int kClusterSize, int kConsumerWarps>
+template <uint32_t kPoolBytes, int kClusterSize, int kConsumerWarps, int kMaxProducers>
 class StageRing {
  public:
   static constexpr uint32_t kSlots = 16;
@@ -23,11 +23,11 @@ class StageRing {
   struct Barriers {
     isa::Barrier full[kSlots];
     isa::Barrier empty[kSlots];
-    uint32_t bytes_held[kSlots];  // the producer's own record
+    uint32_t bytes_held[kMaxProducers][kSlots];  // each producer's own record
 
-    RAGGEDMM_DEVICE void init(uint32_t thread) {
+    RAGGEDMM_DEVICE void init(uint32_t thread, int producer_threads) {
       if (thread >= kSlots) return;
-      isa::init(full[thread], 1);
+      isa::init(full[thread], producer_threads);
       isa::init(empty[thread], kConsumerWarps * kClusterSize);
     }
   };
@@ -37,21 +37,22 @@ class StageRing {
     uint32_t slot;
   };
 
-  // One thread.
+  // One thread, or a warp in step. Every producer acquires every stage, and fills its own part.
   class Producer {
    public:
-    explicit RAGGEDMM_DEVICE Producer(Barriers& barriers) : barriers_(barriers) {}
+    RAGGEDMM_DEVICE Producer(Barriers& barriers, int index)
+        : barriers_(barriers), bytes_held_(barriers.bytes_held[index]) {}
 
     // Waits until the whole cluster has finished with the next `bytes` of the pool: at most half of it.
     RAGGEDMM_DEVICE Stage acquire(uint32_t bytes) {
       const uint32_t offset = place(end_, bytes);
       const uint32_t held = bytes + (offset == end_ ? 0 : kPoolBytes - end_);
       for (; free_bytes_ < held || next_.count - oldest_.count == kSlots; ++oldest_.count) {
-        free_bytes_ += barriers_.bytes_held[oldest_.slot()];
+        free_bytes_ += bytes_held_[oldest_.slot()];
         isa::wait(barriers_.empty[oldest_.slot()], oldest_.parity());
       }
       const Stage stage{offset, next_.slot()};
-      barriers_.bytes_held[stage.slot] = held;
+      bytes_held_[stage.slot] = held;
       free_bytes_ -= held;
       end_ = offset + bytes;
       ++next_.count;
@@ -60,6 +61,7 @@ class StageRing {
 
    private:
     Barriers& barriers_;
+    uint32_t* bytes_held_;
     Turn<kSlots> next_;
     Turn<kSlots> oldest_;
     uint32_t end_ = 0;

@@ -5,6 +5,7 @@
 
 #include "core/device_errors.hpp"
 #include "core/schedule.hpp"
+#include "device/scan.cuh"
 #include "isa/memory.cuh"
 #include "isa/threads.cuh"
 
@@ -35,16 +36,6 @@ class TileFinder {
  private:
   static constexpr int kLastLane = isa::kWarpSize - 1;
 
-  template <class Combine>
-  static RAGGEDMM_DEVICE int32_t inclusive_scan(int32_t value, const Combine& combine) {
-#pragma unroll
-    for (int distance = 1; distance < isa::kWarpSize; distance *= 2) {
-      const int32_t below = isa::shuffle_up(value, distance);
-      if (isa::lane_index() >= distance) value = combine(below, value);
-    }
-    return value;
-  }
-
   [[nodiscard]] RAGGEDMM_DEVICE int64_t load_value(int32_t segment) const {
     return segment < schedule_.segment_count() ? schedule_.size_value(segment) : 0;
   }
@@ -71,8 +62,7 @@ class TileFinder {
 
     const int32_t tiles =
         index < schedule_.segment_count() ? schedule_.tile_count(schedule_.segment(index, begin_, end_)) : 0;
-    const auto add = [](int32_t a, int32_t b) { return a + b; };
-    tiles_through_ = isa::shuffle(tiles_through_, kLastLane) + inclusive_scan(tiles, add);
+    tiles_through_ = isa::shuffle(tiles_through_, kLastLane) + inclusive_sum(tiles);
     tiles_before_ = tiles_through_ - tiles;
   }
 

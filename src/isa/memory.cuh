@@ -50,7 +50,7 @@ RAGGEDMM_DEVICE const uint8_t* as_plain_memory(const uint8_t* pointer) {
 RAGGEDMM_DEVICE int32_t atomic_increment(int32_t* counter) { return atomicAdd(counter, 1); }
 RAGGEDMM_DEVICE void atomic_or(uint32_t* word, uint32_t bits) { atomicOr(word, bits); }
 
-RAGGEDMM_DEVICE float multiply_add(float a, float b, float sum) { return __fmaf_rn(a, b, sum); }
+RAGGEDMM_DEVICE uint32_t bits_of(float value) { return __float_as_uint(value); }
 
 // Two values rounded to a 16-bit type, `low` in the low half.
 template <DType kDType>

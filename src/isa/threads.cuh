@@ -20,7 +20,11 @@ RAGGEDMM_DEVICE int block_count() { return static_cast<int>(gridDim.x); }
 
 RAGGEDMM_DEVICE int shuffle(int value, int lane) { return __shfl_sync(kAllLanes, value, lane); }
 RAGGEDMM_DEVICE int shuffle_up(int value, int distance) { return __shfl_up_sync(kAllLanes, value, distance); }
+RAGGEDMM_DEVICE float shuffle_xor(float value, int mask) { return __shfl_xor_sync(kAllLanes, value, mask); }
+RAGGEDMM_DEVICE int sum_over_warp(int value) { return __reduce_add_sync(kAllLanes, value); }
+RAGGEDMM_DEVICE uint32_t lanes_with_same(int value) { return __match_any_sync(kAllLanes, value); }
 RAGGEDMM_DEVICE uint32_t ballot(bool vote) { return __ballot_sync(kAllLanes, vote ? 1 : 0); }
+RAGGEDMM_DEVICE int count_set_bits(uint32_t mask) { return __popc(mask); }
 RAGGEDMM_DEVICE int lowest_set_bit(uint32_t mask) { return __ffs(static_cast<int>(mask)) - 1; }
 
 // For a value that all lanes hold: tells the compiler so, which lets it use the warp's uniform registers.
@@ -36,9 +40,9 @@ RAGGEDMM_DEVICE bool elect_one() {
 RAGGEDMM_DEVICE void sync_warp() { __syncwarp(); }
 RAGGEDMM_DEVICE void sync_block() { __syncthreads(); }
 
-// Barrier 0 belongs to sync_block.
-RAGGEDMM_DEVICE void sync_warpgroup(int warpgroup) {
-  asm volatile("bar.sync %0, %1;" ::"r"(warpgroup + 1), "n"(kWarpgroupSize) : "memory");
+// Named barriers count from 0 here. The hardware's barrier 0 belongs to sync_block.
+RAGGEDMM_DEVICE void sync_threads(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier + 1), "r"(threads) : "memory");
 }
 
 RAGGEDMM_DEVICE void sync_cluster() {

@@ -1,6 +1,7 @@
 #include "portable/fp32_gemm.hpp"
 
 #include "device/tile_finder.cuh"
+#include "isa/math.cuh"
 #include "isa/memory.cuh"
 
 namespace raggedmm::portable {

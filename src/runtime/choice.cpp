@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <optional>
 #include <string>
 #include <utility>
 
@@ -26,11 +27,30 @@ bool streams_weights(const Shape& shape) {
   return shape.rows <= kMaxMeanRows * (shape.split == Split::kRows ? shape.groups : 1);
 }
 
+int32_t block_columns(const Problem& problem) {
+  return (problem.has_up ? 1 : sm90::kWarpgroups) * sm90::kStripColumns;
+}
+
 bool serves(const Variant& variant, const Geometry& operands) {
   const Geometry& own = variant.geometry;
   return own.dtype == operands.dtype &&
          (variant.is_fp32() || (own.left == operands.left && own.right == operands.right &&
-                                own.ragged_depth == operands.ragged_depth));
+                                own.ragged_depth == operands.ragged_depth && own.fusion == operands.fusion));
+}
+
+// All but the cluster size; none if TMA cannot read an operand.
+std::optional<Geometry> geometry_for(const Request& request) {
+  const Problem& problem = request.problem;
+  Geometry operands{.dtype = problem.input_dtype,
+                    .ragged_depth = problem.shape.split == Split::kDepth,
+                    .fusion = request.fusion};
+  if (problem.input_dtype == DType::kFloat32) return operands;
+  const auto left = major_of(problem, Side::kLeft);
+  const auto right = major_of(problem, Side::kRight);
+  if (!left || !right) return std::nullopt;
+  operands.left = *left;
+  operands.right = *right;
+  return operands;
 }
 
 std::string names_that_serve(const Geometry& operands) {
@@ -56,9 +76,10 @@ int forced_variant(const raggedmm_tuning& tuning, const Geometry& operands) {
 int best_variant(const Request& request, const Geometry& operands) {
   const Shape& shape = request.problem.shape;
   // Sharing `left` between two blocks pays as soon as it is a fair part of the traffic.
-  const bool is_paired = operands.dtype != DType::kFloat32 && !streams_weights(shape) &&
-                         request.tuning.max_sms != 1 &&
-                         shape.columns > sm90::kWarpgroups * sm90::kStripColumns;
+  const bool gains_by_sharing = operands.dtype != DType::kFloat32 && !streams_weights(shape) &&
+                                request.tuning.max_sms != 1 && request.left_rows == nullptr &&
+                                shape.columns > block_columns(request.problem);
+  const bool is_paired = gains_by_sharing || request.fusion == Fusion::kGradient;
   const auto* found = std::ranges::find_if(kVariants, [&](const Variant& variant) {
     return serves(variant, operands) && variant.geometry.cluster_size == (is_paired ? 2 : 1);
   });
@@ -78,7 +99,8 @@ bool draws_tiles(const Request& request) {
   const double active_groups =
       shape.split == Split::kRows ? std::min(shape.groups, shape.rows) : shape.groups;
   return shape.split != Split::kDepth && shape.depth >= kMinStreamedDepth &&
-         active_groups * shape.columns * shape.depth >= kMinStreamedWeights;
+         active_groups * shape.columns * shape.depth * (request.problem.has_up ? 2 : 1) >=
+             kMinStreamedWeights;
 }
 
 // A band's rows of `left` are read again for each column, so they should stay in L2.
@@ -137,28 +159,24 @@ int32_t max_blocks(const Request& request, const Choice& choice) {
 Choice choose(const Request& request) {
   const Problem& problem = request.problem;
   Choice choice;
-  Geometry operands{.dtype = problem.input_dtype, .ragged_depth = problem.shape.split == Split::kDepth};
-  if (problem.input_dtype != DType::kFloat32) {
-    const auto left = major_of(problem, Side::kLeft);
-    const auto right = major_of(problem, Side::kRight);
-    choice.left.needs_copy = !left;
-    choice.right.needs_copy = !right;
-    if (!left || !right) return choice;
-    operands.left = *left;
-    operands.right = *right;
+  const std::optional<Geometry> operands = geometry_for(request);
+  if (!operands) {
+    choice.left.needs_copy = !major_of(problem, Side::kLeft);
+    choice.right.needs_copy = !major_of(problem, Side::kRight);
+    return choice;
   }
 
-  choice.variant = request.tuning.variant != nullptr ? forced_variant(request.tuning, operands)
-                                                     : best_variant(request, operands);
+  choice.variant = request.tuning.variant != nullptr ? forced_variant(request.tuning, *operands)
+                                                     : best_variant(request, *operands);
   const Variant& variant = kVariants.at(choice.variant);
   const int32_t band = band_of(request);
   if (variant.is_fp32()) {
     choice.tile_shape = {portable::kFp32Side, 1, portable::kFp32Side, band};
   } else {
     const Geometry& geometry = variant.geometry;
-    choice.store_path = store_path_of(problem);
+    choice.store_path = request.fusion == Fusion::kNone ? store_path_of(problem) : sm90::StorePath::kNarrow;
     const int row_step = geometry.row_step(choice.store_path == sm90::StorePath::kNarrow);
-    choice.tile_shape = {sm90::kMaxRows, row_step, geometry.tile_columns(), band};
+    choice.tile_shape = {geometry.max_rows(), row_step, geometry.cluster_size * block_columns(problem), band};
     choice.draws_tiles = draws_tiles(request);
     choose_cache_hints(request, choice);
   }
@@ -168,9 +186,44 @@ Choice choose(const Request& request) {
   if (problem.has_lists() && !variant.is_fp32()) {
     choice.slot_bytes = sizeof(TensorMap) * sm90::kMapSets * sm90::kMapsInSet * choice.max_blocks;
   }
-  if (choice.draws_tiles || request.sizes_by_value || problem.has_lists())
+  if ((choice.draws_tiles && request.tile_counter == nullptr) || request.sizes_by_value ||
+      problem.has_lists())
     choice.sent_bytes = preamble_bytes(request);
   return choice;
+}
+
+bool can_fuse(const Request& request) {
+  constexpr int32_t kFeatureStep = 8;        // a thread's two quads
+  constexpr int32_t kMaxFeatures = 1 << 29;  // so that a row of pre-activations has under 2^32 bytes
+  const Problem& problem = request.problem;
+  const ActivationStep& step = request.step;
+  if (problem.input_dtype == DType::kFloat32 || !problem.shape.has_products() ||
+      step.features % kFeatureStep != 0 || step.features > kMaxFeatures ||
+      (request.fusion == Fusion::kGradient && request.tuning.max_sms == 1)) {
+    return false;
+  }
+  // Interleaved halves count as one dense matrix.
+  const auto has_quads = [&](const Halves& halves) {
+    Matrix whole = halves.gate;
+    if (halves.are_interleaved()) whole.column_stride = 1;
+    return whole.data == nullptr || whole.has_aligned_rows(step.dtype);
+  };
+  const std::optional<sm90::Major> major = major_of(problem, Side::kRight);
+  return has_quads(step.pre) && major && (!problem.has_up || major_of(problem, Side::kUp) == major);
+}
+
+bool is_worth_gathering(const Request& request) {
+  constexpr int64_t kMaxMeanRows = 256;
+  const Shape& shape = request.problem.shape;
+  return shape.rows <= kMaxMeanRows * shape.groups;
+}
+
+bool is_served_by(const Request& request, const char* variant) {
+  const std::optional<Geometry> operands = geometry_for(request);
+  return operands && std::ranges::any_of(kVariants, [&](const Variant& each) {
+           return std::strcmp(each.name, variant) == 0 && serves(each, *operands) &&
+                  (request.left_rows == nullptr || each.geometry.can_gather());
+         });
 }
 
 int grid_size(const Choice& choice, int sm_count) {

@@ -35,6 +35,14 @@ struct Choice {
 
 Choice choose(const Request& request);
 
+// For the layer: whether a kernel can do what the request fuses, given a readable `left`, and whether it
+// should gather its rows itself.
+bool can_fuse(const Request& request);
+bool is_worth_gathering(const Request& request);
+
+// Whether the variant of this name could compute the request.
+bool is_served_by(const Request& request, const char* variant);
+
 // The blocks to launch on a GPU with this many SMs.
 int grid_size(const Choice& choice, int sm_count);
 

@@ -19,16 +19,22 @@ TensorMap cached_map(TensorMapSpec spec, int32_t l2_promotion_bytes, int32_t dev
   return cache.get(spec);
 }
 
-void set_tensor_maps(const Request& request, const Choice& choice, sm90::Params& params) {
+void set_tensor_maps(const Request& request, const Choice& choice, sm90::FusedParams& params) {
   const Problem& problem = request.problem;
   const sm90::Geometry& geometry = kVariants[choice.variant].geometry;
   if (problem.shape.has_products()) {
-    params.left = cached_map(operand_map_spec(problem, Side::kLeft, geometry.left, geometry.left_box_rows()),
-                             choice.left.l2_promotion_bytes, request.device);
+    if (request.left_rows == nullptr)
+      params.left =
+          cached_map(operand_map_spec(problem, Side::kLeft, geometry.left, geometry.left_box_rows()),
+                     choice.left.l2_promotion_bytes, request.device);
     params.right = cached_map(operand_map_spec(problem, Side::kRight, geometry.right, sm90::kStripColumns),
                               choice.right.l2_promotion_bytes, request.device);
   }
-  if (choice.store_path != sm90::StorePath::kScatter) {
+  if (problem.has_up) {
+    params.up = cached_map(operand_map_spec(problem, Side::kUp, geometry.right, sm90::kStripColumns),
+                           choice.right.l2_promotion_bytes, request.device);
+  }
+  if (request.fusion == Fusion::kNone && choice.store_path != sm90::StorePath::kScatter) {
     params.out =
         cached_map(out_map_spec(problem, geometry.staged_rows(problem.out_dtype)), 0, request.device);
   }
@@ -54,23 +60,27 @@ void enqueue_grouped_mm(const Request& request, const Choice& choice, void* work
     launch(kernel, blocks, &params, stream);
     return;
   }
-  sm90::Params params{.problem = problem,
-                      .tile_shape = choice.tile_shape,
-                      .left_policy = choice.left.policy,
-                      .right_policy = choice.right.policy,
-                      .out_policy = choice.out_policy,
-                      .tile_counter = choice.draws_tiles ? reinterpret_cast<int32_t*>(preamble) : nullptr,
-                      .map_slots = choice.slot_bytes > 0 ? workspace : nullptr,
-                      .error_word = device.error_word(),
-                      .store_path = choice.store_path};
+  int32_t* tile_counter = choice.sent_bytes > 0 ? reinterpret_cast<int32_t*>(preamble) : request.tile_counter;
+  // A kernel that fuses nothing takes only the first part of these.
+  sm90::FusedParams params{{.problem = problem,
+                            .tile_shape = choice.tile_shape,
+                            .left_policy = choice.left.policy,
+                            .right_policy = choice.right.policy,
+                            .out_policy = choice.out_policy,
+                            .tile_counter = choice.draws_tiles ? tile_counter : nullptr,
+                            .map_slots = choice.slot_bytes > 0 ? workspace : nullptr,
+                            .error_word = device.error_word(),
+                            .store_path = choice.store_path},
+                           request.step,
+                           request.left_rows};
   set_tensor_maps(request, choice, params);
   launch(kernel, blocks, &params, stream);
 }
 
-void enqueue_value(std::span<const std::byte> value, void* destination, int32_t device, void* stream) {
-  const DeviceGuard guard(device);
-  Device::get(device);  // names a GPU that has no kernels
-  send_bytes(destination, value, stream);
+void enqueue_value(std::span<const std::byte> value, void* destination, const Stream& stream) {
+  const DeviceGuard guard(stream.device);
+  Device::get(stream.device);  // names a GPU that has no kernels
+  send_bytes(destination, value, stream.handle);
 }
 
 void check_device_errors() { Device::check_errors(); }

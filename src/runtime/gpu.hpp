@@ -1,22 +1,36 @@
-// The GPU back end, as the entry points see it. gpu.cpp implements it, or no_gpu.cpp in a build without CUDA.
+// The GPU back end, as the entry points see it. gpu.cpp and gpu_steps.cpp implement it, or no_gpu.cpp in a
+// build without CUDA.
 #pragma once
 
 #include <cstddef>
 #include <span>
 
 #include "core/request.hpp"
+#include "core/steps.hpp"
 #include "raggedmm/raggedmm.h"
 #include "runtime/choice.hpp"
 #include "runtime/variants.hpp"
 
 namespace raggedmm::runtime {
 
+struct Stream {
+  int32_t device;
+  void* handle;
+};
+
 std::span<const Variant> built_variants();
 
 // The choice must be runnable, and the workspace as large as it asks.
 void enqueue_grouped_mm(const Request& request, const Choice& choice, void* workspace, void* stream);
 
-void enqueue_value(std::span<const std::byte> value, void* destination, int32_t device, void* stream);
+void enqueue_value(std::span<const std::byte> value, void* destination, const Stream& stream);
+
+void enqueue(const SortStep& step, const Stream& stream);
+void enqueue(const LabelStep& step, const Stream& stream);
+void enqueue(const GatherStep& step, const Stream& stream);
+void enqueue(const CombineStep& step, const Stream& stream);
+void enqueue(const DotStep& step, const Stream& stream);
+void enqueue(const ActivationStep& step, const Stream& stream);
 
 void check_device_errors();
 

@@ -21,10 +21,16 @@ void enqueue_grouped_mm(const Request& request, const Choice& /*choice*/, void* 
   refuse(request.device);
 }
 
-void enqueue_value(std::span<const std::byte> /*value*/, void* /*destination*/, int32_t device,
-                   void* /*stream*/) {
-  refuse(device);
+void enqueue_value(std::span<const std::byte> /*value*/, void* /*destination*/, const Stream& stream) {
+  refuse(stream.device);
 }
+
+void enqueue(const SortStep& /*step*/, const Stream& stream) { refuse(stream.device); }
+void enqueue(const LabelStep& /*step*/, const Stream& stream) { refuse(stream.device); }
+void enqueue(const GatherStep& /*step*/, const Stream& stream) { refuse(stream.device); }
+void enqueue(const CombineStep& /*step*/, const Stream& stream) { refuse(stream.device); }
+void enqueue(const DotStep& /*step*/, const Stream& stream) { refuse(stream.device); }
+void enqueue(const ActivationStep& /*step*/, const Stream& stream) { refuse(stream.device); }
 
 void check_device_errors() {}
 

@@ -76,6 +76,7 @@ Layout out_layout(const Problem& problem, int32_t index) {
 }
 
 const Matrix& operand_of(const Problem& problem, Side side) {
+  if (side == Side::kUp) return problem.up;
   return side == Side::kLeft ? problem.left : problem.right;
 }
 

@@ -12,7 +12,7 @@
 
 namespace raggedmm::runtime {
 
-enum class Side : uint8_t { kLeft, kRight };
+enum class Side : uint8_t { kLeft, kRight, kUp };
 
 // The way in which TMA can read an operand, or every matrix of its list, if there is one.
 std::optional<sm90::Major> major_of(const Problem& problem, Side side);

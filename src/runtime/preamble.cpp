@@ -12,7 +12,7 @@ constexpr size_t kCounterBytes = alignof(ListedMatrix);
 // Calls visit(pointer) for each table that the problem has, in order of falling alignment.
 template <class AnyProblem, class Visitor>
 void for_each_table(AnyProblem& problem, const Visitor& visit) {
-  for (auto* matrix : {&problem.left, &problem.right, &problem.out}) {
+  for (auto* matrix : {&problem.left, &problem.right, &problem.up, &problem.out}) {
     if (matrix->list != nullptr) visit(matrix->list);
   }
   if (problem.shapes != nullptr) visit(problem.shapes);

@@ -17,9 +17,11 @@ struct Variant {
 
 // A name is sm90_<dtype>_<layout>_<whether blocks work singly or in pairs>. The layouts are named as in BLAS,
 // for row-major operands: nt is a forward pass, nn an input gradient, and tn and tt serve slabs whose rows
-// are contiguous. wgrad is tn with groups that split the reduction.
+// are contiguous. wgrad is tn with groups that split the reduction. The layer's kernels also name what they
+// fuse.
 inline constexpr std::array kVariants = [] {
   using enum DType;
+  using enum Fusion;
   using enum sm90::Major;
   return std::array{
       Variant{"sm90_bf16_nt_single", {kBFloat16, kK, kK, false, 1}},
@@ -43,6 +45,18 @@ inline constexpr std::array kVariants = [] {
       Variant{"sm90_fp16_tt_single", {kFloat16, kMN, kK, false, 1}},
       Variant{"sm90_fp16_tt_pair", {kFloat16, kMN, kK, false, 2}},
       Variant{"portable_fp32", {kFloat32}},
+      Variant{"sm90_bf16_nt_activation_single", {kBFloat16, kK, kK, false, 1, kActivation}},
+      Variant{"sm90_bf16_nt_activation_pair", {kBFloat16, kK, kK, false, 2, kActivation}},
+      Variant{"sm90_bf16_nt_gradient_pair", {kBFloat16, kK, kK, false, 2, kGradient}},
+      Variant{"sm90_bf16_nn_activation_single", {kBFloat16, kK, kMN, false, 1, kActivation}},
+      Variant{"sm90_bf16_nn_activation_pair", {kBFloat16, kK, kMN, false, 2, kActivation}},
+      Variant{"sm90_bf16_nn_gradient_pair", {kBFloat16, kK, kMN, false, 2, kGradient}},
+      Variant{"sm90_fp16_nt_activation_single", {kFloat16, kK, kK, false, 1, kActivation}},
+      Variant{"sm90_fp16_nt_activation_pair", {kFloat16, kK, kK, false, 2, kActivation}},
+      Variant{"sm90_fp16_nt_gradient_pair", {kFloat16, kK, kK, false, 2, kGradient}},
+      Variant{"sm90_fp16_nn_activation_single", {kFloat16, kK, kMN, false, 1, kActivation}},
+      Variant{"sm90_fp16_nn_activation_pair", {kFloat16, kK, kMN, false, 2, kActivation}},
+      Variant{"sm90_fp16_nn_gradient_pair", {kFloat16, kK, kMN, false, 2, kGradient}},
   };
 }();
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "core/host_device.hpp"
 #include "core/schedule.hpp"
@@ -13,6 +14,11 @@
 
 namespace raggedmm::sm90 {
 
+// The 128-byte swizzle: the 16-byte pieces of a line are permuted by the line's number.
+RAGGEDMM_DEVICE uint32_t swizzled(uint32_t line, uint32_t byte) {
+  return line * kSwizzleBytes + (byte ^ line % 8 * 16);
+}
+
 template <Geometry kGeometry>
 struct Config {
   static constexpr DType kDType = kGeometry.dtype;
@@ -22,13 +28,18 @@ struct Config {
   static constexpr int kNarrowRowStep = kGeometry.row_step(true);
   static constexpr int kWideRowStep = kGeometry.row_step(false);
   static constexpr int kClusterSize = kGeometry.cluster_size;
+  static constexpr int kMaxRows = kGeometry.max_rows();
+  static constexpr Fusion kFusion = kGeometry.fusion;
+  static constexpr bool kCanGather = kGeometry.can_gather();
 
-  // Warps: the consumers, then the loader, the scheduler and the keeper of maps. Those are padded to a
-  // warpgroup, which hands its registers to the consumers.
+  // Warps: the consumers, then the loader, the scheduler, and either the keeper of maps or the gatherers.
+  // Those make up a warpgroup, which hands its registers to the consumers.
   static constexpr int kConsumerWarps = 4 * kWarpgroups;
   static constexpr int kLoaderWarp = kConsumerWarps;
   static constexpr int kSchedulerWarp = kConsumerWarps + 1;
   static constexpr int kKeeperWarp = kConsumerWarps + 2;
+  static constexpr int kFirstGathererWarp = kConsumerWarps + 2;
+  static constexpr int kGatherers = 2;
   static constexpr int kThreads = (kWarpgroups + 1) * isa::kWarpgroupSize;
   static constexpr int kConsumerRegisters = 232;
   static constexpr int kProducerRegisters = 40;
@@ -50,14 +61,32 @@ struct Config {
   static constexpr int kNarrowStagedRows = kGeometry.staged_rows(kDType);
   static constexpr int kWideStagedRows = kGeometry.staged_rows(DType::kFloat32);
 
+  // What only some kernels keep in shared memory: see gatherer.cuh and gradient_epilogue.cuh.
+  struct GatherStorage {
+    alignas(16) int32_t sources[kGatherers][kMaxRows / kGatherers];
+  };
+  static constexpr int kFetchedPasses = 4;
+  struct Fetched {
+    uint64_t first[kWarpgroups * isa::kWarpgroupSize], second[kWarpgroups * isa::kWarpgroupSize];
+    float row_weight[kWarpgroups * isa::kWarpgroupSize];
+  };
+  struct GradientStorage {
+    Fetched passes[kFetchedPasses];
+  };
+  struct NoStorage {};
+  using Extra =
+      std::conditional_t<kCanGather, GatherStorage,
+                         std::conditional_t<kFusion == Fusion::kGradient, GradientStorage, NoStorage>>;
+
   static constexpr int kMaxSharedBytes = 227 * 1024;
-  static constexpr int kBookkeepingBytes = 1024;
+  static constexpr int kBookkeepingBytes = 1024 + (std::is_empty_v<Extra> ? 0 : sizeof(Extra));
   static constexpr int kPoolBytes =
       kMaxSharedBytes - kBookkeepingBytes - kWarpgroups * kStagingBuffers * kStagingBytes;
 
+  using Params = std::conditional_t<kFusion == Fusion::kNone, sm90::Params, FusedParams>;
   using Schedule = raggedmm::Schedule<kRaggedDepth, kLeft == Major::kK>;
   using Cluster = device::Cluster<kClusterSize>;
-  using Ring = device::StageRing<kPoolBytes, kClusterSize, kConsumerWarps>;
+  using Ring = device::StageRing<kPoolBytes, kClusterSize, kConsumerWarps, 1 + (kCanGather ? kGatherers : 0)>;
   using Queue = device::TileQueue<kClusterSize>;
 
   struct Shared {
@@ -67,11 +96,23 @@ struct Config {
     Ring::Barriers ring;
     isa::Barrier tile_wanted;
     isa::Barrier maps_ready[kMapSets];
+    Extra extra;
   };
 
+  static RAGGEDMM_DEVICE bool gathers(const Params& params) {
+    if constexpr (kCanGather) return params.left_rows != nullptr;
+    return false;
+  }
+
+  // Whether the second warpgroup takes the first one's columns, from `up`.
+  static RAGGEDMM_DEVICE bool has_up(const Problem& problem) {
+    return kFusion == Fusion::kActivation && problem.has_up;
+  }
+
   // Strips alternate between the blocks of a cluster, so that a narrow last tile still uses all of them.
-  static RAGGEDMM_DEVICE int32_t strip_column(const Tile& tile, int warpgroup) {
-    return tile.first_column + (warpgroup * kClusterSize + Cluster::rank()) * kStripColumns;
+  static RAGGEDMM_DEVICE int32_t strip_column(const Problem& problem, const Tile& tile, int warpgroup) {
+    return tile.first_column +
+           ((has_up(problem) ? 0 : warpgroup) * kClusterSize + Cluster::rank()) * kStripColumns;
   }
 
   // A map's last coordinate. A matrix of a list, or one that all groups share, has a map of one slab.

@@ -43,24 +43,29 @@ RAGGEDMM_DEVICE uint32_t column_of_sum(int index) {
          index / 2 % 2 * 8;
 }
 
-// The 128-byte swizzle: the 16-byte pieces of a line are permuted by the line's number.
-RAGGEDMM_DEVICE uint32_t swizzled(uint32_t line, uint32_t byte) {
-  return line * kSwizzleBytes + (byte ^ line % 8 * 16);
+// For the fused epilogues, whose matrices have 16-bit elements, and aligned rows under 2^32 bytes apart.
+template <class Quad>
+RAGGEDMM_DEVICE Quad* quad_in(const Matrix& matrix, uint32_t row, uint32_t column) {
+  const uint64_t offset = uint64_t{row} * static_cast<uint32_t>(matrix.row_stride) + column;
+  return reinterpret_cast<Quad*>(static_cast<uint16_t*>(matrix.data) + offset);
 }
 
 // The bias of a thread's two columns. It is loaded before the mainloop, which hides the latency.
 template <class Config>
 class Bias {
  public:
-  RAGGEDMM_DEVICE Bias(const Problem& problem, const Tile& tile, int32_t strip_column)
-      : elements_(problem.bias.data, problem.bias_dtype),
-        applies_(isa::ballot(problem.bias.data != nullptr && tile.is_blank == 0) != 0),
+  // None.
+  RAGGEDMM_DEVICE Bias() : elements_(nullptr, Config::kDType), applies_(false), bits_{} {}
+
+  RAGGEDMM_DEVICE Bias(const Matrix& bias, DType dtype, const Tile& tile, int32_t strip_column)
+      : elements_(bias.data, dtype),
+        applies_(isa::ballot(bias.data != nullptr && tile.is_blank == 0) != 0),
         bits_{elements_.minus_zero(), elements_.minus_zero()} {
     if (!applies_) return;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const uint32_t column = std::min<uint32_t>(strip_column + column_of_sum(2 * i), tile.columns - 1);
-      bits_[i] = elements_.load_bits(problem.bias.offset(tile.group, 0, column));
+      bits_[i] = elements_.load_bits(bias.offset(tile.group, 0, column));
     }
   }
 
@@ -79,6 +84,8 @@ class Bias {
 template <class Config>
 class Staging {
  public:
+  static constexpr int kWarpgroupBytes = Config::kStagingBuffers * Config::kStagingBytes;
+
   RAGGEDMM_DEVICE Staging(Config::Shared& shared, int warp)
       : buffers_(shared.staging[warp / 4][0]), warpgroup_(warp / 4), issues_(warp % 4 == 0) {}
 
@@ -86,11 +93,22 @@ class Staging {
   RAGGEDMM_DEVICE uint8_t* acquire() {
     if (issues_ && isa::elect_one()) isa::wait_for_copy_reads<Config::kStagingBuffers - 1>();
     sync();
+    return next();
+  }
+
+  // Without TMA a buffer is free at once, if the threads meet between writing and reading each one.
+  RAGGEDMM_DEVICE uint8_t* next() {
     current_ = (current_ + 1) % Config::kStagingBuffers;
     return buffers_ + current_ * Config::kStagingBytes;
   }
 
-  RAGGEDMM_DEVICE void sync() const { isa::sync_warpgroup(warpgroup_); }
+  // For warpgroups that turn in step.
+  [[nodiscard]] RAGGEDMM_DEVICE const uint8_t* current_of(int warpgroup) const {
+    return isa::shared_storage<typename Config::Shared>().staging[warpgroup][current_];
+  }
+
+  [[nodiscard]] RAGGEDMM_DEVICE int warpgroup() const { return warpgroup_; }
+  RAGGEDMM_DEVICE void sync() const { isa::sync_threads(warpgroup_, isa::kWarpgroupSize); }
 
   // Once every thread has written its part, one of them calls issue_stores().
   template <class IssueStores>

@@ -8,16 +8,20 @@
 // | queue.empty  | every other role in the cluster      | the scheduler     | a tile has been read         |
 // | tile_wanted  | the loader, near the end of a tile   | the scheduler     | no tile is drawn too early   |
 // | maps_ready   | the keeper of maps, for lists only   | loader, consumers | a tile's maps are published  |
-// | ring.full    | the loader, and the bytes of TMA     | consumers         | a stage has been loaded      |
-// | ring.empty   | the cluster's consumer warps         | the loader        | a stage has been multiplied  |
+// | ring.full    | the loader, TMA's bytes, gatherers   | consumers         | a stage has been loaded      |
+// | ring.empty   | the cluster's consumer warps         | loader, gatherers | a stage has been multiplied  |
 // | named 1, 2   | a warpgroup                          | that warpgroup    | its staging buffers          |
+// | named 3      | both warpgroups, if gate meets up    | both              | each other's staging buffers |
 #pragma once
 
 #include <cstdint>
 
 #include "device/static_switch.cuh"
 #include "device/tile_finder.cuh"
+#include "sm90/activation_epilogue.cuh"
 #include "sm90/config.cuh"
+#include "sm90/gatherer.cuh"
+#include "sm90/gradient_epilogue.cuh"
 #include "sm90/listed_maps.cuh"
 #include "sm90/loader.cuh"
 #include "sm90/mainloop.cuh"
@@ -48,14 +52,23 @@ RAGGEDMM_DEVICE void schedule_tiles(const Params& params, typename Config::Share
 }
 
 template <class Config>
-RAGGEDMM_DEVICE void load_tiles(const Params& params, typename Config::Shared& shared) {
+RAGGEDMM_DEVICE void load_tiles(const typename Config::Params& params, typename Config::Shared& shared) {
   typename Config::Queue queue(shared.queue);
   Loader<Config> loader(params, shared);
   for (Tile tile = queue.pop_as_thread(); tile.rows > 0; tile = queue.pop_as_thread()) loader.load(tile);
 }
 
+template <class Config>
+RAGGEDMM_DEVICE void gather_tiles(const FusedParams& params, typename Config::Shared& shared, int index) {
+  typename Config::Queue queue(shared.queue);
+  Gatherer<Config> gatherer(params, shared, index);
+  for (Tile tile = queue.pop_as_warp(); tile.rows > 0; tile = queue.pop_as_warp()) gatherer.load(tile);
+  gatherer.drain();
+}
+
 template <class Config, class Epilogue>
-RAGGEDMM_DEVICE void compute_tiles(const Params& params, typename Config::Shared& shared, int warp) {
+RAGGEDMM_DEVICE void compute_tiles(const typename Config::Params& params, typename Config::Shared& shared,
+                                   int warp) {
   const Problem& problem = params.problem;
   const int warpgroup = warp / 4;
   typename Config::Queue queue(shared.queue);
@@ -65,13 +78,13 @@ RAGGEDMM_DEVICE void compute_tiles(const Params& params, typename Config::Shared
   TileMaps<Config> maps(params, shared);
   // The slot of the last tile's map will be rewritten for a later tile.
   const auto free_old_map = [&] {
-    if (problem.out.list != nullptr) staging.drain();
+    if (Config::kFusion == Fusion::kNone && problem.out.list != nullptr) staging.drain();
   };
 
   for (Tile tile = queue.pop_as_warp(); tile.rows > 0; tile = queue.pop_as_warp()) {
     maps.next();
-    const Strip strip{maps.out(), Config::slab_in(problem.out, tile), Config::strip_column(tile, warpgroup),
-                      tile.first_row, tile.rows};
+    const Strip strip{maps.out(), Config::slab_in(problem.out, tile),
+                      Config::strip_column(problem, tile, warpgroup), tile.first_row, tile.rows};
     const bool is_past_the_edge = strip.column >= tile.columns;
     if (tile.depth == 0 || is_past_the_edge) epilogue.advance(true);
     if (is_past_the_edge) {
@@ -79,12 +92,13 @@ RAGGEDMM_DEVICE void compute_tiles(const Params& params, typename Config::Shared
       mainloop.skip(tile);
       continue;
     }
-    const Bias<Config> bias(problem, tile, strip.column);
+    const Bias<Config> bias(Config::has_up(problem) && warpgroup == 1 ? problem.up_bias : problem.bias,
+                            problem.bias_dtype, tile, strip.column);
     // The MMA's N is an immediate, so each height has its own loop. The sums must not outlive the branch:
     // ptxas would copy them, and spill.
     constexpr int kStep = Epilogue::kRowStep;
     const auto steps = static_cast<int>(ceil_div<uint32_t>(tile.rows, kStep));
-    device::static_switch<1, kMaxRows / kStep + 1>(steps, [&](auto step_count) {
+    device::static_switch<1, Config::kMaxRows / kStep + 1>(steps, [&](auto step_count) {
       float sums[decltype(step_count)::value * kStep / 2] = {};
       mainloop.multiply(tile, sums, [&](bool is_last_block) { epilogue.advance(is_last_block); });
       free_old_map();
@@ -96,21 +110,60 @@ RAGGEDMM_DEVICE void compute_tiles(const Params& params, typename Config::Shared
 }
 
 template <class Config>
-__global__ void __launch_bounds__(Config::kThreads, 1) gemm_kernel(const __grid_constant__ Params params) {
+RAGGEDMM_DEVICE void consume(const typename Config::Params& params, typename Config::Shared& shared,
+                             int warp) {
+  if constexpr (Config::kFusion == Fusion::kActivation) {
+    compute_tiles<Config, ActivationEpilogue<Config>>(params, shared, warp);
+  } else if constexpr (Config::kFusion == Fusion::kGradient) {
+    compute_tiles<Config, GradientEpilogue<Config>>(params, shared, warp);
+  } else if (params.store_path == StorePath::kNarrow) {
+    compute_tiles<Config, NarrowEpilogue<Config>>(params, shared, warp);
+  } else {
+    compute_tiles<Config, WideEpilogue<Config>>(params, shared, warp);
+  }
+}
+
+template <class Config>
+RAGGEDMM_DEVICE void produce(const typename Config::Params& params, typename Config::Shared& shared,
+                             int warp) {
+  if (warp == Config::kLoaderWarp) {
+    if (isa::elect_one()) load_tiles<Config>(params, shared);
+  } else if (warp == Config::kSchedulerWarp) {
+    if (Config::Cluster::rank() == 0) schedule_tiles<Config>(params, shared);
+  } else if (params.map_slots != nullptr) {
+    if (warp == Config::kKeeperWarp) keep_maps<Config>(params, shared);
+  } else if constexpr (Config::kCanGather) {
+    if (Config::gathers(params)) gather_tiles<Config>(params, shared, warp - Config::kFirstGathererWarp);
+  }
+}
+
+template <class Config>
+RAGGEDMM_DEVICE void prefetch_maps(const typename Config::Params& params) {
+  if (params.problem.shape.depth > 0) {
+    if (!Config::gathers(params)) isa::prefetch(&params.left);
+    isa::prefetch(&params.right);
+  }
+  if constexpr (Config::kFusion == Fusion::kNone) {
+    if (params.store_path != StorePath::kScatter) isa::prefetch(&params.out);
+  } else {
+    if (Config::has_up(params.problem)) isa::prefetch(&params.up);
+  }
+}
+
+template <class Config>
+__global__ void __launch_bounds__(Config::kThreads, 1)
+    gemm_kernel(const __grid_constant__ typename Config::Params params) {
   auto& shared = isa::shared_storage<typename Config::Shared>();
   const int warp = isa::warp_uniform(isa::thread_index() / isa::kWarpSize);
 
-  shared.ring.init(isa::thread_index());
-  const bool has_lists = params.map_slots != nullptr;
-  shared.queue.init(isa::thread_index(), Config::kConsumerWarps + (has_lists ? 2 : 1));
+  const int gatherers = Config::gathers(params) ? Config::kGatherers : 0;
+  const int keepers = params.map_slots != nullptr ? 1 : 0;
+  shared.ring.init(isa::thread_index(), 1 + gatherers * isa::kWarpSize);
+  shared.queue.init(isa::thread_index(), Config::kConsumerWarps + 1 + gatherers + keepers);
   if (isa::thread_index() < kMapSets) isa::init(shared.maps_ready[isa::thread_index()], 1);
   if (warp == Config::kLoaderWarp && isa::elect_one()) {
     isa::init(shared.tile_wanted, 1);
-    if (params.problem.shape.depth > 0) {
-      isa::prefetch(&params.left);
-      isa::prefetch(&params.right);
-    }
-    if (params.store_path != StorePath::kScatter) isa::prefetch(&params.out);
+    prefetch_maps<Config>(params);
   }
   Config::Cluster::publish_barriers();
   isa::wait_for_previous_kernel();
@@ -118,20 +171,10 @@ __global__ void __launch_bounds__(Config::kThreads, 1) gemm_kernel(const __grid_
 
   if (warp < Config::kConsumerWarps) {
     isa::raise_register_limit<Config::kConsumerRegisters>();
-    if (params.store_path == StorePath::kNarrow) {
-      compute_tiles<Config, NarrowEpilogue<Config>>(params, shared, warp);
-    } else {
-      compute_tiles<Config, WideEpilogue<Config>>(params, shared, warp);
-    }
+    consume<Config>(params, shared, warp);
   } else {
     isa::lower_register_limit<Config::kProducerRegisters>();
-    if (warp == Config::kLoaderWarp) {
-      if (isa::elect_one()) load_tiles<Config>(params, shared);
-    } else if (warp == Config::kSchedulerWarp && Config::Cluster::rank() == 0) {
-      schedule_tiles<Config>(params, shared);
-    } else if (warp == Config::kKeeperWarp && has_lists) {
-      keep_maps<Config>(params, shared);
-    }
+    produce<Config>(params, shared, warp);
   }
   isa::sync_warp();
   Config::Cluster::leave();

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/dtype.hpp"
+#include "core/steps.hpp"
 
 namespace raggedmm::sm90 {
 
@@ -22,8 +23,14 @@ struct Geometry {
   Major right = Major::kK;
   bool ragged_depth = false;
   int cluster_size = 1;  // blocks that share the rows of `left`, each with its own columns
+  Fusion fusion = Fusion::kNone;
 
-  [[nodiscard]] constexpr int tile_columns() const { return cluster_size * kWarpgroups * kStripColumns; }
+  // A gathered row cannot be multicast.
+  [[nodiscard]] constexpr bool can_gather() const {
+    return fusion == Fusion::kActivation && cluster_size == 1;
+  }
+  // The activation's gradient needs registers that the tallest tiles would take.
+  [[nodiscard]] constexpr int max_rows() const { return fusion == Fusion::kGradient ? 192 : kMaxRows; }
   // The rows that one TMA load of `left` brings. An MN-major box is one line wide.
   [[nodiscard]] constexpr int left_box_rows() const { return left == Major::kK ? 32 : 64; }
   // Tile heights are multiples of this. The wide epilogue is large, and is compiled once for each height.
@@ -32,8 +39,11 @@ struct Geometry {
   }
   // A buffer in which part of a strip waits to be stored. Small ones leave room for a fifth stage of most
   // forward tiles. A weight gradient's tiles are all full height, and with small groups it is bound by
-  // stores.
-  [[nodiscard]] constexpr int staging_bytes() const { return left == Major::kK ? 4096 : 8192; }
+  // stores. A fused chunk is as much as its threads can work through during one block.
+  [[nodiscard]] constexpr int staging_bytes() const {
+    if (fusion != Fusion::kNone) return 2048;
+    return left == Major::kK ? 4096 : 8192;
+  }
   [[nodiscard]] constexpr int staged_rows(DType out) const {
     return staging_bytes() / (kStripColumns * size_of(out));
   }

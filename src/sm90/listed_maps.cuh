@@ -14,7 +14,7 @@
 
 namespace raggedmm::sm90 {
 
-enum Role : int { kLeftMap, kRightMap, kOutMap };
+enum Role : int { kLeftMap, kRightMap, kOutMap, kUpMap = kOutMap };  // no kernel has both
 using MapSlots = tma::Slots<kMapSets * kMapsInSet>;
 
 // The maps of the current tile, for the loader or for a consumer warp.
@@ -32,8 +32,11 @@ class TileMaps {
   [[nodiscard]] RAGGEDMM_DEVICE const void* left() const {
     return pick(kLeftMap, params_.problem.left, params_.left);
   }
-  [[nodiscard]] RAGGEDMM_DEVICE const void* right() const {
-    return pick(kRightMap, params_.problem.right, params_.right);
+  // The map of `up` is the next one, in a set of slots as in the params. The loader has no registers for
+  // both.
+  [[nodiscard]] RAGGEDMM_DEVICE const void* right(int warpgroup) const {
+    return static_cast<const TensorMap*>(pick(kRightMap, params_.problem.right, params_.right)) +
+           (Config::has_up(params_.problem) ? warpgroup : 0);
   }
   [[nodiscard]] RAGGEDMM_DEVICE const void* out() const {
     return pick(kOutMap, params_.problem.out, params_.out);
@@ -60,10 +63,10 @@ class MapKeeper {
   RAGGEDMM_DEVICE void prepare(const Tile& tile, uint32_t set) {
     if (isa::lane_index() / kMapsInSet != static_cast<int>(set)) return;
     const int role = isa::lane_index() % kMapsInSet;
-    if (role == kOutMap) {
+    if (role == kOutMap && !Config::has_up(params_.problem)) {
       prepare_out(tile);
     } else if (tile.depth > 0) {
-      prepare_operand(tile, role == kLeftMap);
+      prepare_operand(tile, role);
     }
   }
 
@@ -73,9 +76,11 @@ class MapKeeper {
     return lines == 1 ? kTmaAlignment : stride * size_of(dtype);
   }
 
-  RAGGEDMM_DEVICE void prepare_operand(const Tile& tile, bool is_left) {
+  RAGGEDMM_DEVICE void prepare_operand(const Tile& tile, int role) {
     const Problem& problem = params_.problem;
-    const Matrix& listed = is_left ? problem.left : problem.right;
+    const bool is_left = role == kLeftMap;
+    const Matrix& right = Config::has_up(problem) && role == kUpMap ? problem.up : problem.right;
+    const Matrix& listed = is_left ? problem.left : right;
     if (listed.list == nullptr) return;
     const Matrix own = listed.of(tile.group);
     const bool is_k_major = (is_left ? Config::kLeft : Config::kRight) == Major::kK;

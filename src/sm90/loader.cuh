@@ -13,12 +13,12 @@ namespace raggedmm::sm90 {
 template <class Config>
 class Loader {
  public:
-  RAGGEDMM_DEVICE Loader(const Params& params, Config::Shared& shared)
-      : params_(params), shared_(shared), ring_(shared.ring), maps_(params, shared) {}
+  RAGGEDMM_DEVICE Loader(const Config::Params& params, Config::Shared& shared)
+      : params_(params), shared_(shared), ring_(shared.ring, 0), maps_(params, shared) {}
 
   RAGGEDMM_DEVICE void load(const Tile& tile) {
     // Rows past the tile's end are loaded with the rest of their box. They only reach sums that are dropped.
-    const uint32_t left_boxes = Config::left_boxes(tile.rows);
+    const uint32_t left_boxes = Config::gathers(params_) ? 0 : Config::left_boxes(tile.rows);
     const int strips = (has_strip(tile, 0) ? 1 : 0) + (has_strip(tile, 1) ? 1 : 0);
     const uint32_t loaded_bytes = strips * Config::kStripBytes + left_boxes * Config::kLeftBoxBytes;
     const int32_t right_slab =
@@ -40,9 +40,10 @@ class Loader {
 #pragma unroll
       for (int strip = 0; strip < kWarpgroups; ++strip) {
         if (strip >= strips) continue;
-        isa::load_box(to + strip * Config::kStripBytes, maps_.right(),
-                      box_at<Config::kRight>(Config::strip_column(tile, strip), k, right_slab), full,
-                      params_.right_policy);
+        isa::load_box(
+            to + strip * Config::kStripBytes, maps_.right(strip),
+            box_at<Config::kRight>(Config::strip_column(params_.problem, tile, strip), k, right_slab), full,
+            params_.right_policy);
       }
       // The blocks of a cluster take turns, and each box goes to all of them.
 #pragma unroll 1
@@ -67,8 +68,8 @@ class Loader {
     return {row_or_column, k, slab};
   }
 
-  static RAGGEDMM_DEVICE bool has_strip(const Tile& tile, int warpgroup) {
-    return Config::strip_column(tile, warpgroup) < tile.columns;
+  [[nodiscard]] RAGGEDMM_DEVICE bool has_strip(const Tile& tile, int warpgroup) const {
+    return Config::strip_column(params_.problem, tile, warpgroup) < tile.columns;
   }
 
   RAGGEDMM_DEVICE void load_left(isa::SharedAddress to, isa::Coordinates<3> from, isa::Barrier& full) const {
@@ -79,7 +80,7 @@ class Loader {
     }
   }
 
-  const Params& params_;
+  const Config::Params& params_;
   Config::Shared& shared_;
   Config::Ring::Producer ring_;
   TileMaps<Config> maps_;

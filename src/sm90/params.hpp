@@ -5,6 +5,7 @@
 
 #include "core/problem.hpp"
 #include "core/schedule.hpp"
+#include "core/steps.hpp"
 #include "core/tensor_map.hpp"
 
 namespace raggedmm::sm90 {
@@ -28,7 +29,7 @@ enum class StorePath : int32_t {
 inline constexpr int32_t kClipExtent = 1 << 30;
 inline constexpr int64_t kClipWrapStride = int64_t{1} << 34;
 
-// For lists, each block has this many sets of slots, for a map of each operand and of the output.
+// For lists, each block has this many sets of slots, for a map of each operand and of the output or `up`.
 inline constexpr int kMapSets = 8;
 inline constexpr int kMapsInSet = 3;
 
@@ -37,7 +38,10 @@ struct Params {
   // reduction, the last dimension counts k again: it takes the group's start, and a negative k reads zeros.
   // The map of a list is only a pattern.
   TensorMap left, right;
-  TensorMap out;  // (column, the three above, slab)
+  union {
+    TensorMap out;  // (column, the three above, slab)
+    TensorMap up;   // for a fused kernel, which stores without TMA. It must follow `right`
+  };
   Problem problem;
   TileShape tile_shape;
   CachePolicy left_policy, right_policy, out_policy;
@@ -45,6 +49,11 @@ struct Params {
   void* map_slots;        // null unless there are lists
   uint32_t* error_word;
   StorePath store_path;
+};
+
+struct FusedParams : Params {
+  ActivationStep step;
+  const int32_t* left_rows;  // if not null, the row of `left` that each row of the product takes
 };
 
 }  // namespace raggedmm::sm90

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "call.hpp"
+#include "moe/kernels.hpp"
 #include "portable/write_bytes.hpp"
 #include "runtime/cuda.hpp"
 #include "runtime/device.hpp"
@@ -49,6 +50,14 @@ template const void* portable::write_bytes_kernel<portable::kTinyCapacity>();
 template const void* portable::write_bytes_kernel<portable::kSmallCapacity>();
 template const void* portable::write_bytes_kernel<portable::kMediumCapacity>();
 template const void* portable::write_bytes_kernel<portable::kLargeCapacity>();
+
+const void* moe::count_kernel() { return nullptr; }
+const void* moe::sort_kernel(DType /*dtype*/) { return nullptr; }
+const void* moe::label_kernel(DType /*dtype*/) { return nullptr; }
+const void* moe::gather_kernel(DType /*dtype*/) { return nullptr; }
+const void* moe::combine_kernel(DType /*dtype*/) { return nullptr; }
+const void* moe::dot_kernel(DType /*dtype*/) { return nullptr; }
+const void* moe::activation_kernel(DType /*dtype*/) { return nullptr; }
 
 namespace runtime {
 
@@ -132,6 +141,14 @@ TEST(Allocations, NoneForLists) {
                              .workspace = address(4096)};
   problems.workspace_bytes = plan_grouped_mm_list(problems).workspace_bytes;
   EXPECT_EQ(when_warm([&] { grouped_mm_list(problems); }), (Counts{0, 3}));
+}
+
+TEST(Allocations, NoneForTheLayerWhoseSortClearsTheTileCounters) {
+  const LayerCall single(1, 8, 256, 7168, 2048);
+  const LayerCall train(8192, 8, 128, 2048, 768);
+  EXPECT_EQ(when_warm([&] { moe_experts(single.args); }), (Counts{0, 4}));
+  EXPECT_EQ(when_warm([&] { moe_experts(train.args); }), (Counts{0, 5}));
+  EXPECT_EQ(when_warm([&] { layer_backward(train.args, train.gradients); }), (Counts{0, 9}));
 }
 
 TEST(Allocations, NoneForValuesWhichTakeAsFewLaunchesAsFit) {

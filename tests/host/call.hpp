@@ -49,4 +49,39 @@ struct Call {
   }
 };
 
+// A gated layer, and all of its gradients. Its arguments point into it.
+struct LayerCall {
+  Tensor x, out, ids, weights, gate_up, down, pre;
+  Tensor grad_x, grad_weights, grad_gate_up, grad_down;
+  Tuning tuning{.struct_size = sizeof(Tuning)};
+  Experts experts{sizeof(Experts), &gate_up, nullptr, &down};
+  Experts grad_experts{sizeof(Experts), &grad_gate_up, nullptr, &grad_down};
+  LayerArgs args{.struct_size = sizeof(LayerArgs),
+                 .x = &x,
+                 .out = &out,
+                 .topk_ids = &ids,
+                 .router_weights = &weights,
+                 .experts = &experts,
+                 .preactivations = &pre,
+                 .tuning = &tuning,
+                 .workspace = address(4096),
+                 .workspace_bytes = size_t{1} << 39};
+  LayerGradients gradients{sizeof(LayerGradients), &out, &grad_x, &grad_weights, &grad_experts};
+
+  LayerCall(int64_t tokens, int64_t top_k, int64_t count, int64_t hidden, int64_t features)
+      : x(gpu_tensor(1, {tokens, hidden})),
+        out(gpu_tensor(2, {tokens, hidden})),
+        ids(gpu_tensor(3, {tokens, top_k}, RAGGEDMM_INT32)),
+        weights(gpu_tensor(4, {tokens, top_k})),
+        gate_up(gpu_tensor(5, {count, 2 * features, hidden})),
+        down(gpu_tensor(6, {count, hidden, features})),
+        pre(gpu_tensor(7, {tokens * top_k, 2 * features})),
+        grad_x(gpu_tensor(8, {tokens, hidden})),
+        grad_weights(gpu_tensor(9, {tokens, top_k})),
+        grad_gate_up(gpu_tensor(10, {count, 2 * features, hidden})),
+        grad_down(gpu_tensor(11, {count, hidden, features})) {}
+  LayerCall(const LayerCall&) = delete;
+  LayerCall& operator=(const LayerCall&) = delete;
+};
+
 }  // namespace raggedmm

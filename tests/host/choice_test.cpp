@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <set>
 #include <string>
@@ -55,7 +56,8 @@ TEST(Choice, ReachesEveryVariantAndNeverExceedsACapOnSms) {
       }
     }
   }
-  EXPECT_EQ(reached.size(), kVariants.size());
+  EXPECT_EQ(reached.size(), std::ranges::count(kVariants, Fusion::kNone,
+                                               [](const Variant& each) { return each.geometry.fusion; }));
 }
 
 TEST(Choice, GivesEachCacheHintToItsOwnOperandWhenTheProblemIsTransposed) {

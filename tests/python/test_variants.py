@@ -8,10 +8,13 @@ import raggedmm
 import torch
 from harness import Product, assert_same, placed
 from raggedmm import Tuning
+from test_layer_gpu import FUSED_VARIANTS
 
 pytestmark = pytest.mark.gpu
 
-HOPPER_VARIANTS = [name for name in raggedmm.variants() if name.startswith("sm90")]
+HOPPER_VARIANTS = [
+    name for name in raggedmm.variants() if name.startswith("sm90") and name not in FUSED_VARIANTS
+]
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 # For each layout in a variant's name: the forms that it serves, and how mat_a and mat_b lie.
 OPERANDS = {
@@ -70,7 +73,7 @@ def test_the_fp32_variant(form, max_sms):
 
 
 def test_no_variant_escapes_these_tests():
-    assert set(raggedmm.variants()) == {*HOPPER_VARIANTS, "portable_fp32"}
+    assert set(raggedmm.variants()) == {*HOPPER_VARIANTS, *FUSED_VARIANTS, "portable_fp32"}
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

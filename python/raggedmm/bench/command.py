@@ -11,17 +11,28 @@ from rich.console import Console
 from rich.progress import track
 
 import raggedmm
-from raggedmm.bench import contenders, host_cost, lists, report, workloads
+from raggedmm.bench import contenders, host_cost, layer_contenders, lists, report, workloads
+from raggedmm.bench.layer_measure import compare_fusions, measure_layer
 from raggedmm.bench.measure import WrongResultError, measure, summarise
 from raggedmm.bench.timing import measure_rates
-from raggedmm.bench.workloads import REGIME_TOKENS, WORKS, Case, Layer, Workload
+from raggedmm.bench.workloads import (
+    LAYER_WORKS,
+    REGIME_TOKENS,
+    SINGLE,
+    WORKS,
+    Case,
+    Layer,
+    LayerCase,
+    Workload,
+)
 
-SUMMARY = "Check and time grouped products beside every peer that is installed."
+SUMMARY = "Check and time grouped products, or the experts layer, beside every peer that is installed."
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _COMPARISONS = {
     "host": ("Host cost of a call", host_cost.comparisons),
     "lists": ("GPU time with lists", lists.comparisons),
+    "fusions": ("GPU time of the layer with each fusion", compare_fusions),
 }
 _QUICK_LAYERS = ("deepseek-v3-ep8", "gpt-oss-20b", "qwen3-30b-a3b")
 
@@ -31,8 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source = shapes.add_mutually_exclusive_group()
     source.add_argument(
         "--suite",
-        choices=("standard", "other", *_COMPARISONS),
-        help="six real layers; six more; host costs; or lists",
+        choices=("standard", "other", "layer", *_COMPARISONS),
+        help="six real layers' products; six more; the first six whole; host costs; lists; or fusions",
     )
     source.add_argument("--quick", action="store_true", help="three layers of the standard suite")
     source.add_argument("--workloads", type=Path, metavar="FILE", help="JSON: see docs/performance.md")
@@ -51,9 +62,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--tokens", type=_positive, help="for --layer or --suite other (default: 8192, 512 and 16)"
     )
     shapes.add_argument("--skew", type=float, help="of their routing: 0 is uniform (default: 0.5)")
-    parser.add_argument("--regime", choices=REGIME_TOKENS, action="append", help="keep only these")
+    parser.add_argument("--regime", choices=(*REGIME_TOKENS, SINGLE), action="append", help="keep only these")
     parser.add_argument(
-        "--work", choices=WORKS, action="append", help="default: forward, and gradients in train"
+        "--work",
+        choices=(*WORKS, *LAYER_WORKS),
+        action="append",
+        help="default: forward, and gradients in train",
     )
     parser.add_argument("--dtype", choices=_DTYPES, default="bf16")
     parser.add_argument("--device", choices=("cuda", "cpu"), help="default: the GPU, if there is one")
@@ -87,15 +101,25 @@ def _run_products(
 ) -> None:
     cases, dtype = _cases(options, device), _DTYPES[options.dtype]
     rates = measure_rates(dtype, device)
-    title = f"{options.dtype.upper()} grouped products on {setting['device']}"
+    subjects, peers = [], {}
+    if any(isinstance(case, Case) for case in cases):
+        subjects.append("grouped products")
+        peers |= dict.fromkeys(contenders.peers(device))
+    if any(isinstance(case, LayerCase) for case in cases):
+        subjects.append("experts layers")
+        peers |= dict.fromkeys(layer_contenders.peers(device))
+    title = f"{options.dtype.upper()} {' and '.join(subjects)} on {setting['device']}"
     console.print(
-        f"{title}, beside {', '.join(contenders.peers(device))}\n"
+        f"{title}, beside {', '.join(peers) or 'no peer: install Transformers'}\n"
         f"The floor is set by {rates.flops_per_second / 1e12:.3g} TFLOP/s dense "
         f"and {rates.bytes_per_second / 1e12:.3g} TB/s read.\n"
     )
     results = []
     for case in track(cases, "Checking and timing", console=Console(stderr=True), transient=True):
-        results.append(measure(case, dtype, device, rates, options.rounds))
+        if isinstance(case, LayerCase):
+            results.append(measure_layer(case, dtype, device, rates, options.rounds))
+        else:
+            results.append(measure(case, dtype, device, rates, options.rounds))
         torch.cuda.empty_cache()  # the memory of finished graphs is not reused otherwise
     report.print_tables(console, results)
     if options.json:
@@ -154,7 +178,7 @@ def _check_outputs(options: argparse.Namespace) -> None:
             raise ValueError("--chart needs matplotlib: pip install 'raggedmm[chart]'")
 
 
-def _cases(options: argparse.Namespace, device: torch.device) -> list[Case]:
+def _cases(options: argparse.Namespace, device: torch.device) -> list[Case | LayerCase]:
     if (options.shape is None) != (options.sizes is None):
         raise ValueError("--shape and --sizes go together")
     if (options.tokens or options.skew is not None) and not (options.layer or options.suite == "other"):
@@ -162,19 +186,17 @@ def _cases(options: argparse.Namespace, device: torch.device) -> list[Case]:
     if options.shape is not None:
         if min(options.sizes) < 0 or not any(options.sizes):
             raise ValueError(f"--sizes is {options.sizes}, expected row counts that are not all zero")
+        if set(options.work or ()) & set(LAYER_WORKS):
+            raise ValueError("--shape is one product, expected --layer for the work of a whole layer")
         n, k = options.shape
         return [
             Case(f"N={n} K={k}", "custom", work, n, k, tuple(options.sizes)) for work in options.work or WORKS
         ]
-    cases = [
-        case
-        for workload in _workloads(options, device)
-        if options.regime is None or workload.regime in options.regime
-        for case in workload.cases(options.work or (WORKS if workload.regime == "train" else WORKS[:1]))
-    ]
+    works = options.work or (LAYER_WORKS if options.suite == "layer" else WORKS)
+    cases = workloads.cases_of(_workloads(options, device), works, options.regime, options.work is not None)
     if not cases:
         raise ValueError("no workload is left to run: check --regime and --workloads")
-    return sorted(cases, key=lambda case: WORKS.index(case.work))
+    return cases
 
 
 def _workloads(options: argparse.Namespace, device: torch.device) -> list[Workload]:
@@ -188,7 +210,7 @@ def _workloads(options: argparse.Namespace, device: torch.device) -> list[Worklo
             )
     elif options.suite == "other":
         layers = workloads.OTHER_LAYERS
-    elif options.suite is None and device.type == "cpu":
+    elif options.suite in (None, "layer") and device.type == "cpu":
         layers = (workloads.SMALL_LAYER,)
     else:
         return [

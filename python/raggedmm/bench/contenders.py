@@ -1,8 +1,8 @@
 """raggedmm and its peers, each set up to compute one case."""
 
 import functools
-import importlib
-from collections.abc import Callable
+import importlib.util
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,7 +35,7 @@ def peers(device: torch.device) -> dict[str, Callable[[Operands], Contender]]:
     """The peers that are installed, by name."""
     found: dict[str, Callable[[Operands], Contender]]
     found = {"torch": _torch, "cuBLAS loop" if device.type == "cuda" else "torch.mm loop": _loop}
-    if device.type == "cuda" and _deep_gemm() is not None:
+    if device.type == "cuda" and deep_gemm() is not None:
         found |= {"DeepGEMM": _deep_gemm_contiguous, "DeepGEMM masked": _deep_gemm_masked}
     return found
 
@@ -43,7 +43,9 @@ def peers(device: torch.device) -> dict[str, Callable[[Operands], Contender]]:
 def peer_versions(device: torch.device) -> dict[str, str]:
     versions = {"torch": str(torch.__version__)}
     if "DeepGEMM" in peers(device):
-        versions["DeepGEMM"] = _deep_gemm().__version__
+        versions["DeepGEMM"] = deep_gemm().__version__
+    if importlib.util.find_spec("transformers") is not None:
+        versions["Transformers"] = importlib.import_module("transformers").__version__
     return versions
 
 
@@ -69,7 +71,7 @@ def _loop(operands: Operands) -> Contender:
 
 
 @functools.cache
-def _deep_gemm() -> Any:
+def deep_gemm() -> Any:
     try:
         return importlib.import_module("deep_gemm")
     except ImportError:
@@ -81,22 +83,19 @@ def _require_deep_gemm_dtype(operands: Operands) -> None:
         raise UnsuitableError("it takes BF16 only")
 
 
-def _aligned(size: int) -> int:
+def aligned(size: int) -> int:
     return -(-size // _DEEPGEMM_ALIGNMENT) * _DEEPGEMM_ALIGNMENT
 
 
-class _Padding:
+class Padding:
     """Moves rows between the packed layout and one in which each group has a given capacity."""
 
-    def __init__(self, operands: Operands, capacities: list[int]) -> None:
-        device = operands.offs.device
-        self.sizes = torch.tensor(operands.case.sizes, device=device)
+    def __init__(self, sizes: Sequence[int], capacities: list[int], device: torch.device) -> None:
+        self.sizes = torch.tensor(sizes, device=device)
         self.rows = sum(capacities)
         self.group_of_row = torch.repeat_interleave(self.sizes)
         spare = torch.tensor(capacities, device=device) - self.sizes
-        self.places = (
-            torch.arange(operands.case.rows, device=device) + (spare.cumsum(0) - spare)[self.group_of_row]
-        )
+        self.places = torch.arange(sum(sizes), device=device) + (spare.cumsum(0) - spare)[self.group_of_row]
 
     def pad(self, packed: Tensor, fill: int = 0) -> Tensor:
         return packed.new_full((self.rows, *packed.shape[1:]), fill).index_copy_(0, self.places, packed)
@@ -116,18 +115,18 @@ def _writing_into(out: Tensor, call: Callable[[], object]) -> Callable[[], Tenso
 def _deep_gemm_contiguous(operands: Operands) -> Contender:
     """Groups padded to 128 rows, which is done beforehand and not timed."""
     _require_deep_gemm_dtype(operands)
-    capacities = [_aligned(size) for size in operands.case.sizes]
-    padding = _Padding(operands, capacities)
+    capacities = [aligned(size) for size in operands.case.sizes]
+    padding = Padding(operands.case.sizes, capacities, operands.offs.device)
     if operands.case.work == "weight_grad":
         # Its one form of this product takes sizes from the host, and adds to an FP32 output.
         left, right = padding.pad(operands.mat_a.mT), padding.pad(operands.mat_b)
         sums = left.new_zeros(operands.out_shape, dtype=torch.float32)
         on_device = operands.offs.new_tensor(capacities)
-        add = _deep_gemm().k_grouped_bf16_gemm_tn_contiguous
+        add = deep_gemm().k_grouped_bf16_gemm_tn_contiguous
         return Contender(_writing_into(sums, lambda: add(left, right, sums, capacities, on_device, sums)))
     rows, groups = padding.pad(operands.mat_a), padding.pad(padding.group_of_row.int(), fill=-1)
     out = rows.new_empty((padding.rows, operands.out_shape[1]))
-    multiply = _deep_gemm().m_grouped_bf16_gemm_nt_contiguous
+    multiply = deep_gemm().m_grouped_bf16_gemm_nt_contiguous
     weights = operands.mat_b.mT
     return Contender(_writing_into(out, lambda: multiply(rows, weights, out, groups)), padding.unpad)
 
@@ -138,11 +137,11 @@ def _deep_gemm_masked(operands: Operands) -> Contender:
     if operands.case.work != "forward":
         raise UnsuitableError("it has the forward product only")
     sizes = operands.case.sizes
-    capacity, typical = _aligned(max(sizes)), -(-sum(sizes) // len(sizes))
-    padding = _Padding(operands, [capacity] * len(sizes))
+    capacity, typical = aligned(max(sizes)), -(-sum(sizes) // len(sizes))
+    padding = Padding(operands.case.sizes, [capacity] * len(sizes), operands.offs.device)
     slabs = padding.pad(operands.mat_a).unflatten(0, (len(sizes), capacity))
     out = slabs.new_empty((len(sizes), capacity, operands.out_shape[1]))
-    multiply = _deep_gemm().m_grouped_bf16_gemm_nt_masked
+    multiply = deep_gemm().m_grouped_bf16_gemm_nt_masked
     weights, counts = operands.mat_b.mT, padding.sizes.int()
     return Contender(
         _writing_into(out, lambda: multiply(slabs, weights, out, counts, typical)), padding.unpad

@@ -1,8 +1,9 @@
 """Measures one case, and sums up many."""
 
 import statistics
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
 
 import torch
 
@@ -10,7 +11,10 @@ from raggedmm.bench import contenders
 from raggedmm.bench.contenders import OURS
 from raggedmm.bench.operands import Operands
 from raggedmm.bench.timing import Rates, median_seconds
-from raggedmm.bench.workloads import Case
+from raggedmm.bench.workloads import Case, LayerCase
+
+_Operands = TypeVar("_Operands")
+_Peer = TypeVar("_Peer")
 
 
 class WrongResultError(Exception):
@@ -19,10 +23,11 @@ class WrongResultError(Exception):
 
 @dataclass(frozen=True)
 class Result:
-    case: Case
+    case: Case | LayerCase
     seconds: dict[str, float]  # by contender
     floor_seconds: float
     skipped: dict[str, str]  # peers that were not timed, with the reason
+    kept_bytes: dict[str, int] = field(default_factory=dict)  # for the backward pass of a layer
 
     @property
     def best_peer(self) -> str | None:
@@ -52,7 +57,7 @@ class Summary:
 
 @dataclass(frozen=True)
 class Comparison:
-    """Times that have no floor: host costs, and lists."""
+    """Times that have no floor: host costs, lists and fusions."""
 
     name: str
     seconds: dict[str, float]  # by contender
@@ -63,20 +68,36 @@ def measure(case: Case, dtype: torch.dtype, device: torch.device, rates: Rates, 
     ours = contenders.ours(operands)
     if not operands.is_right(ours.run()):
         raise WrongResultError(f"{case.name}, {case.regime}, {case.work}: raggedmm's result is wrong")
-    calls, skipped = {OURS: ours.run}, {}
-    for name, set_up in contenders.peers(device).items():
+    peers, skipped = suitable_peers(
+        contenders.peers(device), operands, lambda peer: operands.is_right(peer.unpad(peer.run()))
+    )
+    calls = {name: each.run for name, each in ({OURS: ours} | peers).items()}
+    return Result(case, median_seconds(calls, device, rounds), floor_seconds(case, dtype, rates), skipped)
+
+
+def suitable_peers(
+    set_ups: Mapping[str, Callable[[_Operands], _Peer]],
+    operands: _Operands,
+    is_right: Callable[[_Peer], bool],
+) -> tuple[dict[str, _Peer], dict[str, str]]:
+    """The peers that compute a case rightly, and why each of the others is left out."""
+    peers, skipped = {}, {}
+    for name, set_up in set_ups.items():
         try:
             peer = set_up(operands)
-            if operands.is_right(peer.unpad(peer.run())):
-                calls[name] = peer.run
+            if is_right(peer):
+                peers[name] = peer
             else:
                 skipped[name] = "its result was wrong"
         except (contenders.UnsuitableError, RuntimeError) as refusal:
             skipped[name] = str(refusal).partition("\n")[0]
-    floor = max(
+    return peers, skipped
+
+
+def floor_seconds(case: Case | LayerCase, dtype: torch.dtype, rates: Rates) -> float:
+    return max(
         case.flops / rates.flops_per_second, case.least_elements * dtype.itemsize / rates.bytes_per_second
     )
-    return Result(case, median_seconds(calls, device, rounds), floor, skipped)
 
 
 def summarise(results: Sequence[Result]) -> list[Summary]:

@@ -13,6 +13,7 @@ from rich.table import Table
 
 from raggedmm.bench.contenders import OURS
 from raggedmm.bench.measure import Comparison, Result, Summary, summarise
+from raggedmm.bench.workloads import LayerCase
 
 
 def print_tables(console: Console, results: Sequence[Result]) -> None:
@@ -39,8 +40,36 @@ def print_tables(console: Console, results: Sequence[Result]) -> None:
             _title(summary), str(summary.cases), share, _ratio(summary.speedup), _ratio(summary.worst_speedup)
         )
     console.print(table)
+    _print_layer_tables(console, results)
     for peer, reason in sorted({skip for result in results for skip in result.skipped.items()}):
         console.print(f"{peer} sat out some cases: {reason}", markup=False)
+
+
+def _print_layer_tables(console: Console, results: Sequence[Result]) -> None:
+    summaries = summarise([result for result in results if isinstance(result.case, LayerCase)])
+    peers = list(
+        dict.fromkeys(name for summary in summaries for name in summary.share_of_floor if name != OURS)
+    )
+    if peers:
+        table = _table("Ratio to each peer", "Work", *peers)
+        for summary in summaries:
+            shares = summary.share_of_floor
+            table.add_row(
+                _title(summary),
+                *(_ratio(shares[OURS] / shares[peer] if peer in shares else None) for peer in peers),
+            )
+        console.print(table)
+    steps = [result for result in results if result.kept_bytes]
+    if steps:
+        names = list(dict.fromkeys(name for step in steps for name in step.kept_bytes))
+        table = _table("Kept for backward, MiB", "Case", *names)
+        for step in steps:
+            kept = step.kept_bytes
+            table.add_row(
+                escape(step.case.name),
+                *(f"{kept[name] / 2**20:,.0f}" if name in kept else "-" for name in names),
+            )
+        console.print(table)
 
 
 def print_comparisons(console: Console, title: str, comparisons: Sequence[Comparison]) -> None:
@@ -107,7 +136,7 @@ def _table(title: str, first: str, *others: str) -> Table:
 
 
 def _title(summary: Summary) -> str:
-    return f"{summary.work.replace('_grad', ' gradient').capitalize()}, {summary.regime}"
+    return f"{summary.work.replace('_grad', ' gradient').replace('_', ' ').capitalize()}, {summary.regime}"
 
 
 def _ratio(speedup: float | None) -> str:

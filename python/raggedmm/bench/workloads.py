@@ -1,8 +1,8 @@
 """What to measure: MoE layers with their group sizes, and the products that they give."""
 
 import json
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,8 @@ import torch
 
 REGIME_TOKENS = {"train": 8192, "batch": 512, "decode": 16}
 WORKS = ("forward", "input_grad", "weight_grad")
+LAYER_WORKS = ("layer_forward", "layer_step")
+SINGLE = "single"  # one token: a regime of the whole layer only
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,45 @@ class Case:
 
 
 @dataclass(frozen=True)
+class LayerCase:
+    """The whole experts layer: its forward pass, or a training step."""
+
+    name: str
+    regime: str
+    work: str
+    hidden: int
+    intermediate: int
+    sizes: tuple[int, ...]
+    gated: bool
+    top_k: int
+
+    @property
+    def is_step(self) -> bool:
+        return self.work == "layer_step"
+
+    @property
+    def tokens(self) -> int:
+        return sum(self.sizes) // self.top_k
+
+    @property
+    def up_width(self) -> int:
+        return (2 if self.gated else 1) * self.intermediate
+
+    @property
+    def flops(self) -> int:
+        return 2 * sum(self.sizes) * self._weights_read
+
+    @property
+    def least_elements(self) -> int:
+        return sum(size > 0 for size in self.sizes) * self._weights_read
+
+    @property
+    def _weights_read(self) -> int:
+        """For one expert. A step counts as three forward passes."""
+        return (3 if self.is_step else 1) * (self.up_width + self.intermediate) * self.hidden
+
+
+@dataclass(frozen=True)
 class Workload:
     layer: str
     regime: str
@@ -69,6 +110,16 @@ class Workload:
     intermediate: int
     sizes: tuple[int, ...]
     gated: bool = True
+    top_k: int = 1
+
+    def with_one_token(self) -> "Workload":
+        sizes = tuple(int(expert < self.top_k) for expert in range(len(self.sizes)))
+        return replace(self, regime=SINGLE, sizes=sizes)
+
+    def layer_case(self, work: str) -> LayerCase:
+        return LayerCase(
+            self.layer, self.regime, work, self.hidden, self.intermediate, self.sizes, self.gated, self.top_k
+        )
 
     def cases(self, works: Sequence[str]) -> Iterator[Case]:
         up = (2 if self.gated else 1) * self.intermediate
@@ -77,13 +128,39 @@ class Workload:
             yield Case(f"{self.layer} down", self.regime, work, self.hidden, self.intermediate, self.sizes)
 
 
+def cases_of(
+    workloads: Sequence[Workload],
+    works: Sequence[str],
+    regimes: Collection[str] | None,
+    is_each_work_asked: bool,
+) -> list[Case | LayerCase]:
+    """In order of work. Unless each work was asked for, all but the forward ones run in `train` only."""
+    singles = [each.with_one_token() for each in workloads if each.regime == "decode"]
+    cases: list[Case | LayerCase] = []
+    for work in sorted(set(works), key=(*WORKS, *LAYER_WORKS).index):
+        chosen = [
+            each
+            for each in [*workloads, *(singles if work == "layer_forward" else ())]
+            if (regimes is None or each.regime in regimes)
+            and (is_each_work_asked or work.endswith("forward") or each.regime == "train")
+        ]
+        if work in WORKS:
+            cases.extend(case for each in chosen for case in each.cases([work]))
+        else:
+            order = [each.regime for each in chosen]
+            cases.extend(
+                each.layer_case(work) for each in sorted(chosen, key=lambda each: order.index(each.regime))
+            )
+    return cases
+
+
 def routed(layer: Layer, regime: str, tokens: int, skew: float) -> Workload:
     """Seeded random routing. The logarithms of the experts' popularities have standard deviation `skew`."""
     generator = torch.Generator().manual_seed(0)
     popularity = (skew * torch.randn(layer.experts, generator=generator, dtype=torch.float64)).softmax(0)
     chosen = torch.multinomial(popularity.expand(tokens, -1), layer.top_k, generator=generator)
     sizes = tuple(chosen.flatten().bincount(minlength=layer.experts).tolist())
-    return Workload(layer.name, regime, layer.hidden, layer.intermediate, sizes, layer.gated)
+    return Workload(layer.name, regime, layer.hidden, layer.intermediate, sizes, layer.gated, layer.top_k)
 
 
 def standard_workloads() -> list[Workload]:
@@ -123,10 +200,14 @@ def _workload(entry: object, where: str) -> Workload:
     def are_sizes(value: object) -> bool:
         return isinstance(value, list) and all(type(n) is int and n >= 0 for n in value) and any(value)
 
-    return Workload(
+    workload = Workload(
         field("layer", is_text, "a name"),
         field("regime", is_text, "a name, such as train").strip().lower(),
         field("hidden", is_width, "a positive integer"),
         field("intermediate", is_width, "a positive integer"),
         tuple(field("group_sizes", are_sizes, "a list of row counts, not all zero")),
     )
+    # Only the whole layer needs top_k. With a value that does not fit, each row is a token of its own.
+    top_k: Any = entry.get("top_k")
+    fits = is_width(top_k) and top_k <= len(workload.sizes) and sum(workload.sizes) % top_k == 0
+    return replace(workload, top_k=top_k) if fits else workload

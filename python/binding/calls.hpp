@@ -1,0 +1,55 @@
+// Calls into the C library: statuses become exceptions, and PyTorch gives the stream and the workspace.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <stdexcept>
+
+#include "raggedmm/raggedmm.h"
+#include "tensor_view.hpp"
+
+namespace raggedmm::binding {
+
+inline void raise_on_failure(raggedmm_status status) {
+  if (status == RAGGEDMM_OK) return;
+  if (status == RAGGEDMM_INVALID_ARGUMENT || status == RAGGEDMM_UNSUPPORTED_LAYOUT) {
+    throw nanobind::value_error(raggedmm_last_error());
+  }
+  throw std::runtime_error(raggedmm_last_error());
+}
+
+// Other threads run meanwhile: a launch blocks when the GPU's queue is full.
+template <class Function, class... Arguments>
+void call_unlocked(Function function, Arguments... arguments) {
+  raggedmm_status status = RAGGEDMM_OK;
+  {
+    const nanobind::gil_scoped_release unlocked;
+    status = function(arguments...);
+  }
+  raise_on_failure(status);
+}
+
+inline void* stream_of(const raggedmm_tensor& tensor) {
+  return tensor.memory == RAGGEDMM_CUDA ? current_stream(tensor.device) : nullptr;
+}
+
+// Runs a call and returns None, or returns which operands must be copied first: (copy_a, copy_b).
+// new_workspace(operand, bytes) gives a tensor on the operand's device.
+template <class Args, class Plan, class Run>
+nanobind::object plan_and_run(Args& args, Plan plan_function, Run run, nanobind::handle operand,
+                              nanobind::handle new_workspace) {
+  raggedmm_plan plan{.struct_size = sizeof plan};
+  raise_on_failure(plan_function(&args, &plan));
+  if (plan.copy_a != 0 || plan.copy_b != 0) return nanobind::make_tuple(plan.copy_a != 0, plan.copy_b != 0);
+  nanobind::object workspace;
+  if (plan.workspace_bytes > 0) {
+    workspace = new_workspace(operand, plan.workspace_bytes);
+    const raggedmm_tensor bytes = view_of(workspace, {"workspace"});
+    args.workspace = bytes.data;
+    args.workspace_bytes = bytes.shape[0];
+  }
+  call_unlocked(run, &args);
+  return nanobind::none();
+}
+
+}  // namespace raggedmm::binding

@@ -1,0 +1,104 @@
+"""The fused layer as PyTorch sees it: two operators, and the function that joins them for autograd."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from raggedmm._autograd import needs_autograd, refuse_second_derivative
+from raggedmm._dispatch import is_observed
+from raggedmm._layer_call import SETTINGS_SCHEMA, STACKED, LayerCall, Settings
+from raggedmm._operators import register, require_one_device
+
+
+def differentiable_layer(call: LayerCall) -> Tensor:
+    if not needs_autograd(call.x, call.router_weights, *call.tensors):
+        return _forward(call, False)[0]
+    result: Tensor = _Layer.apply(call.settings, call.groups, call.x, call.router_weights, *call.tensors)
+    return result
+
+
+def _forward(call: LayerCall, keeps_preactivations: bool) -> list[Tensor]:
+    if not is_observed(call.x, call.groups, call.router_weights, *call.tensors):
+        return call.forward(keeps_preactivations)
+    results: list[Tensor] = torch.ops.raggedmm.layer.default(keeps_preactivations, *_fields_of(call))
+    return results
+
+
+def _backward(call: LayerCall, grad: Tensor, preactivations: Tensor, wanted: list[bool]) -> list[Tensor]:
+    if not is_observed(grad, preactivations, call.x, call.groups, call.router_weights, *call.tensors):
+        return call.backward(grad, preactivations, wanted)
+    gradients: list[Tensor] = torch.ops.raggedmm.layer_backward.default(
+        grad, preactivations, wanted, *_fields_of(call)
+    )
+    return gradients
+
+
+class _Layer(torch.autograd.Function):
+    """It keeps only its inputs and the pre-activations. The backward pass sorts the pairs again."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        settings: Settings,
+        groups: Tensor | None,
+        x: Tensor,
+        router_weights: Tensor | None,
+        *tensors: Tensor,
+    ) -> Tensor:
+        out, preactivations = _forward(LayerCall(x, groups, router_weights, tensors, settings), True)
+        ctx.save_for_backward(preactivations, x, groups, router_weights, *tensors)
+        ctx.settings = settings
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative()
+        preactivations, x, groups, router_weights, *tensors = ctx.saved_tensors
+        lengths = [STACKED, STACKED, *ctx.settings.lengths]
+        wanted, start = [], 2
+        for length in lengths:
+            wanted.append(any(ctx.needs_input_grad[start : start + abs(length)]))
+            start += abs(length)
+        call = LayerCall(x, groups, router_weights, tensors, ctx.settings)
+        found = iter(_backward(call, grad, preactivations, wanted))
+
+        gradients: list[Tensor | None] = [None, None]
+        for length, is_wanted in zip(lengths, wanted, strict=True):
+            if not is_wanted:
+                gradients.extend([None] * abs(length))
+            else:
+                gradients.extend([next(found)] if length == STACKED else next(found).unbind())
+        return tuple(gradients)
+
+
+def _fields_of(call: LayerCall) -> tuple[Any, ...]:
+    return call.x, call.groups, call.router_weights, list(call.tensors), *call.settings
+
+
+def _call_of(
+    x: Tensor, groups: Tensor | None, router_weights: Tensor | None, tensors: list[Tensor], *settings: Any
+) -> LayerCall:
+    return LayerCall(x, groups, router_weights, tensors, Settings(*settings))
+
+
+def _fake_layer(keeps_preactivations: bool, *fields: Any) -> list[Tensor]:
+    call = _call_of(*fields)
+    require_one_device("x", call.x, routing=[call.groups, call.router_weights], experts=call.tensors)
+    return call.new_results(keeps_preactivations)
+
+
+_CALL_SCHEMA = f"Tensor x, Tensor? groups, Tensor? router_weights, Tensor[] tensors, {SETTINGS_SCHEMA}"
+
+register(
+    "layer",
+    f"(bool keeps_preactivations, {_CALL_SCHEMA}) -> Tensor[]",
+    lambda keeps_preactivations, *fields: _call_of(*fields).forward(keeps_preactivations),
+    _fake_layer,
+)
+register(
+    "layer_backward",
+    f"(Tensor grad, Tensor preactivations, bool[] wanted, {_CALL_SCHEMA}) -> Tensor[]",
+    lambda grad, preactivations, wanted, *fields: _call_of(*fields).backward(grad, preactivations, wanted),
+    lambda grad, preactivations, wanted, *fields: _call_of(*fields).new_gradients(wanted),
+)

@@ -1,0 +1,147 @@
+// The steps of the experts layer other than its products. Each back end has a function for each.
+//
+// A pair is a token and one of its top_k slots: pair = token * top_k + slot. A row is a pair's place once the
+// pairs are sorted by expert.
+#pragma once
+
+#include <cstdint>
+
+#include "core/activation.hpp"
+#include "core/dtype.hpp"
+#include "core/host_device.hpp"
+#include "core/problem.hpp"
+
+namespace raggedmm {
+
+// A [tokens, top_k] tensor: ids, router weights or their gradients.
+struct PairValues {
+  void* data = nullptr;
+  int64_t token_stride = 0;
+  int64_t slot_stride = 0;
+  DType dtype = DType::kFloat32;
+
+  [[nodiscard]] RAGGEDMM_HOST_DEVICE int64_t offset(uint32_t pair, uint32_t top_k) const {
+    if (token_stride == slot_stride * top_k) return pair * slot_stride;
+    return pair / top_k * token_stride + pair % top_k * slot_stride;
+  }
+};
+
+struct Routing {
+  int32_t tokens = 0;
+  int32_t top_k = 0;
+  // Skipped pairs are sorted last. Theirs is the complement of the row, and so negative.
+  int32_t* row_of_pair = nullptr;
+  // These have a value for each row, and are null unless a later step needs them.
+  int32_t* token_of_row = nullptr;
+  int32_t* expert_of_row = nullptr;  // zero if skipped
+  int32_t* end_of_row = nullptr;     // where its expert's rows end; if skipped, where the last expert's do
+  float* weight_of_row = nullptr;
+
+  [[nodiscard]] RAGGEDMM_HOST_DEVICE int32_t pairs() const { return tokens * top_k; }
+  // A caller may pass in a row_of_pair that holds anything.
+  [[nodiscard]] RAGGEDMM_HOST_DEVICE bool has(int32_t row) const {
+    return static_cast<uint32_t>(row) < static_cast<uint32_t>(pairs());
+  }
+};
+
+// rows[row] = scale[pair] * tokens[token], for every pair that is not skipped.
+struct GatherStep {
+  Routing routing;
+  Matrix tokens;  // without data, all ones
+  Matrix rows;    // without data, there is nothing to do
+  PairValues scale;
+  DType dtype = DType::kBFloat16;
+  int32_t columns = 0;
+  bool zeroes_skipped_rows = false;
+};
+
+inline constexpr int kTileCounters = 16;  // more than a pass has products
+
+// Sorts the pairs by expert, stably, fills in `gather.routing`, and then gathers.
+struct SortStep {
+  GatherStep gather;
+  PairValues ids, weights;
+  int32_t experts = 0;
+  int32_t* ends = nullptr;           // [experts]
+  int32_t* tile_counters = nullptr;  // [kTileCounters], cleared for the products that follow
+  int32_t* chunk_counts = nullptr;   // [chunk_count_size()]
+
+  // A GPU cuts the pairs into chunks, and each must know how many of the others went to each expert. It reads
+  // either all ids or a table of counts, whichever is shorter.
+  static constexpr int32_t kMaxChunks = 128;
+  [[nodiscard]] int64_t chunk_count_size() const {
+    constexpr int32_t kPairsWorthALaunch = 16384;
+    const int64_t size = int64_t{kMaxChunks} * (experts + 1);
+    return gather.routing.pairs() > kPairsWorthALaunch && gather.routing.pairs() > size ? size : 0;
+  }
+};
+
+// Fills in the routing of rows that are already sorted, with a top_k of one. Rows of no group are skipped.
+struct LabelStep {
+  Routing routing;
+  Problem groups;  // only its shape, sizes and input dtype count
+  PairValues weights;
+};
+
+// tokens[token] = the sum, in order of slot and in FP32, of scale[pair] * rows[row].
+struct CombineStep {
+  Routing routing;
+  Matrix rows;  // the sum of `parts` matrices, a group stride apart
+  Matrix tokens;
+  PairValues scale;
+  DType dtype = DType::kBFloat16;
+  int32_t columns = 0;
+  int32_t parts = 1;
+};
+
+// A router weight's gradient: out[pair] = the sum of partial_sums[row] + tokens[token] . rows[row].
+struct DotStep {
+  Routing routing;
+  PairValues out;  // zero for a skipped pair
+  const float* partial_sums = nullptr;
+  int32_t partial_sums_in_row = 0;
+  Matrix tokens, rows;  // as in CombineStep
+  DType dtype = DType::kBFloat16;
+  DType rows_dtype = DType::kBFloat16;
+  int32_t columns = 0;
+  int32_t parts = 1;
+  bool rows_are_by_expert = false;
+};
+
+// Pre-activations or their gradients, each [rows, features]. If they are interleaved, the column strides are
+// 2. Without a gate, only `gate` is used.
+struct Halves {
+  Matrix gate, up;
+
+  [[nodiscard]] RAGGEDMM_HOST_DEVICE bool are_interleaved() const { return gate.column_stride == 2; }
+};
+
+inline constexpr int kFeaturesInPartialSum = 64;
+
+// activations = row_weights * activation(pre), each rounded. Backward, `grad` is the gradient of the
+// activations but for the row weights, and two more results follow. A result without data is not wanted.
+struct ActivationStep {
+  Activation activation;
+  DType dtype = DType::kBFloat16;
+  int32_t rows = 0;
+  int32_t features = 0;
+  Halves pre;
+  Matrix activations;
+  const float* row_weights = nullptr;
+  Matrix grad;  // it may be the same memory as `activations`
+  Halves grad_pre;
+  float* partial_sums = nullptr;  // of grad * activation(pre): [rows, partial_sums_in_row()]
+
+  [[nodiscard]] RAGGEDMM_HOST_DEVICE int32_t partial_sums_in_row() const {
+    return ceil_div(features, kFeaturesInPartialSum);
+  }
+};
+
+// What a product does with its sums, once they are rounded.
+enum class Fusion : uint8_t {
+  kNone,        // stores them
+  kActivation,  // they are an ActivationStep's `pre`, and are stored only if that has data
+  kGradient,    // they are its `grad`, and are not stored
+};
+
+}  // namespace raggedmm

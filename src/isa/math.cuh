@@ -1,0 +1,42 @@
+// Arithmetic on FP32 values and on the halves of a word. The build never fuses a product with a sum by
+// itself.
+#pragma once
+
+#include <cstdint>
+
+#include "isa/threads.cuh"
+
+namespace raggedmm::isa {
+
+RAGGEDMM_DEVICE float multiply_add(float a, float b, float sum) { return __fmaf_rn(a, b, sum); }
+RAGGEDMM_DEVICE float erf(float x) { return erff(x); }
+
+RAGGEDMM_DEVICE float exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+RAGGEDMM_DEVICE float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+RAGGEDMM_DEVICE float min_or_nan(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+RAGGEDMM_DEVICE float max_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+// A half of each word, with that of `first` in the low half.
+RAGGEDMM_DEVICE uint32_t low_halves(uint32_t first, uint32_t second) {
+  return __byte_perm(first, second, 0x5410);
+}
+RAGGEDMM_DEVICE uint32_t high_halves(uint32_t first, uint32_t second) {
+  return __byte_perm(first, second, 0x7632);
+}
+
+}  // namespace raggedmm::isa

@@ -1,0 +1,119 @@
+#include "layer/chain.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <span>
+
+#include "cpu/grouped_mm.hpp"
+#include "runtime/choice.hpp"
+#include "runtime/operands.hpp"
+
+namespace raggedmm::layer {
+namespace {
+
+constexpr size_t kAlignment = RAGGEDMM_WORKSPACE_ALIGNMENT;
+
+// A variant is forced on those products that it suits.
+void drop_unsuitable_variant(Request& request) {
+  const char*& name = request.tuning.variant;
+  if (name == nullptr) return;
+  RAGGEDMM_REQUIRE(std::ranges::any_of(runtime::kVariants,
+                                       [&](const auto& each) { return std::strcmp(each.name, name) == 0; }),
+                   "tuning.variant is '%.64s', expected the name of a variant", name);
+  if (!runtime::is_served_by(request, name)) name = nullptr;
+}
+
+}  // namespace
+
+// The workspace has room to be aligned here, because allocators for the CPU align less.
+Chain::Chain(bool on_gpu, int32_t device, void* stream, void* workspace)
+    : on_gpu_(on_gpu),
+      runs_(true),
+      stream_{device, stream},
+      next_address_(round_up<uintptr_t>(reinterpret_cast<uintptr_t>(workspace), kAlignment)) {}
+
+void* Chain::allocate(double bytes) {
+  constexpr double kMaxBytes = 0x1p48;
+  if (bytes == 0) return nullptr;
+  RAGGEDMM_REQUIRE(bytes <= kMaxBytes, "the call needs a buffer of %.0f bytes, expected at most 2^48", bytes);
+  const auto size = round_up<size_t>(static_cast<size_t>(bytes), kAlignment);
+  plan_.workspace_bytes = std::max(plan_.workspace_bytes, kAlignment) + size;
+  next_address_ += size;
+  return reinterpret_cast<void*>(next_address_ - size);  // NOLINT(performance-no-int-to-ptr)
+}
+
+Matrix Chain::new_matrix(int64_t rows, int64_t columns, DType dtype, int32_t parts) {
+  const auto pitch = round_up<int64_t>(columns, kTmaAlignment / size_of(dtype));
+  void* data = allocate(static_cast<double>(rows * pitch) * parts * size_of(dtype));
+  return {data, parts > 1 ? rows * pitch : 0, pitch, 1};
+}
+
+void Chain::sort(SortStep step) {
+  if (on_gpu_) {
+    step.chunk_counts = new_array<int32_t>(step.chunk_count_size());
+    step.tile_counters = tile_counters_ = new_array<int32_t>(kTileCounters);
+    tile_counters_left_ = kTileCounters;
+  }
+  run(step);
+}
+
+void Chain::multiply(Request request, const Stack* weights, bool is_second_projection) {
+  if (!on_gpu_) {
+    plan_.first_variant = "cpu";
+    if (runs_) cpu::grouped_mm(request.problem);
+    return;
+  }
+  if (tile_counters_left_ > 0) request.tile_counter = tile_counters_ + --tile_counters_left_;
+  drop_unsuitable_variant(request);
+  const runtime::Choice choice = runtime::choose(request);
+  if (choice.variant < 0) {
+    RAGGEDMM_REQUIRE(weights != nullptr && !choice.left.needs_copy,
+                     "the layer's rows are too long, expected under 2^39 bytes");
+    (is_second_projection ? plan_.second_projection : plan_.first_projection) = {
+        weights, runtime::first_unreadable(request.problem, runtime::Side::kRight)};
+    return;
+  }
+  if (plan_.first_variant == nullptr) plan_.first_variant = runtime::kVariants[choice.variant].name;
+  void* workspace = allocate(static_cast<double>(choice.workspace_bytes()));
+  if (runs_) runtime::enqueue_grouped_mm(request, choice, workspace, stream_.handle);
+}
+
+GroupSizes Chain::on_device(GroupSizes sizes, int32_t groups) {
+  if (!on_gpu_ || groups == 0) return sizes;
+  const int64_t bytes =
+      ((groups - 1) * sizes.stride + 1) * size_of(sizes.is_int64 ? DType::kInt64 : DType::kInt32);
+  void* copy = new_array<std::byte>(bytes);
+  if (runs_)
+    runtime::enqueue_value({static_cast<const std::byte*>(sizes.data), static_cast<size_t>(bytes)}, copy,
+                           stream_);
+  sizes.data = copy;
+  return sizes;
+}
+
+void require_runnable(const ChainPlan& plan, const void* workspace, size_t workspace_bytes) {
+  for (const auto& [weights, index] : {plan.first_projection, plan.second_projection}) {
+    if (weights == nullptr) continue;
+    const Argument tensor = (*weights)[index];
+    fail(RAGGEDMM_UNSUPPORTED_LAYOUT,
+         "%s has address %p and strides %s, expected a 16-byte aligned address, matrices that are all "
+         "row-major or "
+         "all column-major, and other strides that are positive multiples of 16 bytes",
+         tensor.name().data(), tensor->data, tensor.strides_text().data());
+  }
+  RAGGEDMM_REQUIRE(workspace_bytes >= plan.workspace_bytes, "workspace_bytes is %zu, expected at least %zu",
+                   workspace_bytes, plan.workspace_bytes);
+  RAGGEDMM_REQUIRE(workspace != nullptr || plan.workspace_bytes == 0, "workspace is NULL, expected %zu bytes",
+                   plan.workspace_bytes);
+}
+
+raggedmm_plan public_plan(const ChainPlan& plan) {
+  const bool copies_first = plan.first_projection.weights != nullptr;
+  const bool copies_second = plan.second_projection.weights != nullptr;
+  return {.struct_size = sizeof(raggedmm_plan),
+          .workspace_bytes = plan.workspace_bytes,
+          .variant = copies_first || copies_second ? nullptr : plan.first_variant,
+          .copy_a = copies_first ? 1 : 0,
+          .copy_b = copies_second ? 1 : 0};
+}
+
+}  // namespace raggedmm::layer

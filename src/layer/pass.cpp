@@ -1,0 +1,132 @@
+#include "layer/pass.hpp"
+
+namespace raggedmm::layer {
+
+Pass::Pass(const LayerRequest& layer, Chain& chain, int32_t parts)
+    : layer_(layer),
+      chain_(chain),
+      parts_(parts),
+      sizes_(layer.products.problem.sizes),
+      routing_{layer.tokens, layer.top_k} {
+  if (layer.products.sizes_by_value) sizes_ = chain.on_device(sizes_, layer.expert_count());
+}
+
+void Pass::route(const GatherStep& gather) {
+  const int32_t pairs = layer_.pairs();
+  // With fewer pairs than experts, the products look through the rows instead: an expert's first row stands
+  // for its group, and its other rows for empty ones. A weight gradient must see every expert.
+  const bool is_sparse = layer_.products.on_gpu && !layer_.is_sorted && !layer_.gradients && pairs > 0 &&
+                         pairs < layer_.expert_count();
+  routing_.row_of_pair = chain_.new_array<int32_t>(pairs);
+  if (facts_.token) routing_.token_of_row = chain_.new_array<int32_t>(pairs);
+  if (facts_.expert || is_sparse) routing_.expert_of_row = chain_.new_array<int32_t>(pairs);
+  if (facts_.weight) routing_.weight_of_row = chain_.new_array<float>(pairs);
+  if (is_sparse) routing_.end_of_row = chain_.new_array<int32_t>(pairs);
+  is_routed_ = true;
+
+  SortStep sort{.gather = gather,
+                .ids = layer_.ids,
+                .weights = layer_.router_weights,
+                .experts = layer_.expert_count()};
+  sort.gather.routing = routing_;
+  if (layer_.is_sorted) {
+    const Shape shape{Split::kRows, layer_.expert_count(), pairs, 1, 0};
+    chain_.run(LabelStep{
+        routing_, {.shape = shape, .sizes = sizes_, .input_dtype = layer_.dtype()}, layer_.router_weights});
+    chain_.run(sort.gather);
+    return;
+  }
+  sort.ends = chain_.new_array<int32_t>(layer_.expert_count());
+  chain_.sort(sort);
+  sizes_ = {.data = sort.ends, .stride = 1, .cumulative = true};
+  if (is_sparse) sizes_ = {routing_.end_of_row, 1, false, true, routing_.expert_of_row, pairs};
+}
+
+const Routing& Pass::routing() {
+  if (!is_routed_) route({.dtype = layer_.dtype()});
+  return routing_;
+}
+
+Matrix Pass::scratch() {
+  if (scratch_.data == nullptr)
+    scratch_ = chain_.new_matrix(layer_.pairs(), layer_.hidden, layer_.dtype(), parts_);
+  return scratch_;
+}
+
+Matrix Pass::scratch(int32_t part) {
+  const Matrix all = scratch();
+  return Matrix{all.data, 0, all.row_stride, 1}.moved(layer_.dtype(), int64_t{part} * layer_.pairs(), 0);
+}
+
+Matrix Pass::gather(const Matrix& tokens, const PairValues& scale, const Matrix& rows, int32_t columns) {
+  const GatherStep step{routing_, tokens, rows, scale, layer_.dtype(), columns};
+  if (is_routed_) {
+    chain_.run(step);
+  } else {
+    route(step);
+  }
+  return rows;
+}
+
+Matrix Pass::rows_of(const Matrix& tokens, const PairValues& scale) {
+  const bool is_readable = !layer_.products.on_gpu || tokens.has_aligned_rows(layer_.dtype());
+  if (layer_.is_sorted && scale.data == nullptr && is_readable) return tokens;
+  return gather(tokens, scale, scratch(0), layer_.hidden);
+}
+
+Matrix Pass::column_of(const PairValues& scale) {
+  return gather({}, scale, chain_.new_matrix(layer_.pairs(), 1, layer_.dtype()), 1);
+}
+
+void Pass::combine(const Matrix& tokens, const PairValues& scale) {
+  chain_.run(CombineStep{routing(), scratch(), tokens, scale, layer_.dtype(), layer_.hidden, parts_});
+}
+
+Preactivations Pass::arrange(const Matrix& whole, int32_t up_column) const {
+  if (!layer_.activation.is_gated()) return {whole, {}, {whole, {}}};
+  if (layer_.order == RAGGEDMM_INTERLEAVED) {
+    Halves halves{whole, whole.moved(layer_.dtype(), 0, 1)};
+    halves.gate.column_stride = halves.up.column_stride = 2;
+    return {whole, {}, halves};
+  }
+  const Matrix second = whole.moved(layer_.dtype(), 0, up_column);
+  return {whole, second, layer_.order == RAGGEDMM_UP_FIRST ? Halves{second, whole} : Halves{whole, second}};
+}
+
+Preactivations Pass::given_preactivations() const { return arrange(layer_.pre, layer_.features); }
+
+Preactivations Pass::new_preactivations() {
+  // What `up` multiplies must start where TMA can.
+  const int32_t up_column = layer_.has_two_tensors() ? round_up(layer_.features, 8) : layer_.features;
+  const int64_t width = int64_t{layer_.features} + (layer_.activation.is_gated() ? up_column : 0);
+  return arrange(chain_.new_matrix(layer_.pairs(), width, layer_.dtype()), up_column);
+}
+
+ActivationStep Pass::activation_step(const Halves& pre) const {
+  return {layer_.activation, layer_.dtype(), layer_.pairs(), layer_.features, pre};
+}
+
+Request Pass::row_product(int32_t depth, int32_t columns) const {
+  Request request = layer_.products;
+  request.sizes_by_value = false;
+  request.problem.shape.depth = depth;
+  request.problem.shape.columns = columns;
+  request.problem.leaves_blanks = true;
+  return request;
+}
+
+void Pass::multiply(Request request, const Stack* weights) {
+  if (!layer_.is_sorted) routing();
+  request.problem.sizes = sizes_;
+  const auto& down = layer_.experts.down.weights;
+  chain_.multiply(request, weights, down && weights == &*down);
+}
+
+Matrix bias_matrix(const Projection& projection, int32_t first, Problem& problem) {
+  if (!projection.bias) return {};
+  const Argument& bias = *projection.bias;
+  problem.bias_dtype = bias.dtype();
+  return Matrix{bias->data, bias.stride(0), 0, bias.stride(1)}.moved(bias.dtype(), 0, first);
+}
+
+}  // namespace raggedmm::layer

@@ -1,0 +1,72 @@
+// What the layer's two passes share: the way from tokens to sorted rows and back, and products over those
+// rows.
+#pragma once
+
+#include <cstdint>
+
+#include "layer/chain.hpp"
+#include "layer/request.hpp"
+
+namespace raggedmm::layer {
+
+void forward(const LayerRequest& layer, Chain& chain);
+void backward(const LayerRequest& layer, const Gradients& gradients, Chain& chain);
+
+// Pre-activations or their gradients: a row for each pair, in the order of the weights' rows.
+struct Preactivations {
+  Matrix gate_up, up;  // what each of those two tensors gives
+  Halves halves;
+};
+
+// What later steps will want to know about each row.
+struct RowFacts {
+  bool token = false;
+  bool expert = false;
+  bool weight = false;
+};
+
+class Pass {
+ public:
+  // `parts` is how many [pairs, H] matrices the scratch space holds.
+  Pass(const LayerRequest& layer, Chain& chain, int32_t parts);
+
+  // Before the routing is first used, which is when it is found.
+  void ask_for(RowFacts facts) { facts_ = facts; }
+  const Routing& routing();
+  Matrix scratch();  // all parts, a group stride apart
+  Matrix scratch(int32_t part);
+
+  // A token's row for each pair, scaled. It may lie in the scratch space.
+  Matrix rows_of(const Matrix& tokens, const PairValues& scale);
+  // A column with each row's scale.
+  Matrix column_of(const PairValues& scale);
+  void combine(const Matrix& tokens, const PairValues& scale);  // from the scratch space
+
+  [[nodiscard]] Preactivations given_preactivations() const;
+  Preactivations new_preactivations();
+  [[nodiscard]] ActivationStep activation_step(const Halves& pre) const;
+
+  // [pairs, depth] by [E, depth, columns], with no operands yet. It leaves the rows of skipped pairs alone.
+  [[nodiscard]] Request row_product(int32_t depth, int32_t columns) const;
+  // Runs a product, with the groups of the routing.
+  void multiply(Request request, const Stack* weights = nullptr);
+
+ private:
+  [[nodiscard]] Preactivations arrange(const Matrix& whole, int32_t up_column) const;
+  void route(const GatherStep& gather);
+  Matrix gather(const Matrix& tokens, const PairValues& scale, const Matrix& rows, int32_t columns);
+
+  const LayerRequest& layer_;
+  Chain& chain_;
+  RowFacts facts_;
+  int32_t parts_;
+  GroupSizes sizes_;
+  Routing routing_;
+  bool is_routed_ = false;
+  Matrix scratch_;
+};
+
+// A projection's bias from its `first` column on, if it has one. Sets the problem's bias_dtype.
+Matrix bias_matrix(const Projection& projection, int32_t first, Problem& problem);
+
+}  // namespace raggedmm::layer

@@ -1,0 +1,120 @@
+#include "layer/routing.hpp"
+
+#include <initializer_list>
+#include <optional>
+
+#include "layer/chain.hpp"
+#include "layer/request.hpp"
+
+namespace raggedmm::layer {
+namespace {
+
+using Maybe = std::optional<Argument>;
+
+void require_dense_int32(const Argument& tensor) {
+  tensor.require_dtype({DType::kInt32});
+  const bool is_empty = tensor.begin() == tensor.end();
+  const bool is_dense = (tensor.extent(-1) == 1 || tensor.stride(-1) == 1) &&
+                        (tensor->rank == 1 || tensor.extent(0) == 1 || tensor.stride(0) == tensor.extent(1));
+  RAGGEDMM_REQUIRE(is_empty || is_dense, "%s has strides %s, expected those of a dense row-major tensor",
+                   tensor.name().data(), tensor.strides_text().data());
+}
+
+void require_apart(std::initializer_list<Maybe> written, std::initializer_list<Maybe> read) {
+  Outputs outputs;
+  for (const Maybe& each : written) {
+    if (each) outputs.add(*each);
+  }
+  outputs.require_apart_from_each_other();
+  for (const Maybe& each : read) {
+    if (each) outputs.require_apart_from(*each);
+  }
+}
+
+// The tensors that all three calls take, checked against each other.
+struct Pairs {
+  Argument tokens, rows, row_of_pair;
+  Maybe weights;
+
+  explicit Pairs(const raggedmm_routing_args& args)
+      : tokens("tokens", args.tokens, 2, 2),
+        rows("rows", args.rows, 2, 2),
+        row_of_pair("row_of_pair", args.row_of_pair, 2, 2) {
+    require_operand(tokens);
+    require_dense_int32(row_of_pair);
+    require_ids(row_of_pair, tokens);
+    rows.require_dtype({tokens.dtype()});
+    rows.require_device_of(tokens);
+    rows.require_shape({routing().pairs(), tokens.extent(1)});
+    if (args.router_weights == nullptr) return;
+    weights.emplace("router_weights", args.router_weights, 2, 2);
+    require_router_weights(*weights, tokens);
+    weights->require_shape({row_of_pair.extent(0), row_of_pair.extent(1)});
+  }
+
+  [[nodiscard]] bool on_gpu() const { return tokens->memory == RAGGEDMM_CUDA; }
+  [[nodiscard]] Routing routing() const {
+    return {tokens.extent(0), row_of_pair.extent(1), static_cast<int32_t*>(row_of_pair->data)};
+  }
+  [[nodiscard]] PairValues scale() const { return weights ? pair_values_of(*weights) : PairValues{}; }
+
+  template <class Step>
+  void run(const raggedmm_routing_args& args, const Step& step) const {
+    run_chain(on_gpu(), tokens->device, args, [&](const Chain& chain) { chain.run(step); });
+  }
+};
+
+// Checks a dispatch, and returns its walk.
+auto dispatch_walk(const raggedmm_routing_args& args, const Pairs& pairs) {
+  SortStep step{.gather = {pairs.routing(), matrix_of(pairs.tokens), matrix_of(pairs.rows), pairs.scale(),
+                           pairs.tokens.dtype(), pairs.tokens.extent(1), true}};
+  const bool sorts = args.topk_ids != nullptr;
+  if (sorts) {
+    const Argument ids("topk_ids", args.topk_ids, 2, 2);
+    const Argument offs("offs", args.offs, 1, 1);
+    require_ids(ids, pairs.tokens);
+    pairs.row_of_pair.require_shape({ids.extent(0), ids.extent(1)});
+    require_dense_int32(offs);
+    offs.require_device_of(pairs.tokens);
+    RAGGEDMM_REQUIRE(offs.extent(0) <= kMaxGroups, "there are %d experts, expected at most %d",
+                     offs.extent(0), kMaxGroups);
+    require_apart({pairs.rows, pairs.row_of_pair, offs}, {pairs.tokens, pairs.weights, ids});
+    step.ids = pair_values_of(ids);
+    step.experts = offs.extent(0);
+    step.ends = static_cast<int32_t*>(offs->data);
+  } else {
+    RAGGEDMM_REQUIRE(args.offs == nullptr, "offs is given without topk_ids, expected both or neither");
+    require_apart({pairs.rows}, {pairs.tokens, pairs.weights, pairs.row_of_pair});
+  }
+  return [step, sorts](Chain& chain) { sorts ? chain.sort(step) : chain.run(step.gather); };
+}
+
+}  // namespace
+
+raggedmm_plan plan_dispatch(const raggedmm_routing_args& args) {
+  const Pairs pairs(args);
+  return public_plan(plan_chain(pairs.on_gpu(), pairs.tokens->device, dispatch_walk(args, pairs)));
+}
+
+void dispatch(const raggedmm_routing_args& args) {
+  const Pairs pairs(args);
+  run_chain(pairs.on_gpu(), pairs.tokens->device, args, dispatch_walk(args, pairs));
+}
+
+void combine(const raggedmm_routing_args& args) {
+  const Pairs pairs(args);
+  require_apart({pairs.tokens}, {pairs.rows, pairs.weights, pairs.row_of_pair});
+  pairs.run(args, CombineStep{pairs.routing(), matrix_of(pairs.rows), matrix_of(pairs.tokens), pairs.scale(),
+                              pairs.tokens.dtype(), pairs.tokens.extent(1)});
+}
+
+void dot_pairs(const raggedmm_routing_args& args) {
+  const Pairs pairs(args);
+  RAGGEDMM_REQUIRE(pairs.weights.has_value(), "router_weights is NULL, expected a tensor");
+  require_apart({pairs.weights}, {pairs.tokens, pairs.rows, pairs.row_of_pair});
+  pairs.run(args, DotStep{pairs.routing(), pairs.scale(), nullptr, 0, matrix_of(pairs.tokens),
+                          matrix_of(pairs.rows), pairs.tokens.dtype(), pairs.tokens.dtype(),
+                          pairs.tokens.extent(1)});
+}
+
+}  // namespace raggedmm::layer

@@ -1,0 +1,148 @@
+// The layer's C interface: its plans, what only a C caller can get wrong, and what only one can ask for.
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <array>
+#include <functional>
+#include <set>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "call.hpp"
+#include "raggedmm/raggedmm.hpp"
+#include "runtime/variants.hpp"
+
+namespace raggedmm {
+namespace {
+
+using testing::ElementsAre;
+using testing::HasSubstr;
+
+TEST(Layer, RefusesMalformedArguments) {
+  const std::vector<std::tuple<std::function<void(LayerCall&)>, const char*>> cases = {
+      {[](auto& call) { call.args.experts = nullptr; }, "experts is NULL, expected a struct"},
+      {[](auto& call) { call.experts.struct_size = 8; }, "experts->struct_size is 8, expected 80"},
+      {[](auto& call) { call.experts.down = nullptr; }, "down is NULL, expected a tensor"},
+      {[](auto& call) { call.args.topk_ids = nullptr; }, "topk_ids is NULL, expected a tensor"},
+      {[](auto& call) { call.args.offs = &call.ids; }, "topk_ids is given with offs or counts"},
+      {[](auto& call) { call.args.activation = 5; }, "activation is 5, expected 0 to 4"},
+      {[](auto& call) { call.args.gate_up_order = -1; }, "gate_up_order is -1, expected 0 to 2"},
+      {[](auto& call) { call.args.limit = -1; }, "limit is -1, expected a positive number"},
+      {[](auto& call) { call.experts.up_bias = &call.x; }, "up_bias is given without up"},
+      {[](auto& call) { call.out.data = call.x.data; }, "overlaps x"},
+      {[](auto& call) { call.pre.data = call.down.data; }, "overlaps down"},
+      {[](auto& call) { call.pre.shape[0] = 100; }, "preactivations has shape [100, 64], expected [200, 64]"},
+      {[](auto& call) { call.tuning.variant = "fast"; },
+       "tuning.variant is 'fast', expected the name of a variant"},
+      {[](auto& call) { call.args.workspace_bytes = 3; }, "workspace_bytes is 3, expected at least"},
+      {[](auto& call) { call.args.workspace = nullptr; }, "workspace is NULL, expected"},
+  };
+  for (const auto& [change, message] : cases) {
+    LayerCall call(100, 2, 4, 64, 32);
+    change(call);
+    EXPECT_EQ(raggedmm_moe_experts(&call.args), RAGGEDMM_INVALID_ARGUMENT) << message;
+    EXPECT_THAT(raggedmm_last_error(), HasSubstr(message));
+  }
+}
+
+TEST(Layer, RefusesMalformedGradients) {
+  const std::vector<std::tuple<std::function<void(LayerCall&)>, const char*>> cases = {
+      {[](auto& call) { call.args.preactivations = nullptr; }, "preactivations is NULL, expected a tensor"},
+      {[](auto& call) { call.gradients.out = nullptr; }, "out's gradient is NULL"},
+      {[](auto& call) { call.args.router_weights = nullptr; }, "the router weights' gradient is asked for"},
+      {[](auto& call) { call.grad_experts.down_bias = &call.x; }, "down_bias's gradient is asked for"},
+      {[](auto& call) { call.grad_down.shape[2] = 8; }, "down's gradient has shape [4, 64, 8], expected"},
+      {[](auto& call) { call.grad_x.data = call.out.data; }, "overlaps out's gradient"},
+  };
+  for (const auto& [change, message] : cases) {
+    LayerCall call(100, 2, 4, 64, 32);
+    change(call);
+    EXPECT_EQ(raggedmm_layer_backward(&call.args, &call.gradients), RAGGEDMM_INVALID_ARGUMENT) << message;
+    EXPECT_THAT(raggedmm_last_error(), HasSubstr(message));
+  }
+}
+
+TEST(Layer, NamesWeightsThatNeedACopy) {
+  LayerCall call(100, 2, 4, 64, 32);
+  call.down.data = address(2);
+  const Plan plan = plan_layer(call.args);
+  EXPECT_EQ(std::tuple(plan.copy_a, plan.copy_b, plan.variant), std::tuple(0, 1, nullptr));
+  EXPECT_EQ(raggedmm_moe_experts(&call.args), RAGGEDMM_UNSUPPORTED_LAYOUT);
+  EXPECT_THAT(raggedmm_last_error(), HasSubstr("down has address 0x2 and strides [2048, 32, 1], expected"));
+}
+
+TEST(Layer, ReachesEveryFusedVariant) {
+  std::set<std::string> reached;
+  for (const int64_t tokens : {1, 8192}) {
+    for (const int32_t dtype : {RAGGEDMM_BFLOAT16, RAGGEDMM_FLOAT16}) {
+      for (const bool is_transposed : {false, true}) {
+        LayerCall call(tokens, 2, 8, 1024, 1024);
+        for (Tensor* each :
+             {&call.x, &call.out, &call.weights, &call.gate_up, &call.down, &call.pre, &call.grad_x})
+          each->dtype = dtype;
+        if (is_transposed) {
+          call.gate_up = transposed(gpu_tensor(5, {8, 1024, 2048}, static_cast<raggedmm_dtype>(dtype)));
+          call.down = transposed(call.down);
+        }
+        reached.insert(plan_layer(call.args).variant);
+        reached.insert(plan_layer(call.args, LayerGradients{.out = &call.out, .x = &call.grad_x}).variant);
+      }
+    }
+  }
+  for (const runtime::Variant& variant : runtime::kVariants)
+    EXPECT_EQ(reached.contains(variant.name), variant.geometry.fusion != Fusion::kNone) << variant.name;
+}
+
+TEST(Layer, ItsWorkspaceGrowsInProportionToTheTokens) {
+  constexpr size_t kHidden = 2048;
+  constexpr size_t kFeatures = 768;
+  for (const int64_t tokens : {8192, 81920}) {
+    const LayerCall call(tokens, 8, 128, kHidden, kFeatures);
+    const size_t pairs = tokens * 8;
+    EXPECT_LE(plan_layer(call.args).workspace_bytes, pairs * (2 * (kHidden + kFeatures) + 16));
+    EXPECT_LE(plan_layer(call.args, call.gradients).workspace_bytes,
+              pairs * (2 * (kHidden + 3 * kFeatures) + 64));
+  }
+}
+
+// Two experts of one feature, with no gate: expert e gives down[e] * (up[e] * x)^2.
+TEST(Layer, WritesGradientsIntoAList) {
+  const auto on_cpu = [](auto& values, std::initializer_list<int64_t> shape) {
+    return dense_tensor(values.data(), RAGGEDMM_FLOAT32, shape, RAGGEDMM_CPU);
+  };
+  std::array x{1.0F, 2.0F, 3.0F};
+  std::array up{2.0F, 1.0F};
+  std::array down{1.0F, 10.0F};
+  std::array<float, 3> out{};
+  std::array<float, 3> pre{};
+  std::array<float, 1> first{};
+  std::array<float, 1> second{};
+  std::array counts{2, 1};
+  const std::array tensors{
+      on_cpu(x, {3, 1}),       on_cpu(out, {3, 1}),
+      on_cpu(pre, {3, 1}),     on_cpu(up, {2, 1, 1}),
+      on_cpu(down, {2, 1, 1}), dense_tensor(counts.data(), RAGGEDMM_INT32, {2}, RAGGEDMM_BY_VALUE)};
+  const std::array listed{on_cpu(first, {1, 1}), on_cpu(second, {1, 1})};
+  const Experts experts{sizeof(Experts), &tensors[3], nullptr, &tensors[4]};
+  const Experts wanted{.struct_size = sizeof(Experts), .down = listed.data(), .down_count = 2};
+  LayerArgs args{.x = tensors.data(),
+                 .out = &tensors[1],
+                 .counts = &tensors[5],
+                 .experts = &experts,
+                 .preactivations = &tensors[2],
+                 .activation = RAGGEDMM_RELU2};
+  const LayerGradients gradients{.out = tensors.data(), .experts = &wanted};
+  std::vector<std::byte> workspace(
+      std::max(plan_layer(args).workspace_bytes, plan_layer(args, gradients).workspace_bytes));
+  args.workspace = workspace.data();
+  args.workspace_bytes = workspace.size();
+
+  grouped_mlp(args);
+  EXPECT_THAT(out, ElementsAre(4, 16, 90));
+  layer_backward(args, gradients);
+  EXPECT_THAT((std::array{first[0], second[0]}), ElementsAre(1 * 4 + 2 * 16, 3 * 9));
+}
+
+}  // namespace
+}  // namespace raggedmm
