@@ -9,6 +9,7 @@ find src python tests examples -name '*.cpp' -o -name '*.c' |
 # Between them, these variants take every compile-time branch of the kernel.
 # The const check is off here, because it does not see that inline PTX writes its operands.
 for source in build/variants/sm90_bf16_nt_pair.cu build/variants/sm90_fp16_wgrad_single.cu \
+  build/variants/sm90_bf16_nt_activation_single.cu build/variants/sm90_bf16_nn_gradient_pair.cu \
   $(find src tests examples -name '*.cu'); do
   echo "$source" -- -x cuda -std=c++20 --cuda-path="$cuda" --cuda-device-only --cuda-gpu-arch=sm_90a \
     -Wno-unknown-cuda-version -isystem "$cuda/include/cccl" -Isrc -Iinclude

@@ -10,14 +10,15 @@
 namespace raggedmm {
 
 enum class Curve : int32_t {
-  kSigmoid,      // g * sigmoid(g * (alpha + beta * g^2)): SiLU, gpt-oss's gate, and GELU by tanh
+  kSilu,         // SwiGLU with no limit, which is worth a shorter path
+  kSigmoid,      // g * sigmoid(g * (alpha + beta * g^2)): clamped SiLU, gpt-oss's gate, and GELU by tanh
   kErf,          // the exact GELU
   kReluSquared,  // the one that has no gate
 };
 
 // curve(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset)
 struct Activation {
-  Curve curve = Curve::kSigmoid;
+  Curve curve = Curve::kSilu;
   float alpha = 1;
   float beta = 0;
   float limit = std::numeric_limits<float>::infinity();
@@ -33,12 +34,16 @@ struct Activated {
   float by_up;
 };
 
-// Math is a back end's sigmoid, erf, exp, min and max. The last two must pass a NaN on.
+// Math is a back end's sigmoid, erf, exp, multiply_add, min and max. The last two must pass a NaN on.
 template <class Math, Curve kCurve>
 RAGGEDMM_HOST_DEVICE Activated activate(const Activation& activation, float gate, float up) {
   if constexpr (kCurve == Curve::kReluSquared) {
     const float positive = Math::max(gate, 0.0F);
     return {positive * positive, 2 * positive, 0};
+  } else if constexpr (kCurve == Curve::kSilu) {
+    const float share = Math::sigmoid(gate);
+    const float curve = gate * share;
+    return {curve * up, Math::multiply_add(curve, 1 - share, share) * up, curve};
   } else {
     const float g = Math::min(gate, activation.limit);
     const float u = Math::max(Math::min(up, activation.limit), -activation.limit);
@@ -65,7 +70,9 @@ RAGGEDMM_HOST_DEVICE Activated activate(const Activation& activation, float gate
 // Calls body(std::integral_constant<Curve, curve>).
 template <class Body>
 RAGGEDMM_HOST_DEVICE void with_curve(Curve curve, const Body& body) {
-  if (curve == Curve::kSigmoid) {
+  if (curve == Curve::kSilu) {
+    body(std::integral_constant<Curve, Curve::kSilu>{});
+  } else if (curve == Curve::kSigmoid) {
     body(std::integral_constant<Curve, Curve::kSigmoid>{});
   } else if (curve == Curve::kErf) {
     body(std::integral_constant<Curve, Curve::kErf>{});

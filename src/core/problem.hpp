@@ -75,9 +75,11 @@ struct GroupSizes {
   int64_t stride = 0;
   bool is_int64 = false;
   bool cumulative = false;
-  // If not null, there are only `count` sizes, and these are their groups. Other groups are empty.
+  // Two forms for a product that leaves its blanks, has few rows, and should not look through every group.
+  // Either has one value for each row. With `groups`, they are offsets, and those are their groups. With
+  // `are_ids`, each is its own row's group, or no group.
   const int32_t* groups = nullptr;
-  int32_t count = 0;
+  bool are_ids = false;
 
   [[nodiscard]] RAGGEDMM_HOST_DEVICE int64_t operator[](int64_t group) const {
     return is_int64 ? static_cast<const int64_t*>(data)[group * stride]

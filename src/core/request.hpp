@@ -21,6 +21,7 @@ struct Request {
   bool transposed = false;      // left is mat_b's transpose, and right is mat_a's
   // For the layer's products on a GPU.
   int32_t* tile_counter = nullptr;  // one that is already zero
+  bool starts_early = false;        // see sm90::Params
   Fusion fusion = Fusion::kNone;
   ActivationStep step;
   const int32_t* left_rows = nullptr;  // see sm90::FusedParams

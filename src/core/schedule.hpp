@@ -64,16 +64,17 @@ class Schedule {
       : problem_(problem), shape_(problem.shape), tile_(tile) {}
 
   [[nodiscard]] RAGGEDMM_HOST_DEVICE SpanRule span_rule() const {
+    if (has_ids()) return {shape_.groups, false};
     return {kRaggedDepth ? shape_.depth : shape_.rows, problem_.sizes.cumulative};
   }
 
   // Slabs each start at row zero; other groups start where the last one ended.
   [[nodiscard]] RAGGEDMM_HOST_DEVICE bool spans_are_chained() const {
-    return kRaggedDepth || (kMaySplitRows && shape_.split == Split::kRows);
+    return kRaggedDepth || (kMaySplitRows && shape_.split == Split::kRows && !has_ids());
   }
 
   [[nodiscard]] RAGGEDMM_HOST_DEVICE int32_t group_count() const {
-    return is_sparse() ? problem_.sizes.count : shape_.groups;
+    return lists_groups() || has_ids() ? shape_.rows : shape_.groups;
   }
 
   [[nodiscard]] RAGGEDMM_HOST_DEVICE int32_t segment_count() const {
@@ -84,6 +85,10 @@ class Schedule {
 
   // The caller's offset or count for a segment. The blank segment of chained rows reaches to the limit.
   [[nodiscard]] RAGGEDMM_HOST_DEVICE int64_t size_value(int32_t segment) const {
+    if (has_ids()) {
+      const int64_t id = problem_.sizes[segment];
+      return id >= 0 && id < shape_.groups ? id + 1 : 0;
+    }
     const bool is_blank = !kRaggedDepth && segment >= shape_.groups;
     if (problem_.sizes.data == nullptr || (is_blank && spans_are_chained())) return span_rule().limit;
     return problem_.sizes[is_blank ? segment - shape_.groups : segment];
@@ -95,12 +100,13 @@ class Schedule {
       const bool changes_nothing = begin == end && problem_.accumulate && problem_.bias.data == nullptr;
       return {index, 0, changes_nothing ? 0 : shape_.rows, begin, end - begin, 0, shape_.columns};
     } else {
+      if (has_ids()) return {end - 1, index, end > 0 ? 1 : 0, 0, shape_.depth, 0, shape_.columns};
       if (problem_.shapes != nullptr) {
         const ListedShape own = problem_.shapes[index];
         return {index, 0, own.rows, 0, own.depth, 0, own.columns};
       }
       if (index < shape_.groups)
-        return {is_sparse() ? problem_.sizes.groups[index] : index,
+        return {lists_groups() ? problem_.sizes.groups[index] : index,
                 begin,
                 end - begin,
                 0,
@@ -135,9 +141,12 @@ class Schedule {
   }
 
  private:
-  // Only a product that leaves its blanks may list its groups.
-  [[nodiscard]] RAGGEDMM_HOST_DEVICE bool is_sparse() const {
+  // See GroupSizes. An id's span is from zero to one past it, or empty.
+  [[nodiscard]] RAGGEDMM_HOST_DEVICE bool lists_groups() const {
     return !kRaggedDepth && kMaySplitRows && problem_.sizes.groups != nullptr;
+  }
+  [[nodiscard]] RAGGEDMM_HOST_DEVICE bool has_ids() const {
+    return !kRaggedDepth && kMaySplitRows && problem_.sizes.are_ids;
   }
 
   // Unsigned, because the GPU divides those faster.

@@ -29,8 +29,11 @@ struct PairValues {
 struct Routing {
   int32_t tokens = 0;
   int32_t top_k = 0;
-  // Skipped pairs are sorted last. Theirs is the complement of the row, and so negative.
+  // Skipped pairs are sorted last. Theirs is the complement of the row, and so negative. If this is null,
+  // each pair is its own row.
   int32_t* row_of_pair = nullptr;
+  PairValues ids;
+  int32_t experts = 0;
   // These have a value for each row, and are null unless a later step needs them.
   int32_t* token_of_row = nullptr;
   int32_t* expert_of_row = nullptr;  // zero if skipped
@@ -38,6 +41,17 @@ struct Routing {
   float* weight_of_row = nullptr;
 
   [[nodiscard]] RAGGEDMM_HOST_DEVICE int32_t pairs() const { return tokens * top_k; }
+  // A skipped pair's is `experts`.
+  [[nodiscard]] RAGGEDMM_HOST_DEVICE int32_t expert_of(uint32_t pair) const {
+    const int64_t offset = ids.offset(pair, top_k);
+    const int64_t id = ids.dtype == DType::kInt64 ? static_cast<const int64_t*>(ids.data)[offset]
+                                                  : static_cast<const int32_t*>(ids.data)[offset];
+    return id >= 0 && id < experts ? static_cast<int32_t>(id) : experts;
+  }
+  [[nodiscard]] RAGGEDMM_HOST_DEVICE int32_t row_of(int32_t pair) const {
+    if (row_of_pair != nullptr) return row_of_pair[pair];
+    return expert_of(pair) < experts ? pair : ~pair;
+  }
   // A caller may pass in a row_of_pair that holds anything.
   [[nodiscard]] RAGGEDMM_HOST_DEVICE bool has(int32_t row) const {
     return static_cast<uint32_t>(row) < static_cast<uint32_t>(pairs());
@@ -60,8 +74,7 @@ inline constexpr int kTileCounters = 16;  // more than a pass has products
 // Sorts the pairs by expert, stably, fills in `gather.routing`, and then gathers.
 struct SortStep {
   GatherStep gather;
-  PairValues ids, weights;
-  int32_t experts = 0;
+  PairValues weights;
   int32_t* ends = nullptr;           // [experts]
   int32_t* tile_counters = nullptr;  // [kTileCounters], cleared for the products that follow
   int32_t* chunk_counts = nullptr;   // [chunk_count_size()]
@@ -71,7 +84,7 @@ struct SortStep {
   static constexpr int32_t kMaxChunks = 128;
   [[nodiscard]] int64_t chunk_count_size() const {
     constexpr int32_t kPairsWorthALaunch = 16384;
-    const int64_t size = int64_t{kMaxChunks} * (experts + 1);
+    const int64_t size = int64_t{kMaxChunks} * (gather.routing.experts + 1);
     return gather.routing.pairs() > kPairsWorthALaunch && gather.routing.pairs() > size ? size : 0;
   }
 };
@@ -86,12 +99,13 @@ struct LabelStep {
 // tokens[token] = the sum, in order of slot and in FP32, of scale[pair] * rows[row].
 struct CombineStep {
   Routing routing;
-  Matrix rows;  // the sum of `parts` matrices, a group stride apart
+  Matrix rows;  // the sum of `parts` matrices, one after another
   Matrix tokens;
   PairValues scale;
   DType dtype = DType::kBFloat16;
   int32_t columns = 0;
   int32_t parts = 1;
+  bool starts_early = false;  // only `rows` come from the previous kernel
 };
 
 // A router weight's gradient: out[pair] = the sum of partial_sums[row] + tokens[token] . rows[row].
@@ -134,6 +148,10 @@ struct ActivationStep {
 
   [[nodiscard]] RAGGEDMM_HOST_DEVICE int32_t partial_sums_in_row() const {
     return ceil_div(features, kFeaturesInPartialSum);
+  }
+  [[nodiscard]] RAGGEDMM_HOST_DEVICE float& partial_sum_of(uint32_t row, uint32_t feature) const {
+    return partial_sums[uint64_t{row} * static_cast<uint32_t>(partial_sums_in_row()) +
+                        feature / kFeaturesInPartialSum];
   }
 };
 

@@ -23,13 +23,6 @@ float weight_of(const PairValues& weights, int32_t pair, int32_t top_k) {
   return weights.data == nullptr ? 1 : load(weights.data, weights.dtype, weights.offset(pair, top_k));
 }
 
-// A skipped pair's is `experts`.
-int32_t expert_of(const SortStep& step, int32_t pair) {
-  const GroupSizes ids{.data = step.ids.data, .stride = 1, .is_int64 = step.ids.dtype == DType::kInt64};
-  const int64_t id = ids[step.ids.offset(pair, step.gather.routing.top_k)];
-  return id >= 0 && id < step.experts ? static_cast<int32_t>(id) : step.experts;
-}
-
 void record(const Routing& routing, int32_t pair, int32_t row, int32_t expert, bool is_skipped,
             const PairValues& weights) {
   routing.row_of_pair[pair] = is_skipped ? ~row : row;
@@ -41,6 +34,7 @@ struct Math {
   static float exp(float x) { return std::exp(x); }
   static float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
   static float erf(float x) { return std::erf(x); }
+  static float multiply_add(float a, float b, float sum) { return a * b + sum; }
   static float min(float a, float b) { return a > b ? b : a; }
   static float max(float a, float b) { return a < b ? b : a; }
 };
@@ -68,8 +62,7 @@ void activate_row(const ActivationStep& step, int32_t row) {
     write(step.grad_pre.gate, row_weight * grad * result.by_gate);
     write(step.grad_pre.up, row_weight * grad * result.by_up);
     sum = (feature % kFeaturesInPartialSum == 0 ? 0 : sum) + grad * value;
-    if (step.partial_sums != nullptr)
-      step.partial_sums[int64_t{row} * step.partial_sums_in_row() + feature / kFeaturesInPartialSum] = sum;
+    if (step.partial_sums != nullptr) step.partial_sum_of(row, feature) = sum;
   }
 }
 
@@ -78,16 +71,16 @@ void activate_row(const ActivationStep& step, int32_t row) {
 // A counting sort. Each expert's entry in `ends` runs from its first row to its end.
 void run(const SortStep& step) {
   const Routing& routing = step.gather.routing;
-  const std::span next_rows(step.ends, step.experts);
+  const std::span next_rows(step.ends, routing.experts);
   std::ranges::fill(next_rows, 0);
   for (int32_t pair = 0; pair < routing.pairs(); ++pair) {
-    if (const int32_t expert = expert_of(step, pair); expert < step.experts) ++next_rows[expert];
+    if (const int32_t expert = routing.expert_of(pair); expert < routing.experts) ++next_rows[expert];
   }
   int32_t next_skipped_row = 0;
   for (int32_t& entry : next_rows) entry = std::exchange(next_skipped_row, next_skipped_row + entry);
   for (int32_t pair = 0; pair < routing.pairs(); ++pair) {
-    const int32_t expert = expert_of(step, pair);
-    const bool is_skipped = expert == step.experts;
+    const int32_t expert = routing.expert_of(pair);
+    const bool is_skipped = expert == routing.experts;
     record(routing, pair, is_skipped ? next_skipped_row++ : next_rows[expert]++, expert, is_skipped,
            step.weights);
   }

@@ -1,4 +1,4 @@
-// An ActivationStep on four features of one row. The fused epilogues and the separate kernel share this, and
+// An ActivationStep on eight features of one row. The fused products and the separate kernel share this, and
 // so give the same bits.
 #pragma once
 
@@ -19,62 +19,75 @@ struct Math {
   static RAGGEDMM_DEVICE float erf(float x) { return isa::erf(x); }
   static RAGGEDMM_DEVICE float min(float a, float b) { return isa::min_or_nan(a, b); }
   static RAGGEDMM_DEVICE float max(float a, float b) { return isa::max_or_nan(a, b); }
+  static RAGGEDMM_DEVICE float multiply_add(float a, float b, float sum) {
+    return isa::multiply_add(a, b, sum);
+  }
 };
 
-inline constexpr int kQuad = 4;
-inline constexpr int kQuadsInPartialSum = kFeaturesInPartialSum / kQuad;
+inline constexpr int kOctet = 8;
+inline constexpr int kOctetsInPartialSum = kFeaturesInPartialSum / kOctet;
 
 template <DType kDType>
-using Quad = Packed<kDType, kQuad>;
+using Octet = Packed<kDType, kOctet>;
 
 template <DType kDType>
-struct QuadPair {
-  Quad<kDType> gate, up;
+struct OctetPair {
+  Octet<kDType> gate, up;
 
-  // Between two quads as they lie in an interleaved row, and their gate and up values. For 16-bit types.
-  [[nodiscard]] RAGGEDMM_DEVICE QuadPair separated() const {
-    return {{isa::low_halves(gate.words[0], gate.words[1]), isa::low_halves(up.words[0], up.words[1])},
-            {isa::high_halves(gate.words[0], gate.words[1]), isa::high_halves(up.words[0], up.words[1])}};
+  // Between two octets as they lie in an interleaved row, and their gate and up values. For 16-bit types.
+  [[nodiscard]] RAGGEDMM_DEVICE OctetPair separated() const {
+    OctetPair pair;
+#pragma unroll
+    for (int i = 0; i < kOctet / 2; ++i) {
+      const uint32_t* words = &(i < 2 ? gate : up).words[i % 2 * 2];
+      pair.gate.words[i] = isa::low_halves(words[0], words[1]);
+      pair.up.words[i] = isa::high_halves(words[0], words[1]);
+    }
+    return pair;
   }
-  [[nodiscard]] RAGGEDMM_DEVICE QuadPair interleaved() const {
-    return {{isa::low_halves(gate.words[0], up.words[0]), isa::high_halves(gate.words[0], up.words[0])},
-            {isa::low_halves(gate.words[1], up.words[1]), isa::high_halves(gate.words[1], up.words[1])}};
+
+  [[nodiscard]] RAGGEDMM_DEVICE OctetPair interleaved() const {
+    OctetPair pair;
+#pragma unroll
+    for (int i = 0; i < kOctet / 2; ++i) {
+      uint32_t* words = &(i < 2 ? pair.gate : pair.up).words[i % 2 * 2];
+      words[0] = isa::low_halves(gate.words[i], up.words[i]);
+      words[1] = isa::high_halves(gate.words[i], up.words[i]);
+    }
+    return pair;
   }
 };
 
 template <Curve kCurve, DType kDType>
-RAGGEDMM_DEVICE Quad<kDType> activate_quad(const Activation& activation, const QuadPair<kDType>& pre) {
-  return Quad<kDType>::of(
+RAGGEDMM_DEVICE Octet<kDType> activate_octet(const Activation& activation, const OctetPair<kDType>& pre) {
+  return Octet<kDType>::of(
       [&](int i) { return activate<Math, kCurve>(activation, pre.gate[i], pre.up[i]).value; });
 }
 
 template <DType kDType>
-struct QuadGradient {
-  Quad<kDType> activations;
-  QuadPair<kDType> grad_pre;
-  float partial_sum;  // over the 16 lanes that hold a row's 64 features
+struct OctetGradient {
+  Octet<kDType> activations;
+  OctetPair<kDType> grad_pre;
+  float partial_sum;  // over the 8 lanes that hold 64 features of a row
 };
 
 // For whole warps. Features past the last must be zero in `pre` and in `grad`.
-template <DType kDType>
-RAGGEDMM_DEVICE QuadGradient<kDType> differentiate_quad(const Activation& activation,
-                                                        const QuadPair<kDType>& pre, const Quad<kDType>& grad,
-                                                        float row_weight) {
-  using Own = Quad<kDType>;
-  Activated results[kQuad];
-  with_curve(activation.curve, [&](auto curve) {
+template <Curve kCurve, DType kDType>
+RAGGEDMM_DEVICE OctetGradient<kDType> differentiate_octet(const Activation& activation,
+                                                          const OctetPair<kDType>& pre,
+                                                          const Octet<kDType>& grad, float row_weight) {
+  using Own = Octet<kDType>;
+  Activated results[kOctet];
 #pragma unroll
-    for (int i = 0; i < kQuad; ++i)
-      results[i] = activate<Math, decltype(curve)::value>(activation, pre.gate[i], pre.up[i]);
-  });
+  for (int i = 0; i < kOctet; ++i) results[i] = activate<Math, kCurve>(activation, pre.gate[i], pre.up[i]);
   const Own values = Own::of([&](int i) { return results[i].value; });
   float sum = 0;
 #pragma unroll
-  for (int i = 0; i < kQuad; ++i) sum = isa::multiply_add(grad[i], values[i], sum);
+  for (int i = 0; i < kOctet; ++i) sum = isa::multiply_add(grad[i], values[i], sum);
   return {Own::of([&](int i) { return row_weight * values[i]; }),
           {Own::of([&](int i) { return row_weight * grad[i] * results[i].by_gate; }),
            Own::of([&](int i) { return row_weight * grad[i] * results[i].by_up; })},
-          sum_over_lanes<kQuadsInPartialSum>(sum)};
+          sum_over_lanes<kOctetsInPartialSum>(sum)};
 }
 
 }  // namespace raggedmm::device

@@ -38,8 +38,10 @@ struct alignas(kCount* size_of(kDType)) Packed {
     return isa::widen<kDType>(bits_at(index));
   }
 
-  static RAGGEDMM_DEVICE Packed load_aligned(const Matrix& matrix, int64_t offset) {
-    return *reinterpret_cast<const Packed*>(static_cast<const Element*>(matrix.data) + offset);
+  // In a matrix with aligned rows.
+  static RAGGEDMM_DEVICE Packed& at(const Matrix& matrix, int64_t offset) {
+    return *reinterpret_cast<Packed*>(
+        static_cast<std::conditional_t<kIsWide, uint32_t, uint16_t>*>(matrix.data) + offset);
   }
 
   // These two take any strides and alignment. Elements from `columns` on read as zero, and are not written.

@@ -57,6 +57,15 @@ RAGGEDMM_DEVICE void send_to_block(void* destination, const int32_t* words, Barr
       : "memory");
 }
 
+RAGGEDMM_DEVICE bool is_complete(Barrier& barrier, uint32_t parity) {
+  uint32_t done = 0;
+  asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+               : "=r"(done)
+               : "r"(shared_address(&barrier)), "r"(parity)
+               : "memory");
+  return done != 0;
+}
+
 // Returns once the phase with this parity is complete.
 RAGGEDMM_DEVICE void wait(Barrier& barrier, uint32_t parity) {
 #ifdef RAGGEDMM_BOUNDED_WAITS

@@ -19,6 +19,7 @@ RAGGEDMM_DEVICE int block_index() { return static_cast<int>(blockIdx.x); }
 RAGGEDMM_DEVICE int block_count() { return static_cast<int>(gridDim.x); }
 
 RAGGEDMM_DEVICE int shuffle(int value, int lane) { return __shfl_sync(kAllLanes, value, lane); }
+RAGGEDMM_DEVICE float shuffle(float value, int lane) { return __shfl_sync(kAllLanes, value, lane); }
 RAGGEDMM_DEVICE int shuffle_up(int value, int distance) { return __shfl_up_sync(kAllLanes, value, distance); }
 RAGGEDMM_DEVICE float shuffle_xor(float value, int mask) { return __shfl_xor_sync(kAllLanes, value, mask); }
 RAGGEDMM_DEVICE int sum_over_warp(int value) { return __reduce_add_sync(kAllLanes, value); }
@@ -40,9 +41,9 @@ RAGGEDMM_DEVICE bool elect_one() {
 RAGGEDMM_DEVICE void sync_warp() { __syncwarp(); }
 RAGGEDMM_DEVICE void sync_block() { __syncthreads(); }
 
-// Named barriers count from 0 here. The hardware's barrier 0 belongs to sync_block.
-RAGGEDMM_DEVICE void sync_threads(int barrier, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(barrier + 1), "r"(threads) : "memory");
+// Barrier 0 belongs to sync_block.
+RAGGEDMM_DEVICE void sync_warpgroup(int warpgroup) {
+  asm volatile("bar.sync %0, %1;" ::"r"(warpgroup + 1), "n"(kWarpgroupSize) : "memory");
 }
 
 RAGGEDMM_DEVICE void sync_cluster() {
@@ -64,7 +65,8 @@ RAGGEDMM_DEVICE void raise_register_limit() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-// Programmatic dependent launch. A kernel touches no global memory before it has waited.
+// Programmatic dependent launch. A kernel touches no global memory before it has waited, unless the host
+// tells it that it follows one of the library's, which lets the next launch only once it has itself waited.
 RAGGEDMM_DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 RAGGEDMM_DEVICE void let_next_kernel_launch() {
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");

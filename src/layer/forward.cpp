@@ -1,4 +1,4 @@
-// The forward pass. At its shortest it is four launches:
+// The forward pass. Fused, it is four launches, or three for one token, which needs no sort:
 //
 //   sort -> gather, gate_up and activation -> down -> combine
 #include "layer/pass.hpp"
@@ -8,18 +8,20 @@ namespace raggedmm::layer {
 namespace {
 
 // out = left * weights^T + bias
-void project(Pass& pass, const Projection& projection, const Matrix& left, const Matrix& out,
-             bool leaves_blanks = true) {
-  if (!projection.weights) return;
-  const Stack& weights = *projection.weights;
+Request product_of(const Pass& pass, const Projection& projection, const Stack& weights, const Matrix& left,
+                   const Matrix& out) {
   Request request = pass.row_product(weights.first().extent(-1), weights.first().extent(-2));
   Problem& problem = request.problem;
   problem.left = left;
   problem.right = weights.matrix(Table::kRight, true);
   problem.out = out;
   problem.bias = bias_matrix(projection, 0, problem);
-  problem.leaves_blanks = leaves_blanks;
-  pass.multiply(request, &weights);
+  return request;
+}
+
+void project(Pass& pass, const Projection& projection, const Matrix& left, const Matrix& out) {
+  if (projection.weights)
+    pass.multiply(product_of(pass, projection, *projection.weights, left, out), &*projection.weights);
 }
 
 // The first product with the activation in its epilogue, if that can be done. It has no `left` yet.
@@ -65,13 +67,17 @@ void forward(const LayerRequest& layer, Chain& chain) {
   ActivationStep step = pass.activation_step(pre.halves);
   step.activations = chain.new_matrix(layer.pairs(), layer.features, layer.dtype());
 
-  if (std::optional<Request> fused = fused_product(layer, pass, step)) {
-    if (gathers_in_product(layer, *fused)) {
-      fused->problem.left = layer.x;
-      pass.ask_for({.token = true});
-      fused->left_rows = pass.routing().token_of_row;
-    } else {
+  std::optional<Request> fused = fused_product(layer, pass, step);
+  if (fused) {
+    if (!gathers_in_product(layer, *fused)) {
       fused->problem.left = pass.rows_of(layer.x, layer.input_scale());
+    } else if (layer.tokens == 1 && layer.pre.data == nullptr) {
+      pass.skip_sort();
+      fused->problem.left = {layer.x.data, 0, 0, 1};
+    } else {
+      pass.ask_for({.token = true});
+      fused->problem.left = layer.x;
+      fused->left_rows = pass.routing().token_of_row;
     }
     pass.multiply(*fused);
   } else {
@@ -83,12 +89,15 @@ void forward(const LayerRequest& layer, Chain& chain) {
     chain.run(step);
   }
 
-  if (layer.is_sorted && layer.output_scale().data == nullptr) {
-    project(pass, layer.experts.down, step.activations, layer.out, false);
-  } else {
-    project(pass, layer.experts.down, step.activations, pass.scratch());
-    pass.combine(layer.out, layer.output_scale());
-  }
+  const auto& down = layer.experts.down.weights;
+  if (!down) return;
+  const bool combines = !layer.is_sorted || layer.output_scale().data != nullptr;
+  Request last =
+      product_of(pass, layer.experts.down, *down, step.activations, combines ? pass.scratch() : layer.out);
+  last.problem.leaves_blanks = combines;
+  last.starts_early = fused.has_value();
+  pass.multiply(last, &*down);
+  if (combines) pass.combine(layer.out, layer.output_scale());
 }
 
 }  // namespace raggedmm::layer

@@ -7,7 +7,7 @@ Pass::Pass(const LayerRequest& layer, Chain& chain, int32_t parts)
       chain_(chain),
       parts_(parts),
       sizes_(layer.products.problem.sizes),
-      routing_{layer.tokens, layer.top_k} {
+      routing_{layer.tokens, layer.top_k, nullptr, layer.ids, layer.expert_count()} {
   if (layer.products.sizes_by_value) sizes_ = chain.on_device(sizes_, layer.expert_count());
 }
 
@@ -24,10 +24,7 @@ void Pass::route(const GatherStep& gather) {
   if (is_sparse) routing_.end_of_row = chain_.new_array<int32_t>(pairs);
   is_routed_ = true;
 
-  SortStep sort{.gather = gather,
-                .ids = layer_.ids,
-                .weights = layer_.router_weights,
-                .experts = layer_.expert_count()};
+  SortStep sort{.gather = gather, .weights = layer_.router_weights};
   sort.gather.routing = routing_;
   if (layer_.is_sorted) {
     const Shape shape{Split::kRows, layer_.expert_count(), pairs, 1, 0};
@@ -39,7 +36,15 @@ void Pass::route(const GatherStep& gather) {
   sort.ends = chain_.new_array<int32_t>(layer_.expert_count());
   chain_.sort(sort);
   sizes_ = {.data = sort.ends, .stride = 1, .cumulative = true};
-  if (is_sparse) sizes_ = {routing_.end_of_row, 1, false, true, routing_.expert_of_row, pairs};
+  if (is_sparse) sizes_ = {routing_.end_of_row, 1, false, true, routing_.expert_of_row};
+}
+
+void Pass::skip_sort() {
+  sizes_ = {.data = layer_.ids.data,
+            .stride = layer_.ids.slot_stride,
+            .is_int64 = layer_.ids.dtype == DType::kInt64,
+            .are_ids = true};
+  is_routed_ = true;
 }
 
 const Routing& Pass::routing() {
@@ -79,7 +84,9 @@ Matrix Pass::column_of(const PairValues& scale) {
 }
 
 void Pass::combine(const Matrix& tokens, const PairValues& scale) {
-  chain_.run(CombineStep{routing(), scratch(), tokens, scale, layer_.dtype(), layer_.hidden, parts_});
+  const bool follows_a_product = is_routed_;
+  chain_.run(CombineStep{routing(), scratch(), tokens, scale, layer_.dtype(), layer_.hidden, parts_,
+                         follows_a_product});
 }
 
 Preactivations Pass::arrange(const Matrix& whole, int32_t up_column) const {

@@ -32,6 +32,7 @@ class Pass {
 
   // Before the routing is first used, which is when it is found.
   void ask_for(RowFacts facts) { facts_ = facts; }
+  void skip_sort();  // for one token, whose pairs may as well be their own rows
   const Routing& routing();
   Matrix scratch();  // all parts, a group stride apart
   Matrix scratch(int32_t part);
@@ -40,7 +41,8 @@ class Pass {
   Matrix rows_of(const Matrix& tokens, const PairValues& scale);
   // A column with each row's scale.
   Matrix column_of(const PairValues& scale);
-  void combine(const Matrix& tokens, const PairValues& scale);  // from the scratch space
+  void combine(const Matrix& tokens,
+               const PairValues& scale);  // what a product just left in the scratch space
 
   [[nodiscard]] Preactivations given_preactivations() const;
   Preactivations new_preactivations();

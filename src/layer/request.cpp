@@ -23,9 +23,9 @@ Activation activation_of(const raggedmm_layer_args& args) {
   constexpr float kTanhScale = 1.5957691F;  // 2 sqrt(2 / pi), as (1 + tanh(x)) / 2 is sigmoid(2x)
   constexpr std::array kActivations = {
       Activation{},
-      Activation{.alpha = 1.702F, .limit = 7, .up_offset = 1},
+      Activation{.curve = Curve::kSigmoid, .alpha = 1.702F, .limit = 7, .up_offset = 1},
       Activation{.curve = Curve::kErf},
-      Activation{.alpha = kTanhScale, .beta = 0.044715F * kTanhScale},
+      Activation{.curve = Curve::kSigmoid, .alpha = kTanhScale, .beta = 0.044715F * kTanhScale},
       Activation{.curve = Curve::kReluSquared},
   };
   Activation activation = kActivations[checked_enum("activation", args.activation, RAGGEDMM_RELU2)];
@@ -37,6 +37,7 @@ Activation activation_of(const raggedmm_layer_args& args) {
   RAGGEDMM_REQUIRE(args.limit >= 0, "limit is %g, expected a positive number", args.limit);
   if (args.alpha != 0) activation.alpha = args.alpha;
   if (args.limit != 0) activation.limit = args.limit;
+  if (args.limit != 0 && activation.curve == Curve::kSilu) activation.curve = Curve::kSigmoid;
   return activation;
 }
 

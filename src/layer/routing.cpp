@@ -79,8 +79,8 @@ auto dispatch_walk(const raggedmm_routing_args& args, const Pairs& pairs) {
     RAGGEDMM_REQUIRE(offs.extent(0) <= kMaxGroups, "there are %d experts, expected at most %d",
                      offs.extent(0), kMaxGroups);
     require_apart({pairs.rows, pairs.row_of_pair, offs}, {pairs.tokens, pairs.weights, ids});
-    step.ids = pair_values_of(ids);
-    step.experts = offs.extent(0);
+    step.gather.routing.ids = pair_values_of(ids);
+    step.gather.routing.experts = offs.extent(0);
     step.ends = static_cast<int32_t*>(offs->data);
   } else {
     RAGGEDMM_REQUIRE(args.offs == nullptr, "offs is given without topk_ids, expected both or neither");

@@ -6,54 +6,95 @@
 namespace raggedmm::moe {
 namespace {
 
-// One vector of one token. It loads kInFlight rows before it adds any, to wait once for them all.
-template <DType kDType, int kInFlight, class Load>
-RAGGEDMM_DEVICE Vector<kDType> sum_slots(const CombineStep& step, int32_t token, const Load& load) {
-  const int32_t top_k = step.routing.top_k;
-  float sums[kVectorSize<kDType>] = {};
+template <DType kDType>
+struct Sums {
+  float values[kVectorSize<kDType>] = {};
+
+  RAGGEDMM_DEVICE void add(float scale, const Vector<kDType>& vector) {
+#pragma unroll
+    for (int i = 0; i < kVectorSize<kDType>; ++i) values[i] += scale * vector[i];
+  }
+
+  [[nodiscard]] RAGGEDMM_DEVICE Vector<kDType> rounded() const {
+    return Vector<kDType>::of([&](int i) { return values[i]; });
+  }
+};
+
+// For any strides, and any number of slots.
+template <DType kDType>
+RAGGEDMM_DEVICE void combine_vector(const CombineStep& step, int32_t token, int32_t column) {
+  Sums<kDType> sums;
   for (int32_t part = 0; part < step.parts; ++part) {
-    for (int32_t first = token * top_k; first < (token + 1) * top_k; first += kInFlight) {
-      int32_t rows[kInFlight];
-      float scales[kInFlight];
-      Vector<kDType> vectors[kInFlight];
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i)
-        rows[i] = first + i < (token + 1) * top_k ? step.routing.row_of_pair[first + i] : -1;
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i)
-        vectors[i] = step.routing.has(rows[i]) ? load(step.rows.offset(part, rows[i], 0)) : Vector<kDType>{};
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i)
-        scales[i] =
-            step.routing.has(rows[i]) ? weight_of<kDType>(step.scale, token, first + i - token * top_k) : 0;
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-#pragma unroll
-        for (int j = 0; j < kVectorSize<kDType>; ++j) sums[j] += scales[i] * vectors[i][j];
-      }
+    for (int32_t slot = 0; slot < step.routing.top_k; ++slot) {
+      const auto [row, scale] = slot_of<kDType>(step.routing, step.scale, token, slot);
+      if (step.routing.has(row))
+        sums.add(scale,
+                 Vector<kDType>::load(step.rows, step.rows.offset(part, row, 0), column, step.columns));
     }
   }
-  return Vector<kDType>::of([&](int j) { return sums[j]; });
+  sums.rounded().store(step.tokens, token * step.tokens.row_stride, column, step.columns);
+}
+
+// For aligned rows, and a lane for each term of the sum. The terms of all the stretch's vectors make one
+// stream, of which kInFlight are loaded at once, so that a small top_k keeps as many in flight as a large
+// one.
+template <DType kDType>
+RAGGEDMM_DEVICE void combine_stretch(const CombineStep& step, int32_t token, int32_t column, int vectors) {
+  using Own = Vector<kDType>;
+  constexpr int kInFlight = 8;
+  constexpr int kWarpColumns = isa::kWarpSize * kVectorSize<kDType>;
+  const int terms = step.parts * step.routing.top_k;
+  const int part = isa::lane_index() % terms / step.routing.top_k;
+  Slot own = slot_of<kDType>(step.routing, step.scale, token, isa::lane_index() % step.routing.top_k);
+  // Parts lie one after another.
+  own = step.routing.has(own.row) ? Slot{own.row + part * step.routing.pairs(), own.scale} : Slot{-1, 0};
+  isa::wait_for_previous_kernel();
+  isa::let_next_kernel_launch();
+
+  Sums<kDType> sums;
+  const int32_t lane_column = isa::lane_index() * kVectorSize<kDType>;
+  const int32_t end = std::min(column - lane_column + vectors * kWarpColumns, step.columns);
+  for (int term = 0; column - lane_column < end;) {
+    Own loaded[kInFlight];
+    int32_t next_column = column;
+#pragma unroll
+    for (int i = 0, next_term = term; i < kInFlight; ++i) {
+      const int32_t row = isa::shuffle(own.row, next_term);
+      loaded[i] = row >= 0 && next_column < end ? Own::at(step.rows, row * step.rows.row_stride + next_column)
+                                                : Own{};
+      if (++next_term == terms) next_term = 0, next_column += kWarpColumns;
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      sums.add(isa::shuffle(own.scale, term), loaded[i]);
+      if (++term < terms) continue;
+      if (column < end) Own::at(step.tokens, token * step.tokens.row_stride + column) = sums.rounded();
+      sums = {};
+      term = 0;
+      column += kWarpColumns;
+    }
+  }
 }
 
 template <DType kDType>
-__global__ void __launch_bounds__(kThreads, 3) combine(const __grid_constant__ CombineStep step) {
-  using Own = Vector<kDType>;
-  constexpr int kSize = kVectorSize<kDType>;
-  const bool is_aligned = step.rows.has_aligned_rows(kDType) && step.columns % kSize == 0;
-  isa::wait_for_previous_kernel();
-  isa::let_next_kernel_launch();
-  for_each_item<1>(step.routing.tokens, ceil_div(step.columns, kSize), [&](int32_t token, int32_t item) {
-    const auto load_aligned = [&](int64_t offset) {
-      return Own::load_aligned(step.rows, offset + item * kSize);
-    };
-    const auto load_any = [&](int64_t offset) {
-      return Own::load(step.rows, offset, item * kSize, step.columns);
-    };
-    const Own sum = is_aligned ? sum_slots<kDType, 8>(step, token, load_aligned)
-                               : sum_slots<kDType, 1>(step, token, load_any);
-    sum.store(step.tokens, token * step.tokens.row_stride, item * kSize, step.columns);
-  });
+__global__ void __launch_bounds__(kThreads, 3) combine(const __grid_constant__ CombineParams params) {
+  constexpr int kWarpColumns = isa::kWarpSize * kVectorSize<kDType>;
+  const CombineStep& step = params.step;
+  const int vectors = params.stretch_vectors;
+  const int64_t terms = int64_t{step.parts} * step.routing.top_k;
+  const bool is_regular = step.rows.has_aligned_rows(kDType) && step.tokens.has_aligned_rows(kDType) &&
+                          step.columns % kVectorSize<kDType> == 0 && terms > 0 && terms <= isa::kWarpSize &&
+                          terms * step.routing.tokens <= kMaxExtent;
+  if (!step.starts_early || !is_regular) isa::wait_for_previous_kernel();
+  for_each_item<isa::kWarpSize>(
+      step.routing.tokens, stretches_in(step.columns, kDType, vectors), [&](int32_t token, int32_t stretch) {
+        const int32_t column = stretch * vectors * kWarpColumns + isa::lane_index() * kVectorSize<kDType>;
+        if (is_regular) {
+          combine_stretch<kDType>(step, token, column, vectors);
+        } else {
+          for (int i = 0; i < vectors; ++i) combine_vector<kDType>(step, token, column + i * kWarpColumns);
+        }
+      });
 }
 
 template <DType kDType, DType kRowsDType>
@@ -74,27 +115,39 @@ RAGGEDMM_DEVICE float add_products(const DotStep& step, int32_t token, int32_t r
   return sum;
 }
 
-// A warp for each pair.
-template <DType kDType>
-__global__ void __launch_bounds__(kThreads) dot(const __grid_constant__ DotStep step) {
+// A warp for each pair, or only a thread if there are just partial sums to add.
+template <DType kDType, int kLanes>
+RAGGEDMM_DEVICE void dot_pairs(const DotStep& step) {
   const Routing& routing = step.routing;
-  isa::wait_for_previous_kernel();
-  isa::let_next_kernel_launch();
-  for_each_item<isa::kWarpSize>(routing.pairs(), 1, [&](int32_t pair, int32_t /*item*/) {
+  for_each_item<kLanes>(routing.pairs(), 1, [&](int32_t pair, int32_t /*item*/) {
     float sum = 0;
     if (const int32_t row = routing.row_of_pair[pair]; routing.has(row)) {
-      for (int32_t i = isa::lane_index(); i < step.partial_sums_in_row; i += isa::kWarpSize)
+#pragma unroll 8
+      for (int32_t i = isa::lane_index() % kLanes; i < step.partial_sums_in_row; i += kLanes)
         sum += step.partial_sums[int64_t{row} * step.partial_sums_in_row + i];
-      const int32_t other = step.rows_are_by_expert ? routing.expert_of_row[row] : row;
-      const int32_t token = pair / routing.top_k;
-      sum = step.rows_dtype == kDType ? add_products<kDType, kDType>(step, token, other, sum)
-                                      : add_products<kDType, DType::kFloat32>(step, token, other, sum);
+      if constexpr (kLanes > 1) {
+        const int32_t other = step.rows_are_by_expert ? routing.expert_of_row[row] : row;
+        const int32_t token = pair / routing.top_k;
+        sum = step.rows_dtype == kDType ? add_products<kDType, kDType>(step, token, other, sum)
+                                        : add_products<kDType, DType::kFloat32>(step, token, other, sum);
+      }
     }
-    sum = device::sum_over_lanes<isa::kWarpSize>(sum);
-    if (isa::lane_index() == 0)
+    sum = device::sum_over_lanes<kLanes>(sum);
+    if (isa::lane_index() % kLanes == 0)
       device::Elements<kDType>(step.out.data, step.out.dtype)
           .store(step.out.offset(pair, routing.top_k), sum);
   });
+}
+
+template <DType kDType>
+__global__ void __launch_bounds__(kThreads) dot(const __grid_constant__ DotStep step) {
+  isa::wait_for_previous_kernel();
+  isa::let_next_kernel_launch();
+  if (step.columns > 0) {
+    dot_pairs<kDType, isa::kWarpSize>(step);
+  } else {
+    dot_pairs<kDType, 1>(step);
+  }
 }
 
 }  // namespace

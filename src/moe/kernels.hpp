@@ -14,6 +14,18 @@ inline constexpr int kWarps = kThreads / 32;
 inline constexpr int kVectorBytes = 16;    // what a thread moves at once
 inline constexpr int kLabelledRows = 128;  // by a warp at once
 
+// A warp gathers a stretch of a token at a time: this many vectors for each lane.
+inline constexpr int kStretchVectors = 2;
+
+RAGGEDMM_HOST_DEVICE int32_t stretches_in(int32_t columns, DType dtype, int vectors = kStretchVectors) {
+  return ceil_div(columns, vectors * 32 * kVectorBytes / size_of(dtype));
+}
+
+struct CombineParams {
+  CombineStep step;
+  int32_t stretch_vectors;
+};
+
 struct LabelParams {
   LabelStep step;
   uint32_t* error_word;

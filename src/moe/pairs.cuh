@@ -26,17 +26,21 @@ RAGGEDMM_DEVICE float weight_of(const PairValues& weights, int32_t token, int32_
   return elements.widen(elements.load_bits(token * weights.token_stride + slot * weights.slot_stride));
 }
 
-struct Span {
-  int32_t begin, end;
+// One of a token's slots. A warp loads them a lane each, and then goes through them together.
+struct Slot {
+  int32_t row;
+  float scale;
+
+  [[nodiscard]] RAGGEDMM_DEVICE Slot of_lane(int lane) const {
+    return {isa::shuffle(row, lane), isa::shuffle(scale, lane)};
+  }
 };
 
-// This block's share of the pairs.
-RAGGEDMM_DEVICE Span own_chunk(int32_t pairs) {
-  const uint32_t size = ceil_div<uint32_t>(pairs, isa::block_count());
-  const auto clamped = [&](uint32_t chunks) {
-    return static_cast<int32_t>(std::min<uint32_t>(chunks * size, pairs));
-  };
-  return {clamped(isa::block_index()), clamped(isa::block_index() + 1)};
+// One past the last has no row.
+template <DType kDType>
+RAGGEDMM_DEVICE Slot slot_of(const Routing& routing, const PairValues& scale, int32_t token, int32_t slot) {
+  if (slot >= routing.top_k) return {INT32_MAX, 0};
+  return {routing.row_of(token * routing.top_k + slot), weight_of<kDType>(scale, token, slot)};
 }
 
 // Calls visit(row, item) for each item of each row, on one run of kLanes threads of the grid.

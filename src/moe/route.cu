@@ -10,42 +10,48 @@
 namespace raggedmm::moe {
 namespace {
 
-// A warp copies a stretch of a row at a time, with several loads in flight.
-template <DType kDType, int kBlockThreads>
-RAGGEDMM_DEVICE void gather_chunk(const GatherStep& step, Span chunk) {
+// A warp loads a stretch of a token once, and stores it to each of the token's rows.
+template <DType kDType>
+RAGGEDMM_DEVICE void gather_stretch(const GatherStep& step, int32_t token, int32_t stretch) {
   using Own = Vector<kDType>;
-  constexpr int kInFlight = 4;
   constexpr int kWarpColumns = isa::kWarpSize * kVectorSize<kDType>;
-  constexpr int kBlockWarps = kBlockThreads / isa::kWarpSize;
-  if (step.rows.data == nullptr || step.columns == 0) return;
-  const int32_t stretches = ceil_div(step.columns, kInFlight * kWarpColumns);
-  const int32_t sharers = std::min(stretches, kBlockWarps);  // of each pair
-  const int warp = isa::thread_index() / isa::kWarpSize;
-  if (warp >= kBlockWarps / sharers * sharers) return;
-
-  for (int32_t pair = chunk.begin + warp / sharers; pair < chunk.end; pair += kBlockWarps / sharers) {
-    const int32_t row = step.routing.row_of_pair[pair];
-    if (!step.routing.has(row) && !(step.zeroes_skipped_rows && step.routing.has(~row))) continue;
-    const int32_t token = pair / step.routing.top_k;
-    const float scale = row < 0 ? 0 : weight_of<kDType>(step.scale, token, pair % step.routing.top_k);
-    const bool reads = row >= 0 && step.tokens.data != nullptr;
-    const int64_t from = token * step.tokens.row_stride;
-    const int64_t to = (row < 0 ? ~row : row) * step.rows.row_stride;
-    for (int32_t stretch = warp % sharers; stretch < stretches; stretch += sharers) {
-      const int32_t first = stretch * kInFlight * kWarpColumns + isa::lane_index() * kVectorSize<kDType>;
-      Own vectors[kInFlight];
+  const Routing& routing = step.routing;
+  const int32_t first = stretch * kStretchVectors * kWarpColumns + isa::lane_index() * kVectorSize<kDType>;
+  Own vectors[kStretchVectors];
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        vectors[i] = reads ? Own::load(step.tokens, from, first + i * kWarpColumns, step.columns)
-                           : Own::of([](int /*index*/) { return 1.0F; });
-      }
+  for (int i = 0; i < kStretchVectors; ++i) {
+    vectors[i] = step.tokens.data != nullptr ? Own::load(step.tokens, token * step.tokens.row_stride,
+                                                         first + i * kWarpColumns, step.columns)
+                                             : Own::of([](int /*index*/) { return 1.0F; });
+  }
+  for (int32_t first_slot = 0; first_slot < routing.top_k; first_slot += isa::kWarpSize) {
+    const Slot own = slot_of<kDType>(routing, step.scale, token, first_slot + isa::lane_index());
+    for (int lane = 0; lane < isa::kWarpSize && first_slot + lane < routing.top_k; ++lane) {
+      const auto [row, scale] = own.of_lane(lane);
+      if (!routing.has(row) && !(step.zeroes_skipped_rows && routing.has(~row))) continue;
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        if (scale != 1) vectors[i] = Own::of([&](int index) { return scale * vectors[i][index]; });
-        vectors[i].store(step.rows, to, first + i * kWarpColumns, step.columns);
+      for (int i = 0; i < kStretchVectors; ++i) {
+        Own scaled = row < 0 ? Own{} : vectors[i];
+        if (step.scale.data != nullptr && row >= 0)
+          scaled = Own::of([&, scale = scale](int index) { return scale * vectors[i][index]; });
+        scaled.store(step.rows, (row < 0 ? ~row : row) * step.rows.row_stride, first + i * kWarpColumns,
+                     step.columns);
       }
     }
   }
+}
+
+struct Span {
+  int32_t begin, end;
+};
+
+// This block's share of the pairs: those of whole tokens.
+RAGGEDMM_DEVICE Span own_chunk(const Routing& routing) {
+  const uint32_t size = ceil_div<uint32_t>(routing.tokens, isa::block_count());
+  const auto pairs_in = [&](uint32_t chunks) {
+    return static_cast<int32_t>(std::min<uint32_t>(chunks * size, routing.tokens)) * routing.top_k;
+  };
+  return {pairs_in(isa::block_index()), pairs_in(isa::block_index() + 1)};
 }
 
 // The experts are counted a window at a time, one for each thread. Skipped pairs count as one more expert.
@@ -55,13 +61,6 @@ struct Counts {
   int32_t warp_totals[kSortThreads / isa::kWarpSize];
 };
 static_assert(sizeof(Counts) == kSortSharedBytes);
-
-RAGGEDMM_DEVICE int32_t expert_of(const SortStep& step, uint32_t pair) {
-  const int64_t offset = step.ids.offset(pair, step.gather.routing.top_k);
-  const int64_t id = step.ids.dtype == DType::kInt64 ? static_cast<const int64_t*>(step.ids.data)[offset]
-                                                     : static_cast<const int32_t*>(step.ids.data)[offset];
-  return id >= 0 && id < step.experts ? static_cast<int32_t>(id) : step.experts;
-}
 
 RAGGEDMM_DEVICE bool is_in_window(int32_t slot) { return slot >= 0 && slot < kSortThreads; }
 
@@ -80,7 +79,7 @@ RAGGEDMM_DEVICE void count_pairs(const SortStep& step, Counts& counts, int32_t w
     int32_t slots[kInFlight];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i)
-      slots[i] = expert_of(step, std::min(first + i * kSortThreads, end - 1)) - window;
+      slots[i] = step.gather.routing.expert_of(std::min(first + i * kSortThreads, end - 1)) - window;
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       const uint32_t pair = first + i * kSortThreads;
@@ -98,7 +97,7 @@ RAGGEDMM_DEVICE void count_chunks(const SortStep& step, Counts& counts, int32_t 
     int32_t of_chunk[kChunksInLane];
   };
   clear(counts);
-  const int32_t slots = std::min(step.experts + 1 - window, int{kSortThreads});
+  const int32_t slots = std::min(step.gather.routing.experts + 1 - window, int{kSortThreads});
 #pragma unroll 4
   for (int32_t slot = isa::thread_index() / isa::kWarpSize; slot < slots;
        slot += kSortThreads / isa::kWarpSize) {
@@ -127,8 +126,9 @@ RAGGEDMM_DEVICE int32_t scan_counts(const SortStep& step, Counts& counts, int32_
   const int32_t end = first_row + within_warp +
                       isa::sum_over_warp(isa::lane_index() < thread / isa::kWarpSize ? warp_total : 0);
   counts.earlier[thread] = end - others;
-  counts.others[thread] = window + thread < step.experts ? end : end - total;
-  if (isa::block_index() == 0 && window + thread < step.experts) step.ends[window + thread] = end;
+  counts.others[thread] = window + thread < step.gather.routing.experts ? end : end - total;
+  if (isa::block_index() == 0 && window + thread < step.gather.routing.experts)
+    step.ends[window + thread] = end;
   isa::sync_block();
   return first_row + isa::sum_over_warp(warp_total);
 }
@@ -147,7 +147,7 @@ RAGGEDMM_DEVICE void place_pairs(const SortStep& step, Counts& counts, int32_t w
   const Routing& routing = step.gather.routing;
   for (int32_t first = chunk.begin; first < chunk.end; first += kSortThreads) {
     const int32_t pair = std::min(first + isa::thread_index(), chunk.end - 1);
-    const int32_t expert = expert_of(step, pair);
+    const int32_t expert = step.gather.routing.expert_of(pair);
     const float weight = routing.weight_of_row != nullptr
                              ? weight_of<kDType>(step.weights, pair / routing.top_k, pair % routing.top_k)
                              : 0;
@@ -164,7 +164,7 @@ RAGGEDMM_DEVICE void place_pairs(const SortStep& step, Counts& counts, int32_t w
       isa::sync_block();
     }
     if (!is_in_window(slot)) continue;
-    record(routing, pair, row, expert, expert == step.experts, weight);
+    record(routing, pair, row, expert, expert == step.gather.routing.experts, weight);
     if (routing.end_of_row != nullptr) routing.end_of_row[row] = counts.others[slot];
   }
   isa::sync_block();
@@ -174,9 +174,9 @@ __global__ void __launch_bounds__(kSortThreads, 1) count(const __grid_constant__
   auto& counts = isa::shared_storage<Counts>();
   isa::wait_for_previous_kernel();
   isa::let_next_kernel_launch();
-  for (int32_t window = 0; window <= step.experts; window += kSortThreads) {
-    count_pairs(step, counts, window, own_chunk(step.gather.routing.pairs()), 0);
-    if (const int32_t expert = window + isa::thread_index(); expert <= step.experts)
+  for (int32_t window = 0; window <= step.gather.routing.experts; window += kSortThreads) {
+    count_pairs(step, counts, window, own_chunk(step.gather.routing), 0);
+    if (const int32_t expert = window + isa::thread_index(); expert <= step.gather.routing.experts)
       step.chunk_counts[expert * SortStep::kMaxChunks + isa::block_index()] =
           counts.others[isa::thread_index()];
   }
@@ -186,13 +186,13 @@ template <DType kDType>
 __global__ void __launch_bounds__(kSortThreads, 1) sort(const __grid_constant__ SortStep step) {
   auto& counts = isa::shared_storage<Counts>();
   const int32_t pairs = step.gather.routing.pairs();
-  const Span chunk = own_chunk(pairs);
+  const Span chunk = own_chunk(step.gather.routing);
   isa::wait_for_previous_kernel();
   isa::let_next_kernel_launch();
   if (isa::block_index() == 0 && isa::thread_index() < kTileCounters)
     step.tile_counters[isa::thread_index()] = 0;
   int32_t first_row = 0;
-  for (int32_t window = 0; window <= step.experts; window += kSortThreads) {
+  for (int32_t window = 0; window <= step.gather.routing.experts; window += kSortThreads) {
     if (step.chunk_counts != nullptr) {
       count_chunks(step, counts, window);
     } else {
@@ -201,14 +201,21 @@ __global__ void __launch_bounds__(kSortThreads, 1) sort(const __grid_constant__ 
     first_row = scan_counts(step, counts, window, first_row);
     place_pairs<kDType>(step, counts, window, chunk);
   }
-  gather_chunk<kDType, kSortThreads>(step.gather, chunk);
+  if (step.gather.rows.data == nullptr || chunk.begin == chunk.end) return;
+  const int32_t top_k = step.gather.routing.top_k;
+  const int32_t stretches = stretches_in(step.gather.columns, kDType);
+  for (int32_t item = isa::thread_index() / isa::kWarpSize;
+       item < (chunk.end - chunk.begin) / top_k * stretches; item += kSortThreads / isa::kWarpSize)
+    gather_stretch<kDType>(step.gather, chunk.begin / top_k + item / stretches, item % stretches);
 }
 
 template <DType kDType>
 __global__ void __launch_bounds__(kThreads) gather(const __grid_constant__ GatherStep step) {
   isa::wait_for_previous_kernel();
   isa::let_next_kernel_launch();
-  gather_chunk<kDType, kThreads>(step, own_chunk(step.routing.pairs()));
+  for_each_item<isa::kWarpSize>(
+      step.routing.tokens, stretches_in(step.columns, kDType),
+      [&](int32_t token, int32_t stretch) { gather_stretch<kDType>(step, token, stretch); });
 }
 
 template <DType kDType>

@@ -31,6 +31,12 @@ int32_t block_columns(const Problem& problem) {
   return (problem.has_up ? 1 : sm90::kWarpgroups) * sm90::kStripColumns;
 }
 
+// Only a fused kernel of single blocks can take its rows from elsewhere.
+bool must_gather(const Request& request) {
+  return request.fusion == Fusion::kActivation &&
+         (request.left_rows != nullptr || request.problem.sizes.are_ids);
+}
+
 bool serves(const Variant& variant, const Geometry& operands) {
   const Geometry& own = variant.geometry;
   return own.dtype == operands.dtype &&
@@ -77,9 +83,8 @@ int best_variant(const Request& request, const Geometry& operands) {
   const Shape& shape = request.problem.shape;
   // Sharing `left` between two blocks pays as soon as it is a fair part of the traffic.
   const bool gains_by_sharing = operands.dtype != DType::kFloat32 && !streams_weights(shape) &&
-                                request.tuning.max_sms != 1 && request.left_rows == nullptr &&
-                                shape.columns > block_columns(request.problem);
-  const bool is_paired = gains_by_sharing || request.fusion == Fusion::kGradient;
+                                request.tuning.max_sms != 1 && shape.columns > block_columns(request.problem);
+  const bool is_paired = request.fusion == Fusion::kGradient || (gains_by_sharing && !must_gather(request));
   const auto* found = std::ranges::find_if(kVariants, [&](const Variant& variant) {
     return serves(variant, operands) && variant.geometry.cluster_size == (is_paired ? 2 : 1);
   });
@@ -94,6 +99,7 @@ bool draws_tiles(const Request& request) {
   if (request.tuning.schedule != RAGGEDMM_SCHEDULE_DEFAULT)
     return request.tuning.schedule == RAGGEDMM_SCHEDULE_DYNAMIC;
   const Shape& shape = request.problem.shape;
+  if (request.problem.sizes.are_ids) return false;                          // no sort has cleared a counter
   if (request.problem.has_lists() && !streams_weights(shape)) return true;  // the launch is made anyway
   if (request.problem.multiplications() >= kMinMultiplications) return true;
   const double active_groups =
@@ -193,7 +199,7 @@ Choice choose(const Request& request) {
 }
 
 bool can_fuse(const Request& request) {
-  constexpr int32_t kFeatureStep = 8;        // a thread's two quads
+  constexpr int32_t kFeatureStep = 8;        // what a finisher takes at once
   constexpr int32_t kMaxFeatures = 1 << 29;  // so that a row of pre-activations has under 2^32 bytes
   const Problem& problem = request.problem;
   const ActivationStep& step = request.step;
@@ -203,13 +209,13 @@ bool can_fuse(const Request& request) {
     return false;
   }
   // Interleaved halves count as one dense matrix.
-  const auto has_quads = [&](const Halves& halves) {
+  const auto has_octets = [&](const Halves& halves) {
     Matrix whole = halves.gate;
     if (halves.are_interleaved()) whole.column_stride = 1;
     return whole.data == nullptr || whole.has_aligned_rows(step.dtype);
   };
   const std::optional<sm90::Major> major = major_of(problem, Side::kRight);
-  return has_quads(step.pre) && major && (!problem.has_up || major_of(problem, Side::kUp) == major);
+  return has_octets(step.pre) && major && (!problem.has_up || major_of(problem, Side::kUp) == major);
 }
 
 bool is_worth_gathering(const Request& request) {
@@ -222,7 +228,7 @@ bool is_served_by(const Request& request, const char* variant) {
   const std::optional<Geometry> operands = geometry_for(request);
   return operands && std::ranges::any_of(kVariants, [&](const Variant& each) {
            return std::strcmp(each.name, variant) == 0 && serves(each, *operands) &&
-                  (request.left_rows == nullptr || each.geometry.can_gather());
+                  (each.geometry.can_gather() || !must_gather(request));
          });
 }
 

@@ -70,7 +70,8 @@ void enqueue_grouped_mm(const Request& request, const Choice& choice, void* work
                             .tile_counter = choice.draws_tiles ? tile_counter : nullptr,
                             .map_slots = choice.slot_bytes > 0 ? workspace : nullptr,
                             .error_word = device.error_word(),
-                            .store_path = choice.store_path},
+                            .store_path = choice.store_path,
+                            .starts_early = request.starts_early && choice.sent_bytes == 0},
                            request.step,
                            request.left_rows};
   set_tensor_maps(request, choice, params);

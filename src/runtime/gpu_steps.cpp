@@ -24,26 +24,28 @@ void launch_over(const void* function, Params params, int64_t items, int64_t ite
          &params, stream.handle);
 }
 
-int64_t vectors_in(int32_t columns, DType dtype) {
-  return ceil_div(columns, moe::kVectorBytes / size_of(dtype));
-}
-
 }  // namespace
 
 void enqueue(const SortStep& step, const Stream& stream) {
   const DeviceGuard guard(stream.device);
   Device::get(stream.device);
+  // The sort's few blocks would copy a large batch more slowly than a kernel of its own.
+  constexpr int64_t kMaxGatheredElements = 1 << 25;
+  const Routing& routing = step.gather.routing;
+  const bool gathers_apart = int64_t{routing.pairs()} * step.gather.columns > kMaxGatheredElements;
   SortStep params = step;
+  if (gathers_apart) params.gather.rows = {};
   // Without a gather, a block has little to do for each pair.
-  const int32_t pairs_worth_a_block = step.gather.rows.data != nullptr ? 1 : 64;
+  constexpr int32_t kPairsWorthABlock = 64;
+  const int32_t wanted =
+      params.gather.rows.data != nullptr ? routing.tokens : ceil_div(routing.pairs(), kPairsWorthABlock);
   const int32_t chunks =
-      step.chunk_counts != nullptr
-          ? SortStep::kMaxChunks
-          : std::clamp(ceil_div(step.gather.routing.pairs(), pairs_worth_a_block), 1, SortStep::kMaxChunks);
+      step.chunk_counts != nullptr ? SortStep::kMaxChunks : std::clamp(wanted, 1, SortStep::kMaxChunks);
   if (step.chunk_counts != nullptr)
     launch({moe::count_kernel(), moe::kSortThreads, moe::kSortSharedBytes}, chunks, &params, stream.handle);
   launch({moe::sort_kernel(step.gather.dtype), moe::kSortThreads, moe::kSortSharedBytes}, chunks, &params,
          stream.handle);
+  if (gathers_apart) enqueue(step.gather, stream);
 }
 
 void enqueue(const LabelStep& step, const Stream& stream) {
@@ -54,17 +56,25 @@ void enqueue(const LabelStep& step, const Stream& stream) {
 }
 
 void enqueue(const GatherStep& step, const Stream& stream) {
-  if (step.rows.data != nullptr)
-    launch_over(moe::gather_kernel(step.dtype), step, step.routing.pairs(), kWarps, stream);
+  if (step.rows.data == nullptr) return;
+  launch_over(moe::gather_kernel(step.dtype), step,
+              int64_t{step.routing.tokens} * moe::stretches_in(step.columns, step.dtype), kWarps, stream);
 }
 
 void enqueue(const CombineStep& step, const Stream& stream) {
-  launch_over(moe::combine_kernel(step.dtype), step,
-              step.routing.tokens * vectors_in(step.columns, step.dtype), kThreads, stream);
+  // Long stretches spread the wait for a token's rows over more loads. Short ones give a small batch more
+  // warps.
+  constexpr int64_t kWarpsThatFill = 4096;
+  const int64_t vectors = int64_t{step.routing.tokens} * moe::stretches_in(step.columns, step.dtype, 1);
+  const auto length = static_cast<int32_t>(std::clamp<int64_t>(vectors / kWarpsThatFill, 1, 4));
+  launch_over(moe::combine_kernel(step.dtype), moe::CombineParams{step, length},
+              int64_t{step.routing.tokens} * moe::stretches_in(step.columns, step.dtype, length), kWarps,
+              stream);
 }
 
 void enqueue(const DotStep& step, const Stream& stream) {
-  launch_over(moe::dot_kernel(step.dtype), step, step.routing.pairs(), kWarps, stream);
+  launch_over(moe::dot_kernel(step.dtype), step, step.routing.pairs(), step.columns > 0 ? kWarps : kThreads,
+              stream);
 }
 
 void enqueue(const ActivationStep& step, const Stream& stream) {

@@ -81,7 +81,8 @@ const Matrix& operand_of(const Problem& problem, Side side) {
 }
 
 Layout operand_layout(const Problem& problem, Side side, Major major, int32_t index) {
-  const ListedShape own = problem.shape_of(index);
+  ListedShape own = problem.shape_of(index);
+  if (problem.sizes.are_ids && problem.left.row_stride == 0) own.rows = 1;  // one token, for every row
   const Split split = problem.shape.split;
   const bool is_left = side == Side::kLeft;
   const bool has_slabs = operand_of(problem, side).list == nullptr &&

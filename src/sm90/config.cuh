@@ -1,6 +1,7 @@
 // Everything that a Hopper GEMM kernel knows at compile time, derived from its geometry and checked.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <type_traits>
 
@@ -13,6 +14,10 @@
 #include "sm90/params.hpp"
 
 namespace raggedmm::sm90 {
+
+RAGGEDMM_DEVICE uint32_t thread_in_warpgroup() {
+  return static_cast<uint32_t>(isa::thread_index()) % isa::kWarpgroupSize;
+}
 
 // The 128-byte swizzle: the 16-byte pieces of a line are permuted by the line's number.
 RAGGEDMM_DEVICE uint32_t swizzled(uint32_t line, uint32_t byte) {
@@ -32,17 +37,29 @@ struct Config {
   static constexpr Fusion kFusion = kGeometry.fusion;
   static constexpr bool kCanGather = kGeometry.can_gather();
 
-  // Warps: the consumers, then the loader, the scheduler, and either the keeper of maps or the gatherers.
-  // Those make up a warpgroup, which hands its registers to the consumers.
+  // The warps, by warpgroup. The later ones hand most of their registers to the consumers.
+  //
+  //   | Fusion      | 0 and 1   | 2                                                | 3                    |
+  //   |-------------|-----------|--------------------------------------------------|----------------------|
+  //   | none        | consumers | loader, scheduler, keeper                        |                      |
+  //   | activation  | consumers | loader, scheduler, keeper or finisher, finisher  | gatherers, if single |
+  //   | gradient    | consumers | loader, scheduler, keeper                        | finishers            |
+  static constexpr bool kIsFused = kFusion != Fusion::kNone;
+  static constexpr bool kHasFourthWarpgroup = kGeometry.has_fourth_warpgroup();
   static constexpr int kConsumerWarps = 4 * kWarpgroups;
   static constexpr int kLoaderWarp = kConsumerWarps;
   static constexpr int kSchedulerWarp = kConsumerWarps + 1;
   static constexpr int kKeeperWarp = kConsumerWarps + 2;
-  static constexpr int kFirstGathererWarp = kConsumerWarps + 2;
-  static constexpr int kGatherers = 2;
-  static constexpr int kThreads = (kWarpgroups + 1) * isa::kWarpgroupSize;
-  static constexpr int kConsumerRegisters = 232;
-  static constexpr int kProducerRegisters = 40;
+  static constexpr int kGatherers = kCanGather ? 4 : 0;
+  static RAGGEDMM_HOST_DEVICE constexpr int finishers(bool has_lists) {
+    if (kFusion == Fusion::kActivation) return has_lists ? 1 : 2;
+    return kIsFused ? 4 : 0;
+  }
+  static constexpr int kThreads = (kWarpgroups + (kHasFourthWarpgroup ? 2 : 1)) * isa::kWarpgroupSize;
+  // A consumer has a tile's sums, and the last tile's at half their size. One that stores them needs more.
+  static constexpr int kConsumerRegisters = kMaxRows / 2 + kMaxRows / 4 + (kIsFused ? 24 : 40);
+  static constexpr int kProducerRegisters = std::array<int, 3>{40, 72, 56}[static_cast<int>(kFusion)];
+  static constexpr int kFourthRegisters = 512 - kWarpgroups * kConsumerRegisters - kProducerRegisters;
 
   // A stage holds a strip of `right` for each warpgroup, then as many boxes of `left` as the tile needs.
   static constexpr int kStripBytes = kStripColumns * kSwizzleBytes;
@@ -56,37 +73,20 @@ struct Config {
     return kLeftOffset + left_boxes(rows) * kLeftBoxBytes;
   }
 
-  static constexpr int kStagingBuffers = 2;
+  static constexpr int kStagingBuffers = kIsFused ? 4 : 2;
   static constexpr int kStagingBytes = kGeometry.staging_bytes();
   static constexpr int kNarrowStagedRows = kGeometry.staged_rows(kDType);
   static constexpr int kWideStagedRows = kGeometry.staged_rows(DType::kFloat32);
 
-  // What only some kernels keep in shared memory: see gatherer.cuh and gradient_epilogue.cuh.
-  struct GatherStorage {
-    alignas(16) int32_t sources[kGatherers][kMaxRows / kGatherers];
-  };
-  static constexpr int kFetchedPasses = 4;
-  struct Fetched {
-    uint64_t first[kWarpgroups * isa::kWarpgroupSize], second[kWarpgroups * isa::kWarpgroupSize];
-    float row_weight[kWarpgroups * isa::kWarpgroupSize];
-  };
-  struct GradientStorage {
-    Fetched passes[kFetchedPasses];
-  };
-  struct NoStorage {};
-  using Extra =
-      std::conditional_t<kCanGather, GatherStorage,
-                         std::conditional_t<kFusion == Fusion::kGradient, GradientStorage, NoStorage>>;
-
   static constexpr int kMaxSharedBytes = 227 * 1024;
-  static constexpr int kBookkeepingBytes = 1024 + (std::is_empty_v<Extra> ? 0 : sizeof(Extra));
+  static constexpr int kBookkeepingBytes = 1024;
   static constexpr int kPoolBytes =
       kMaxSharedBytes - kBookkeepingBytes - kWarpgroups * kStagingBuffers * kStagingBytes;
 
-  using Params = std::conditional_t<kFusion == Fusion::kNone, sm90::Params, FusedParams>;
+  using Params = std::conditional_t<kIsFused, FusedParams, sm90::Params>;
   using Schedule = raggedmm::Schedule<kRaggedDepth, kLeft == Major::kK>;
   using Cluster = device::Cluster<kClusterSize>;
-  using Ring = device::StageRing<kPoolBytes, kClusterSize, kConsumerWarps, 1 + (kCanGather ? kGatherers : 0)>;
+  using Ring = device::StageRing<kPoolBytes, kClusterSize, kConsumerWarps, 1 + kGatherers>;
   using Queue = device::TileQueue<kClusterSize>;
 
   struct Shared {
@@ -96,12 +96,16 @@ struct Config {
     Ring::Barriers ring;
     isa::Barrier tile_wanted;
     isa::Barrier maps_ready[kMapSets];
-    Extra extra;
+    isa::Barrier chunk_full[kStagingBuffers], chunk_empty[kStagingBuffers];
   };
 
   static RAGGEDMM_DEVICE bool gathers(const Params& params) {
     if constexpr (kCanGather) return params.left_rows != nullptr;
     return false;
+  }
+
+  static RAGGEDMM_DEVICE bool starts_early(const Params& params) {
+    return !kIsFused && kClusterSize == 1 && kLeft == Major::kK && params.starts_early;
   }
 
   // Whether the second warpgroup takes the first one's columns, from `up`.

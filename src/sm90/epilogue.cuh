@@ -30,10 +30,6 @@ struct Strip {
   }
 };
 
-RAGGEDMM_DEVICE uint32_t thread_in_warpgroup() {
-  return static_cast<uint32_t>(isa::thread_index()) % isa::kWarpgroupSize;
-}
-
 // Where in the strip a thread's sum lies. The MMA's result is the strip's transpose.
 RAGGEDMM_DEVICE uint32_t row_of_sum(int index) {
   return index / 4 * 8 + thread_in_warpgroup() % 4 * 2 + index % 2;
@@ -43,20 +39,10 @@ RAGGEDMM_DEVICE uint32_t column_of_sum(int index) {
          index / 2 % 2 * 8;
 }
 
-// For the fused epilogues, whose matrices have 16-bit elements, and aligned rows under 2^32 bytes apart.
-template <class Quad>
-RAGGEDMM_DEVICE Quad* quad_in(const Matrix& matrix, uint32_t row, uint32_t column) {
-  const uint64_t offset = uint64_t{row} * static_cast<uint32_t>(matrix.row_stride) + column;
-  return reinterpret_cast<Quad*>(static_cast<uint16_t*>(matrix.data) + offset);
-}
-
 // The bias of a thread's two columns. It is loaded before the mainloop, which hides the latency.
 template <class Config>
 class Bias {
  public:
-  // None.
-  RAGGEDMM_DEVICE Bias() : elements_(nullptr, Config::kDType), applies_(false), bits_{} {}
-
   RAGGEDMM_DEVICE Bias(const Matrix& bias, DType dtype, const Tile& tile, int32_t strip_column)
       : elements_(bias.data, dtype),
         applies_(isa::ballot(bias.data != nullptr && tile.is_blank == 0) != 0),
@@ -84,8 +70,6 @@ class Bias {
 template <class Config>
 class Staging {
  public:
-  static constexpr int kWarpgroupBytes = Config::kStagingBuffers * Config::kStagingBytes;
-
   RAGGEDMM_DEVICE Staging(Config::Shared& shared, int warp)
       : buffers_(shared.staging[warp / 4][0]), warpgroup_(warp / 4), issues_(warp % 4 == 0) {}
 
@@ -93,22 +77,11 @@ class Staging {
   RAGGEDMM_DEVICE uint8_t* acquire() {
     if (issues_ && isa::elect_one()) isa::wait_for_copy_reads<Config::kStagingBuffers - 1>();
     sync();
-    return next();
-  }
-
-  // Without TMA a buffer is free at once, if the threads meet between writing and reading each one.
-  RAGGEDMM_DEVICE uint8_t* next() {
     current_ = (current_ + 1) % Config::kStagingBuffers;
     return buffers_ + current_ * Config::kStagingBytes;
   }
 
-  // For warpgroups that turn in step.
-  [[nodiscard]] RAGGEDMM_DEVICE const uint8_t* current_of(int warpgroup) const {
-    return isa::shared_storage<typename Config::Shared>().staging[warpgroup][current_];
-  }
-
-  [[nodiscard]] RAGGEDMM_DEVICE int warpgroup() const { return warpgroup_; }
-  RAGGEDMM_DEVICE void sync() const { isa::sync_threads(warpgroup_, isa::kWarpgroupSize); }
+  RAGGEDMM_DEVICE void sync() const { isa::sync_warpgroup(warpgroup_); }
 
   // Once every thread has written its part, one of them calls issue_stores().
   template <class IssueStores>

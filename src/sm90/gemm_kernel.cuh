@@ -11,17 +11,18 @@
 // | ring.full    | the loader, TMA's bytes, gatherers   | consumers         | a stage has been loaded      |
 // | ring.empty   | the cluster's consumer warps         | loader, gatherers | a stage has been multiplied  |
 // | named 1, 2   | a warpgroup                          | that warpgroup    | its staging buffers          |
-// | named 3      | both warpgroups, if gate meets up    | both              | each other's staging buffers |
+// | chunk_full   | consumer warps, if fused             | finishers         | a chunk has been staged      |
+// | chunk_empty  | finisher warps                       | consumers         | a chunk has been taken       |
 #pragma once
 
 #include <cstdint>
 
 #include "device/static_switch.cuh"
 #include "device/tile_finder.cuh"
-#include "sm90/activation_epilogue.cuh"
 #include "sm90/config.cuh"
+#include "sm90/finisher.cuh"
 #include "sm90/gatherer.cuh"
-#include "sm90/gradient_epilogue.cuh"
+#include "sm90/handover_epilogue.cuh"
 #include "sm90/listed_maps.cuh"
 #include "sm90/loader.cuh"
 #include "sm90/mainloop.cuh"
@@ -55,7 +56,9 @@ template <class Config>
 RAGGEDMM_DEVICE void load_tiles(const typename Config::Params& params, typename Config::Shared& shared) {
   typename Config::Queue queue(shared.queue);
   Loader<Config> loader(params, shared);
-  for (Tile tile = queue.pop_as_thread(); tile.rows > 0; tile = queue.pop_as_thread()) loader.load(tile);
+  Tile tile = queue.pop_as_thread();
+  if (Config::starts_early(params)) loader.start_early(tile);
+  for (; tile.rows > 0; tile = queue.pop_as_thread()) loader.load(tile);
 }
 
 template <class Config>
@@ -63,7 +66,16 @@ RAGGEDMM_DEVICE void gather_tiles(const FusedParams& params, typename Config::Sh
   typename Config::Queue queue(shared.queue);
   Gatherer<Config> gatherer(params, shared, index);
   for (Tile tile = queue.pop_as_warp(); tile.rows > 0; tile = queue.pop_as_warp()) gatherer.load(tile);
-  gatherer.drain();
+  isa::wait_for_thread_copies();  // shared memory must outlive them
+}
+
+template <class Config, bool kHasLists>
+RAGGEDMM_DEVICE void finish_tiles(const FusedParams& params, typename Config::Shared& shared) {
+  with_curve(params.step.activation.curve, [&](auto curve) {
+    typename Config::Queue queue(shared.queue);
+    Finisher<Config, decltype(curve)::value, Config::finishers(kHasLists)> finisher(params, shared);
+    for (Tile tile = queue.pop_as_warp(); tile.rows > 0; tile = queue.pop_as_warp()) finisher.finish(tile);
+  });
 }
 
 template <class Config, class Epilogue>
@@ -73,23 +85,23 @@ RAGGEDMM_DEVICE void compute_tiles(const typename Config::Params& params, typena
   const int warpgroup = warp / 4;
   typename Config::Queue queue(shared.queue);
   Mainloop<Config> mainloop(shared, warpgroup);
-  Staging<Config> staging(shared, warp);
-  Epilogue epilogue(params, staging);
+  Epilogue epilogue(params, shared, warp);
+  const auto meanwhile = [&](bool is_last_block) { epilogue.advance(is_last_block); };
   TileMaps<Config> maps(params, shared);
   // The slot of the last tile's map will be rewritten for a later tile.
   const auto free_old_map = [&] {
-    if (Config::kFusion == Fusion::kNone && problem.out.list != nullptr) staging.drain();
+    if (problem.out.list != nullptr) epilogue.drain();
   };
 
   for (Tile tile = queue.pop_as_warp(); tile.rows > 0; tile = queue.pop_as_warp()) {
     maps.next();
     const Strip strip{maps.out(), Config::slab_in(problem.out, tile),
                       Config::strip_column(problem, tile, warpgroup), tile.first_row, tile.rows};
-    const bool is_past_the_edge = strip.column >= tile.columns;
-    if (tile.depth == 0 || is_past_the_edge) epilogue.advance(true);
-    if (is_past_the_edge) {
+    if (tile.depth == 0) epilogue.advance(true);
+    if (strip.column >= tile.columns) {
+      mainloop.skip(tile, meanwhile);
       free_old_map();
-      mainloop.skip(tile);
+      epilogue.accept_nothing(strip);
       continue;
     }
     const Bias<Config> bias(Config::has_up(problem) && warpgroup == 1 ? problem.up_bias : problem.bias,
@@ -100,22 +112,20 @@ RAGGEDMM_DEVICE void compute_tiles(const typename Config::Params& params, typena
     const auto steps = static_cast<int>(ceil_div<uint32_t>(tile.rows, kStep));
     device::static_switch<1, Config::kMaxRows / kStep + 1>(steps, [&](auto step_count) {
       float sums[decltype(step_count)::value * kStep / 2] = {};
-      mainloop.multiply(tile, sums, [&](bool is_last_block) { epilogue.advance(is_last_block); });
+      mainloop.multiply(tile, sums, meanwhile);
       free_old_map();
       epilogue.accept(tile, strip, sums, bias);
     });
   }
   epilogue.advance(true);
-  staging.drain();  // shared memory must outlive the stores
+  epilogue.drain();  // shared memory must outlive the stores
 }
 
 template <class Config>
 RAGGEDMM_DEVICE void consume(const typename Config::Params& params, typename Config::Shared& shared,
                              int warp) {
-  if constexpr (Config::kFusion == Fusion::kActivation) {
-    compute_tiles<Config, ActivationEpilogue<Config>>(params, shared, warp);
-  } else if constexpr (Config::kFusion == Fusion::kGradient) {
-    compute_tiles<Config, GradientEpilogue<Config>>(params, shared, warp);
+  if constexpr (Config::kIsFused) {
+    compute_tiles<Config, HandoverEpilogue<Config>>(params, shared, warp);
   } else if (params.store_path == StorePath::kNarrow) {
     compute_tiles<Config, NarrowEpilogue<Config>>(params, shared, warp);
   } else {
@@ -130,10 +140,20 @@ RAGGEDMM_DEVICE void produce(const typename Config::Params& params, typename Con
     if (isa::elect_one()) load_tiles<Config>(params, shared);
   } else if (warp == Config::kSchedulerWarp) {
     if (Config::Cluster::rank() == 0) schedule_tiles<Config>(params, shared);
-  } else if (params.map_slots != nullptr) {
-    if (warp == Config::kKeeperWarp) keep_maps<Config>(params, shared);
-  } else if constexpr (Config::kCanGather) {
-    if (Config::gathers(params)) gather_tiles<Config>(params, shared, warp - Config::kFirstGathererWarp);
+  } else if (warp == Config::kKeeperWarp && params.map_slots != nullptr) {
+    keep_maps<Config>(params, shared);
+  } else if constexpr (Config::kFusion == Fusion::kActivation) {
+    params.map_slots != nullptr ? finish_tiles<Config, true>(params, shared)
+                                : finish_tiles<Config, false>(params, shared);
+  }
+}
+
+template <class Config>
+RAGGEDMM_DEVICE void assist(const FusedParams& params, typename Config::Shared& shared, int warp) {
+  if constexpr (Config::kCanGather) {
+    if (Config::gathers(params)) gather_tiles<Config>(params, shared, warp % Config::kGatherers);
+  } else {
+    finish_tiles<Config, false>(params, shared);
   }
 }
 
@@ -143,7 +163,7 @@ RAGGEDMM_DEVICE void prefetch_maps(const typename Config::Params& params) {
     if (!Config::gathers(params)) isa::prefetch(&params.left);
     isa::prefetch(&params.right);
   }
-  if constexpr (Config::kFusion == Fusion::kNone) {
+  if constexpr (!Config::kIsFused) {
     if (params.store_path != StorePath::kScatter) isa::prefetch(&params.out);
   } else {
     if (Config::has_up(params.problem)) isa::prefetch(&params.up);
@@ -158,23 +178,34 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
 
   const int gatherers = Config::gathers(params) ? Config::kGatherers : 0;
   const int keepers = params.map_slots != nullptr ? 1 : 0;
+  const int finishers = Config::finishers(keepers > 0);
   shared.ring.init(isa::thread_index(), 1 + gatherers * isa::kWarpSize);
-  shared.queue.init(isa::thread_index(), Config::kConsumerWarps + 1 + gatherers + keepers);
+  shared.queue.init(isa::thread_index(), Config::kConsumerWarps + 1 + gatherers + keepers + finishers);
+  if (Config::kIsFused && isa::thread_index() < Config::kStagingBuffers) {
+    isa::init(shared.chunk_full[isa::thread_index()], Config::kConsumerWarps);
+    isa::init(shared.chunk_empty[isa::thread_index()], finishers);
+  }
   if (isa::thread_index() < kMapSets) isa::init(shared.maps_ready[isa::thread_index()], 1);
   if (warp == Config::kLoaderWarp && isa::elect_one()) {
     isa::init(shared.tile_wanted, 1);
     prefetch_maps<Config>(params);
   }
   Config::Cluster::publish_barriers();
-  isa::wait_for_previous_kernel();
-  isa::let_next_kernel_launch();
+  const bool is_producer = warp / 4 == kWarpgroups;
+  if (!is_producer || !Config::starts_early(params)) {
+    isa::wait_for_previous_kernel();
+    isa::let_next_kernel_launch();
+  }
 
   if (warp < Config::kConsumerWarps) {
     isa::raise_register_limit<Config::kConsumerRegisters>();
     consume<Config>(params, shared, warp);
-  } else {
+  } else if (!Config::kHasFourthWarpgroup || is_producer) {
     isa::lower_register_limit<Config::kProducerRegisters>();
     produce<Config>(params, shared, warp);
+  } else if constexpr (Config::kHasFourthWarpgroup) {
+    isa::lower_register_limit<Config::kFourthRegisters>();
+    assist<Config>(params, shared, warp);
   }
   isa::sync_warp();
   Config::Cluster::leave();

@@ -29,8 +29,12 @@ struct Geometry {
   [[nodiscard]] constexpr bool can_gather() const {
     return fusion == Fusion::kActivation && cluster_size == 1;
   }
-  // The activation's gradient needs registers that the tallest tiles would take.
-  [[nodiscard]] constexpr int max_rows() const { return fusion == Fusion::kGradient ? 192 : kMaxRows; }
+  // Gathering, and the activation's gradient, are each the work of a fourth warpgroup. Threads then start
+  // with 128 registers, and ptxas refuses any one MMA that needs more.
+  [[nodiscard]] constexpr bool has_fourth_warpgroup() const {
+    return can_gather() || fusion == Fusion::kGradient;
+  }
+  [[nodiscard]] constexpr int max_rows() const { return has_fourth_warpgroup() ? 192 : kMaxRows; }
   // The rows that one TMA load of `left` brings. An MN-major box is one line wide.
   [[nodiscard]] constexpr int left_box_rows() const { return left == Major::kK ? 32 : 64; }
   // Tile heights are multiples of this. The wide epilogue is large, and is compiled once for each height.
@@ -39,7 +43,7 @@ struct Geometry {
   }
   // A buffer in which part of a strip waits to be stored. Small ones leave room for a fifth stage of most
   // forward tiles. A weight gradient's tiles are all full height, and with small groups it is bound by
-  // stores. A fused chunk is as much as its threads can work through during one block.
+  // stores. The finishers of a fused product take 16 rows at a time.
   [[nodiscard]] constexpr int staging_bytes() const {
     if (fusion != Fusion::kNone) return 2048;
     return left == Major::kK ? 4096 : 8192;

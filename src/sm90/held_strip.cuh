@@ -25,22 +25,32 @@ class HeldStrip {
     } else {
       round<kCount>([&](int i) { return sums[i]; });
     }
+    hold_anything(strip);
+  }
+
+  RAGGEDMM_DEVICE void hold_anything(const Strip& strip) {
     rest_ = strip;
     chunk_ = 0;
   }
 
-  // Writes the next chunk to a staging buffer, a swizzled line for each row, and calls use(buffer). It does
-  // so once, or until nothing is left.
-  template <class Acquire, class Use>
-  RAGGEDMM_DEVICE void release(bool to_the_end, const Acquire& acquire_buffer, const Use& use) {
-#pragma unroll 1
-    while (rest_.rows > 0) {
-      uint8_t* buffer = acquire_buffer();
-      stage(isa::shared_address(buffer));
-      use(buffer);
-      rest_.drop_rows(kChunkRows);
-      if (!to_the_end) break;
-    }
+  RAGGEDMM_DEVICE void drop_chunk() {
+    rest_.drop_rows(kChunkRows);
+    ++chunk_;
+  }
+
+  // Writes the first chunk of the rest, as a swizzled line for each row.
+  RAGGEDMM_DEVICE void stage_chunk(isa::SharedAddress buffer) const {
+    // A warp stores squares of 16 by 16. Each lane gives the address of 8 columns in one row.
+    const uint32_t lane = isa::lane_index();
+    const uint32_t column = thread_in_warpgroup() / isa::kWarpSize * 16 + lane / 8 % 2 * 8;
+    const isa::SharedAddress own = buffer + swizzled(lane / 16 * 8 + lane % 8, column * sizeof(uint16_t));
+    device::static_switch<0, Config::kMaxRows / kChunkRows>(chunk_, [&](auto chunk) {
+#pragma unroll
+      for (int row = 0; row < kChunkRows; row += 16) {
+        isa::store_matrices_transposed(own + row * kSwizzleBytes,
+                                       &rounded_[(decltype(chunk)::value * kChunkRows + row) / 4]);
+      }
+    });
   }
 
  private:
@@ -49,20 +59,6 @@ class HeldStrip {
 #pragma unroll
     for (int i = 0; i < kCount; i += 2)
       rounded_[i / 2] = isa::round_pair<Config::kDType>(value(i), value(i + 1));
-  }
-
-  RAGGEDMM_DEVICE void stage(isa::SharedAddress buffer) {
-    // A warp stores squares of 16 by 16. Each lane gives the address of 8 columns in one row.
-    const uint32_t lane = isa::lane_index();
-    const uint32_t column = thread_in_warpgroup() / isa::kWarpSize * 16 + lane / 8 % 2 * 8;
-    const isa::SharedAddress own = buffer + swizzled(lane / 16 * 8 + lane % 8, column * sizeof(uint16_t));
-    device::static_switch<0, Config::kMaxRows / kChunkRows>(chunk_++, [&](auto chunk) {
-#pragma unroll
-      for (int row = 0; row < kChunkRows; row += 16) {
-        isa::store_matrices_transposed(own + row * kSwizzleBytes,
-                                       &rounded_[(decltype(chunk)::value * kChunkRows + row) / 4]);
-      }
-    });
   }
 
   Strip rest_;

@@ -1,6 +1,7 @@
 // The loader: one thread that fills the stage ring by TMA.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "isa/tma.cuh"
@@ -16,15 +17,30 @@ class Loader {
   RAGGEDMM_DEVICE Loader(const Config::Params& params, Config::Shared& shared)
       : params_(params), shared_(shared), ring_(shared.ring, 0), maps_(params, shared) {}
 
+  // Fills the ring with the first tile's weights while the previous kernel ends, and then waits for that.
+  RAGGEDMM_DEVICE void start_early(const Tile& tile) {
+    const uint32_t stage_bytes = Config::stage_bytes(tile.rows);
+    const int32_t stages =
+        tile.rows == 0 ? 0 : std::min<int32_t>(Config::block_count(tile), Config::kPoolBytes / stage_bytes);
+#pragma unroll 1
+    for (; early_stages_ < stages; ++early_stages_) {
+      load_strips(tile, early_stages_ * kBlockDepth,
+                  isa::shared_address(shared_.pool) + early_stages_ * stage_bytes,
+                  shared_.ring.full[early_stages_]);
+    }
+    isa::wait_for_previous_kernel();
+    isa::let_next_kernel_launch();
+  }
+
   RAGGEDMM_DEVICE void load(const Tile& tile) {
     // Rows past the tile's end are loaded with the rest of their box. They only reach sums that are dropped.
     const uint32_t left_boxes = Config::gathers(params_) ? 0 : Config::left_boxes(tile.rows);
     const int strips = (has_strip(tile, 0) ? 1 : 0) + (has_strip(tile, 1) ? 1 : 0);
     const uint32_t loaded_bytes = strips * Config::kStripBytes + left_boxes * Config::kLeftBoxBytes;
-    const int32_t right_slab =
-        Config::kRaggedDepth ? tile.first_k : Config::slab_in(params_.problem.right, tile);
     const int32_t left_slab =
         Config::kRaggedDepth ? tile.first_k : Config::slab_in(params_.problem.left, tile);
+
+    const int32_t first_row = Config::kCanGather && params_.problem.left.row_stride == 0 ? 0 : tile.first_row;
 
     const int32_t blocks = Config::block_count(tile);
     const int32_t lookahead = params_.map_slots == nullptr ? kLookahead : list_lookahead(tile);
@@ -37,19 +53,16 @@ class Loader {
       const isa::SharedAddress to = isa::shared_address(shared_.pool) + stage.offset;
       isa::Barrier& full = shared_.ring.full[stage.slot];
       isa::arrive_expecting(full, loaded_bytes);
-#pragma unroll
-      for (int strip = 0; strip < kWarpgroups; ++strip) {
-        if (strip >= strips) continue;
-        isa::load_box(
-            to + strip * Config::kStripBytes, maps_.right(strip),
-            box_at<Config::kRight>(Config::strip_column(params_.problem, tile, strip), k, right_slab), full,
-            params_.right_policy);
+      if (early_stages_ > 0) {
+        --early_stages_;
+      } else {
+        load_strips(tile, k, to, full);
       }
       // The blocks of a cluster take turns, and each box goes to all of them.
 #pragma unroll 1
       for (uint32_t box = Config::Cluster::rank(); box < left_boxes; box += Config::kClusterSize) {
         load_left(to + Config::kLeftOffset + box * Config::kLeftBoxBytes,
-                  box_at<Config::kLeft>(tile.first_row + box * Config::kLeftBoxRows, k, left_slab), full);
+                  box_at<Config::kLeft>(first_row + box * Config::kLeftBoxRows, k, left_slab), full);
       }
       if (blocks_left == lookahead + 1) isa::arrive(shared_.tile_wanted);
     }
@@ -72,6 +85,18 @@ class Loader {
     return Config::strip_column(params_.problem, tile, warpgroup) < tile.columns;
   }
 
+  RAGGEDMM_DEVICE void load_strips(const Tile& tile, int32_t k, isa::SharedAddress to,
+                                   isa::Barrier& full) const {
+    const int32_t slab = Config::kRaggedDepth ? tile.first_k : Config::slab_in(params_.problem.right, tile);
+#pragma unroll
+    for (int strip = 0; strip < kWarpgroups; ++strip) {
+      if (!has_strip(tile, strip)) continue;
+      isa::load_box(to + strip * Config::kStripBytes, maps_.right(strip),
+                    box_at<Config::kRight>(Config::strip_column(params_.problem, tile, strip), k, slab), full,
+                    params_.right_policy);
+    }
+  }
+
   RAGGEDMM_DEVICE void load_left(isa::SharedAddress to, isa::Coordinates<3> from, isa::Barrier& full) const {
     if constexpr (Config::kClusterSize == 1) {
       isa::load_box(to, maps_.left(), from, full, params_.left_policy);
@@ -84,6 +109,7 @@ class Loader {
   Config::Shared& shared_;
   Config::Ring::Producer ring_;
   TileMaps<Config> maps_;
+  int32_t early_stages_ = 0;  // whose strips are already on their way
 };
 
 }  // namespace raggedmm::sm90

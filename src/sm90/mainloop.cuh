@@ -74,12 +74,14 @@ class Mainloop {
   }
 
   // For a strip that lies past the last column: keeps the ring turning.
-  RAGGEDMM_DEVICE void skip(const Tile& tile) {
+  template <class Meanwhile>
+  RAGGEDMM_DEVICE void skip(const Tile& tile, const Meanwhile& meanwhile) {
 #pragma unroll 1
     for (int32_t block = Config::block_count(tile); block > 0; --block) {
       ring_.wait(Config::stage_bytes(tile.rows));
       isa::sync_warp();
       ring_.template release<0>();
+      meanwhile(block == 1);
     }
   }
 

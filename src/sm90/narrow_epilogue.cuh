@@ -14,8 +14,8 @@ class NarrowEpilogue {
  public:
   static constexpr int kRowStep = Config::kNarrowRowStep;
 
-  RAGGEDMM_DEVICE NarrowEpilogue(const Params& params, Staging<Config>& staging)
-      : params_(params), staging_(staging) {}
+  RAGGEDMM_DEVICE NarrowEpilogue(const Params& params, Config::Shared& shared, int warp)
+      : params_(params), staging_(shared, warp) {}
 
   // The last strip must be fully stored by now.
   template <int kCount>
@@ -26,19 +26,23 @@ class NarrowEpilogue {
 
   // Stores the next chunk of the last strip, or all that is left of it.
   RAGGEDMM_DEVICE void advance(bool to_the_end) {
-    held_.release(
-        to_the_end, [&] { return staging_.acquire(); },
-        [&](const uint8_t* buffer) {
-          staging_.send([&] {
-            isa::store_box(held_.rest().map, held_.rest().clipped(0), isa::shared_address(buffer),
-                           params_.out_policy);
-          });
-        });
+#pragma unroll 1
+    while (held_.rest().rows > 0) {
+      const isa::SharedAddress buffer = isa::shared_address(staging_.acquire());
+      held_.stage_chunk(buffer);
+      staging_.send(
+          [&] { isa::store_box(held_.rest().map, held_.rest().clipped(0), buffer, params_.out_policy); });
+      held_.drop_chunk();
+      if (!to_the_end) break;
+    }
   }
+
+  RAGGEDMM_DEVICE void accept_nothing(const Strip& /*strip*/) const {}
+  RAGGEDMM_DEVICE void drain() const { staging_.drain(); }
 
  private:
   const Params& params_;
-  Staging<Config>& staging_;
+  Staging<Config> staging_;
   HeldStrip<Config> held_;
 };
 

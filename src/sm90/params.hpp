@@ -49,6 +49,7 @@ struct Params {
   void* map_slots;        // null unless there are lists
   uint32_t* error_word;
   StorePath store_path;
+  bool starts_early;  // only `left` comes from the previous kernel, so the rest need not wait for it
 };
 
 struct FusedParams : Params {

@@ -15,8 +15,8 @@ class WideEpilogue {
  public:
   static constexpr int kRowStep = Config::kWideRowStep;
 
-  RAGGEDMM_DEVICE WideEpilogue(const Params& params, Staging<Config>& staging)
-      : params_(params), staging_(staging) {}
+  RAGGEDMM_DEVICE WideEpilogue(const Params& params, Config::Shared& shared, int warp)
+      : params_(params), staging_(shared, warp) {}
 
   template <int kCount>
   RAGGEDMM_DEVICE void accept(const Tile& tile, Strip strip, const float (&sums)[kCount],
@@ -43,6 +43,8 @@ class WideEpilogue {
   }
 
   RAGGEDMM_DEVICE void advance(bool /*to_the_end*/) const {}
+  RAGGEDMM_DEVICE void accept_nothing(const Strip& /*strip*/) const {}
+  RAGGEDMM_DEVICE void drain() const { staging_.drain(); }
 
  private:
   // A chunk is two boxes, side by side in the output.
@@ -101,7 +103,7 @@ class WideEpilogue {
   }
 
   const Params& params_;
-  Staging<Config>& staging_;
+  Staging<Config> staging_;
 };
 
 }  // namespace raggedmm::sm90

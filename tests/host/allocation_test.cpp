@@ -144,11 +144,14 @@ TEST(Allocations, NoneForLists) {
 }
 
 TEST(Allocations, NoneForTheLayerWhoseSortClearsTheTileCounters) {
-  const LayerCall single(1, 8, 256, 7168, 2048);
+  LayerCall single(1, 8, 256, 7168, 2048);
+  single.args.preactivations = nullptr;
+  const LayerCall decode(16, 8, 256, 7168, 2048);
   const LayerCall train(8192, 8, 128, 2048, 768);
-  EXPECT_EQ(when_warm([&] { moe_experts(single.args); }), (Counts{0, 4}));
-  EXPECT_EQ(when_warm([&] { moe_experts(train.args); }), (Counts{0, 5}));
-  EXPECT_EQ(when_warm([&] { layer_backward(train.args, train.gradients); }), (Counts{0, 9}));
+  EXPECT_EQ(when_warm([&] { moe_experts(single.args); }), (Counts{0, 3}));
+  EXPECT_EQ(when_warm([&] { moe_experts(decode.args); }), (Counts{0, 4}));
+  EXPECT_EQ(when_warm([&] { moe_experts(train.args); }), (Counts{0, 6}));
+  EXPECT_EQ(when_warm([&] { layer_backward(train.args, train.gradients); }), (Counts{0, 10}));
 }
 
 TEST(Allocations, NoneForValuesWhichTakeAsFewLaunchesAsFit) {

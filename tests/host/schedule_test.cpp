@@ -153,6 +153,29 @@ TEST(Schedule, CoversEveryElementOfAListOfProblemsOnce) {
   }
 }
 
+// The group, first row and rows of each tile, with one column.
+std::vector<std::array<int, 3>> row_tiles_of(int32_t groups, int32_t rows, const GroupSizes& sizes) {
+  const Problem problem{.shape = {Split::kRows, groups, rows, 1, 1}, .sizes = sizes, .leaves_blanks = true};
+  std::vector<std::array<int, 3>> found;
+  for (const Tile& tile : tiles_of<false>(problem, {256, 16, 1, 4}))
+    found.push_back({tile.group, tile.first_row, tile.rows});
+  return found;
+}
+
+TEST(Schedule, FindsFewGroupsThroughTheirRows) {
+  const std::array ends = {2, 2, 3, 5, 5, 5};
+  const std::array groups = {7, 7, 300, 511, 511, 0};
+  const std::vector<std::array<int, 3>> expected = {{7, 0, 2}, {300, 2, 1}, {511, 3, 2}};
+  EXPECT_EQ(row_tiles_of(512, 6, {ends.data(), 1, false, true, groups.data()}), expected);
+}
+
+TEST(Schedule, GivesEachIdItsOwnRowAndSkipsThoseOutOfRange) {
+  const std::array<int64_t, 7> ids = {3, -1, 0, 3, 4, INT64_MAX, (int64_t{1} << 32) + 1};
+  const std::vector<std::array<int, 3>> expected = {{3, 0, 1}, {0, 2, 1}, {3, 3, 1}};
+  EXPECT_EQ(row_tiles_of(4, 7, {.data = ids.data(), .stride = 1, .is_int64 = true, .are_ids = true}),
+            expected);
+}
+
 TEST(Schedule, CutsAGroupEvenlyAndWalksItInBands) {
   const int32_t size = 1100;
   const Problem problem{.shape = {Split::kRows, 1, size, 2, 1}, .sizes = {&size, 1, false, true}};

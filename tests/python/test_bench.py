@@ -5,12 +5,13 @@ import re
 
 import pytest
 import torch
-from raggedmm.bench import contenders, workloads
+from raggedmm.bench import contenders, layer_contenders, workloads
 from raggedmm.bench.measure import Result, summarise
-from raggedmm.bench.workloads import Case
+from raggedmm.bench.workloads import Case, LayerCase
 from raggedmm.cli import main
 
 SHAPE = ["bench", "--shape", "64", "32", "--sizes", "5", "0", "130", "--rounds", "1"]
+LAYER = ["bench", "--layer", "4", "2", "32", "16", "--tokens", "24", "--rounds", "1"]
 GOOD_ENTRY = {"layer": "mine", "regime": "batch", "hidden": 32, "intermediate": 16, "group_sizes": [3, 0]}
 
 
@@ -53,6 +54,35 @@ def test_a_wrong_result_stops_the_run(monkeypatch, capsys):
     monkeypatch.setattr(contenders, "ours", off_by_one_element)
     assert main([*SHAPE, "--device", "cpu"]) == 1
     assert "raggedmm's result is wrong" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_a_whole_layer_is_timed_beside_transformers(device, tmp_path):
+    report = tmp_path / "report.json"
+    works = ["--work", "layer_forward", "--work", "layer_step"]
+    assert main([*LAYER, *works, "--device", device, "--json", str(report)]) == 0
+    results = json.loads(report.read_text())["results"]
+    assert [result["case"]["work"] for result in results] == list(workloads.LAYER_WORKS)
+    assert all({"raggedmm", "Transformers"} <= set(result["seconds"]) for result in results)
+
+
+@pytest.mark.parametrize("work", workloads.LAYER_WORKS)
+def test_a_layer_with_one_wrong_row_stops_the_run(monkeypatch, capsys, work):
+    def with_a_wrong_row(operands, ours=layer_contenders.ours):
+        out = ours(operands)(0)
+        without_last = out * (torch.arange(len(out)) < len(out) - 1)[:, None]
+        # In a step, the output is right and only the gradients are wrong.
+        return lambda turn: without_last + (out - without_last).detach() * operands.case.is_step
+
+    monkeypatch.setattr(layer_contenders, "ours", with_a_wrong_row)
+    assert main([*LAYER, "--work", work, "--device", "cpu"]) == 1
+    assert "raggedmm's result is wrong" in capsys.readouterr().out
+
+
+def test_a_layer_s_floor_counts_active_weights_and_a_step_as_three_passes():
+    forward, step = (LayerCase("", "", work, 10, 4, (3, 0, 3), True, 2) for work in workloads.LAYER_WORKS)
+    assert (forward.flops, forward.least_elements) == (2 * 6 * 120, 2 * 120)
+    assert (step.flops, step.least_elements) == (3 * forward.flops, 3 * forward.least_elements)
 
 
 def test_the_standard_suite_has_six_layers_in_three_regimes():

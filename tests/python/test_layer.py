@@ -92,7 +92,8 @@ def test_sorted_rows_with_any_kind_of_sizes(size_kind, device):
 @pytest.mark.parametrize("routing", ["skewed", "one expert", "odd experts", "some skipped", "all skipped"])
 @pytest.mark.parametrize(("tokens", "experts"), [(1, 70), (9, 70), (330, 4)])
 def test_routings(tokens, experts, routing, ids_dtype, device):
-    Layer(tokens, 3, experts, routing=routing, ids_dtype=ids_dtype, bias_dtype=torch.float32).check(device)
+    layer = Layer(tokens, 7, experts, routing=routing, ids_dtype=ids_dtype, bias_dtype=torch.float32)
+    assert_same(layer.run(device, ())["out"], layer.check(device)["out"])
 
 
 @pytest.mark.parametrize("is_callable", [False, True])
@@ -163,6 +164,9 @@ def test_a_token_s_bits_do_not_depend_on_its_batch(device):
         tokens = torch.randperm(layer.tokens)[:count]
         for part, reference in zip(run(tokens), whole, strict=True):
             assert_same(part, reference[tokens])
+        assert_same(
+            raggedmm.moe_experts(x[tokens], ids[tokens], weights[tokens], **keywords), whole[0][tokens]
+        )
 
 
 def test_sorted_rows_get_the_bits_of_routed_ones(device):

@@ -1,6 +1,7 @@
 """What only a GPU has: fusions, forced kernels, graphs, and sizes that need its memory."""
 
 import dataclasses
+import functools
 
 import pytest
 import raggedmm
@@ -74,10 +75,11 @@ def test_every_fusion_gives_the_same_bits(activation):
     "fields", [{}, {"order": "interleaved", "layout": "column"}, {"order": "two tensors"}], ids=str
 )
 def test_how_many_kernels_a_call_takes(fields):
-    layer = Layer(tokens=1, top_k=4, experts=64, routing="skewed", **fields)
-    function, keywords = layer.arguments(layer.leaves(layer.values()[0], "cuda"))
-    assert len(kernels_of(lambda: function(**keywords))) == 4
-    assert len(kernels_of(lambda: function(**keywords | {"tuning": UNFUSED}))) > 4
+    for tokens, launches in [(1, 3), (16, 4)]:
+        layer = Layer(tokens, top_k=4, experts=64, routing="skewed", **fields)
+        function, keywords = layer.arguments(layer.leaves(layer.values()[0], "cuda"))
+        assert len(kernels_of(functools.partial(function, **keywords))) == launches
+        assert len(kernels_of(functools.partial(function, **keywords | {"tuning": UNFUSED}))) > 4
 
 
 @pytest.mark.slow
@@ -101,7 +103,7 @@ def test_backward_runs_only_the_products_that_it_needs():
 
 @pytest.mark.parametrize(
     "fields",
-    [{"tokens": 3, "experts": 40}, {"tokens": 9000}, {"is_callable": True}, {"is_list": True}],
+    [{"tokens": 1}, {"tokens": 3, "experts": 40}, {"tokens": 9000}, {"is_callable": True}, {"is_list": True}],
     ids=str,
 )
 def test_a_graph_of_both_passes_replays_with_new_routing(fields):
@@ -157,6 +159,31 @@ def test_repeated_steps_give_the_same_bits(fuse_gather):
 
     first = step(tuning=UNFUSED)
     assert sum((a != b).any() for _ in range(300) for a, b in zip(step(), first, strict=True)) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tokens", [1, 8])
+def test_kernels_that_start_early_see_what_earlier_ones_wrote(tokens):
+    """Each call's input, routing and weights come from kernels just before it, and buffers are used again."""
+    layer = Layer(tokens, 6, 32, 1024, 512, routing="skewed", bias_dtype=torch.float32)
+    function, keywords = layer.arguments(layer.leaves(layer.values()[0], "cuda"))
+    ids = torch.randint(-1, layer.experts, (100, tokens, layer.top_k), device="cuda")
+
+    def chain(tuning):
+        outs = []
+        for each in ids:
+            keywords["down"].neg_()
+            outs.append(function(**keywords | {"topk_ids": each.clone(), "tuning": tuning}))
+            outs.append(function(**keywords | {"x": outs[-1], "topk_ids": each, "tuning": tuning}))
+        return torch.stack(outs)
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        actual = chain(None)
+    expected = chain(UNFUSED)
+    for _ in range(20):
+        graph.replay()
+        assert_same(actual, expected)
 
 
 def test_bad_offsets_are_clamped_and_reported():

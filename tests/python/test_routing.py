@@ -25,8 +25,16 @@ def test_the_sort_is_stable(tokens, top_k, experts, device):
     assert_same(rows, x[pair_of_row // top_k] * (keys[pair_of_row, None] < experts))
 
 
+@pytest.mark.parametrize(("tokens", "top_k", "hidden"), [(2100, 2, 1096), (4200, 3, 2824)])
+def test_large_batches_go_there_and_back(tokens, top_k, hidden, device):
+    ids = torch.randint(-1, 6, (tokens, top_k))
+    x = exact(tokens, hidden, dtype=torch.bfloat16)
+    rows, row_of_pair, _ = dispatch(x.to(device), ids.to(device), None, 6)
+    assert_same(combine(rows, row_of_pair, None), x * (ids >= 0).sum(1, keepdim=True))
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-@pytest.mark.parametrize(("top_k", "hidden"), [(1, 5), (8, 2056), (19, 264), (3, 40_000)])
+@pytest.mark.parametrize(("top_k", "hidden"), [(1, 5), (8, 2056), (19, 264), (32, 64), (33, 64), (3, 40_000)])
 def test_the_combine_sums_in_fp32_in_order_of_slot(top_k, hidden, dtype, device):
     ids, weights = torch.randint(-1, 6, (21, top_k)), torch.randn(21, top_k)
     x = torch.randn(21, hidden).to(dtype)
