@@ -1,6 +1,7 @@
 """An experts layer in any of its forms, and an FP64 reference to compare it with row by row."""
 
-from dataclasses import dataclass
+import functools
+from dataclasses import dataclass, replace
 
 import raggedmm
 import torch
@@ -103,6 +104,10 @@ class Layer:
 
     def values(self):
         """In FP64, and so coarse that the pre-activations are exact: each falls on one side of a clamp."""
+        values, grad = _drawn(replace(self, tuning=None))
+        return {name: value.clone() for name, value in values.items()}, grad.clone()
+
+    def draw(self):
         generator = torch.Generator().manual_seed(0)
 
         def coarse(*shape, scale=1.0):
@@ -230,6 +235,12 @@ class Layer:
         for name in expected:
             assert_rows_close(actual[name], expected[name], TOLERANCES[self.dtype], name)
         return actual
+
+
+@functools.lru_cache(maxsize=1)
+def _drawn(layer):
+    """Drawing takes far longer than a GPU's run, and many tests run one layer in several ways."""
+    return layer.draw()
 
 
 def differentiate(function, inputs, grad, wanted):
