@@ -86,7 +86,7 @@ __global__ void __launch_bounds__(kThreads, 3) combine(const __grid_constant__ C
                           step.columns % kVectorSize<kDType> == 0 && terms > 0 && terms <= isa::kWarpSize &&
                           terms * step.routing.tokens <= kMaxExtent;
   if (!step.starts_early || !is_regular) isa::wait_for_previous_kernel();
-  for_each_item<isa::kWarpSize>(
+  for_each_item(
       step.routing.tokens, stretches_in(step.columns, kDType, vectors), [&](int32_t token, int32_t stretch) {
         const int32_t column = stretch * vectors * kWarpColumns + isa::lane_index() * kVectorSize<kDType>;
         if (is_regular) {
@@ -102,8 +102,8 @@ RAGGEDMM_DEVICE float add_products(const DotStep& step, int32_t token, int32_t r
   constexpr int kSize = kVectorSize<kDType>;
   for (int32_t part = 0; part < step.parts; ++part) {
 #pragma unroll 2
-    for (int32_t column = isa::lane_index() * kSize; column < step.columns;
-         column += isa::kWarpSize * kSize) {
+    for (int32_t column = isa::lane_index() % kDotLanes * kSize; column < step.columns;
+         column += kDotLanes * kSize) {
       const auto left =
           Vector<kDType>::load(step.tokens, token * step.tokens.row_stride, column, step.columns);
       const auto right = device::Packed<kRowsDType, kSize>::load(step.rows, step.rows.offset(part, row, 0),
@@ -115,39 +115,31 @@ RAGGEDMM_DEVICE float add_products(const DotStep& step, int32_t token, int32_t r
   return sum;
 }
 
-// A warp for each pair, or only a thread if there are just partial sums to add.
-template <DType kDType, int kLanes>
-RAGGEDMM_DEVICE void dot_pairs(const DotStep& step) {
-  const Routing& routing = step.routing;
-  for_each_item<kLanes>(routing.pairs(), 1, [&](int32_t pair, int32_t /*item*/) {
-    float sum = 0;
-    if (const int32_t row = routing.row_of_pair[pair]; routing.has(row)) {
-#pragma unroll 8
-      for (int32_t i = isa::lane_index() % kLanes; i < step.partial_sums_in_row; i += kLanes)
-        sum += step.partial_sums[int64_t{row} * step.partial_sums_in_row + i];
-      if constexpr (kLanes > 1) {
-        const int32_t other = step.rows_are_by_expert ? routing.expert_of_row[row] : row;
-        const int32_t token = pair / routing.top_k;
-        sum = step.rows_dtype == kDType ? add_products<kDType, kDType>(step, token, other, sum)
-                                        : add_products<kDType, DType::kFloat32>(step, token, other, sum);
-      }
-    }
-    sum = device::sum_over_lanes<kLanes>(sum);
-    if (isa::lane_index() % kLanes == 0)
-      device::Elements<kDType>(step.out.data, step.out.dtype)
-          .store(step.out.offset(pair, routing.top_k), sum);
-  });
-}
-
 template <DType kDType>
 __global__ void __launch_bounds__(kThreads) dot(const __grid_constant__ DotStep step) {
   isa::wait_for_previous_kernel();
   isa::let_next_kernel_launch();
-  if (step.columns > 0) {
-    dot_pairs<kDType, isa::kWarpSize>(step);
-  } else {
-    dot_pairs<kDType, 1>(step);
-  }
+  const Routing& routing = step.routing;
+  // Whole warps take turns, as their lanes sum together.
+  constexpr int kPairsInWarp = isa::kWarpSize / kDotLanes;
+  for_each_item(ceil_div(routing.pairs(), kPairsInWarp), 1, [&](int32_t turn, int32_t /*item*/) {
+    const int32_t pair = turn * kPairsInWarp + isa::lane_index() / kDotLanes;
+    const int32_t row = pair < routing.pairs() ? routing.row_of_pair[pair] : -1;
+    float sum = 0;
+    if (routing.has(row)) {
+#pragma unroll 4
+      for (int32_t i = isa::lane_index() % kDotLanes; i < step.partial_sums_in_row; i += kDotLanes)
+        sum += step.partial_sums[int64_t{row} * step.partial_sums_in_row + i];
+      const int32_t other = step.rows_are_by_expert ? routing.expert_of_row[row] : row;
+      const int32_t token = pair / routing.top_k;
+      sum = step.rows_dtype == kDType ? add_products<kDType, kDType>(step, token, other, sum)
+                                      : add_products<kDType, DType::kFloat32>(step, token, other, sum);
+    }
+    sum = device::sum_over_lanes<kDotLanes>(sum);
+    if (pair < routing.pairs() && isa::lane_index() % kDotLanes == 0)
+      device::Elements<kDType>(step.out.data, step.out.dtype)
+          .store(step.out.offset(pair, routing.top_k), sum);
+  });
 }
 
 }  // namespace

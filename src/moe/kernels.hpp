@@ -12,6 +12,7 @@ inline constexpr int kSortSharedBytes = sizeof(int32_t) * (2 * kSortThreads + 32
 inline constexpr int kThreads = 256;  // of every other kernel
 inline constexpr int kWarps = kThreads / 32;
 inline constexpr int kVectorBytes = 16;    // what a thread moves at once
+inline constexpr int kDotLanes = 8;        // that share a pair
 inline constexpr int kLabelledRows = 128;  // by a warp at once
 
 // A warp gathers a stretch of a token at a time: this many vectors for each lane.

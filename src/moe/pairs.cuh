@@ -43,11 +43,11 @@ RAGGEDMM_DEVICE Slot slot_of(const Routing& routing, const PairValues& scale, in
   return {routing.row_of(token * routing.top_k + slot), weight_of<kDType>(scale, token, slot)};
 }
 
-// Calls visit(row, item) for each item of each row, on one run of kLanes threads of the grid.
-template <int kLanes, class Visitor>
+// Calls visit(row, item) for each item of each row, on one warp of the grid.
+template <class Visitor>
 RAGGEDMM_DEVICE void for_each_item(int32_t rows, int32_t items_in_row, const Visitor& visit) {
-  const uint32_t first = isa::block_index() * (kThreads / kLanes) + isa::thread_index() / kLanes;
-  const uint32_t step = isa::block_count() * (kThreads / kLanes);
+  const uint32_t first = isa::block_index() * kWarps + isa::thread_index() / isa::kWarpSize;
+  const uint32_t step = isa::block_count() * kWarps;
   const auto items = static_cast<uint32_t>(items_in_row);
   for (uint32_t row = first / items, item = first % items; row < static_cast<uint32_t>(rows);) {
     visit(static_cast<int32_t>(row), static_cast<int32_t>(item));

@@ -213,9 +213,8 @@ template <DType kDType>
 __global__ void __launch_bounds__(kThreads) gather(const __grid_constant__ GatherStep step) {
   isa::wait_for_previous_kernel();
   isa::let_next_kernel_launch();
-  for_each_item<isa::kWarpSize>(
-      step.routing.tokens, stretches_in(step.columns, kDType),
-      [&](int32_t token, int32_t stretch) { gather_stretch<kDType>(step, token, stretch); });
+  for_each_item(step.routing.tokens, stretches_in(step.columns, kDType),
+                [&](int32_t token, int32_t stretch) { gather_stretch<kDType>(step, token, stretch); });
 }
 
 template <DType kDType>

@@ -110,14 +110,15 @@ bool draws_tiles(const Request& request) {
 }
 
 // A band's rows of `left` are read again for each column, so they should stay in L2.
-int32_t band_of(const Request& request) {
+int32_t band_of(const Request& request, int32_t tile_rows) {
   constexpr int64_t kBandBytes = int64_t{24} << 20;
+  constexpr int64_t kMinRows = 1024;
+  constexpr int64_t kMaxRows = 2048;
   if (request.tuning.band > 0) return request.tuning.band;
   const Shape& shape = request.problem.shape;
   const int64_t depth = shape.depth / (shape.split == Split::kDepth ? std::max(shape.groups, 1) : 1);
-  const int64_t tile_bytes =
-      std::max<int64_t>(depth, 1) * sm90::kMaxRows * size_of(request.problem.input_dtype);
-  return static_cast<int32_t>(std::clamp<int64_t>(kBandBytes / tile_bytes, 4, 8));
+  const int64_t tile_bytes = std::max<int64_t>(depth, 1) * tile_rows * size_of(request.problem.input_dtype);
+  return static_cast<int32_t>(std::clamp(kBandBytes / tile_bytes, kMinRows / tile_rows, ceil_div<int64_t>(kMaxRows, tile_rows)));
 }
 
 CachePolicy policy_of(int32_t eviction, CachePolicy by_default) {
@@ -175,7 +176,7 @@ Choice choose(const Request& request) {
   choice.variant = request.tuning.variant != nullptr ? forced_variant(request.tuning, *operands)
                                                      : best_variant(request, *operands);
   const Variant& variant = kVariants.at(choice.variant);
-  const int32_t band = band_of(request);
+  const int32_t band = band_of(request, variant.geometry.max_rows());
   if (variant.is_fp32()) {
     choice.tile_shape = {portable::kFp32Side, 1, portable::kFp32Side, band};
   } else {
@@ -218,10 +219,12 @@ bool can_fuse(const Request& request) {
   return has_octets(step.pre) && major && (!problem.has_up || major_of(problem, Side::kUp) == major);
 }
 
+// A separate gather costs the same for any number of features. Gathered rows cannot be shared between blocks,
+// which costs more with each feature, once the groups are large enough for that to matter.
 bool is_worth_gathering(const Request& request) {
-  constexpr int64_t kMaxMeanRows = 256;
+  constexpr int64_t kMaxMeanActivations = 1 << 20;
   const Shape& shape = request.problem.shape;
-  return shape.rows <= kMaxMeanRows * shape.groups;
+  return int64_t{shape.rows} * request.step.features <= kMaxMeanActivations * shape.groups;
 }
 
 bool is_served_by(const Request& request, const char* variant) {

@@ -73,8 +73,7 @@ void enqueue(const CombineStep& step, const Stream& stream) {
 }
 
 void enqueue(const DotStep& step, const Stream& stream) {
-  launch_over(moe::dot_kernel(step.dtype), step, step.routing.pairs(), step.columns > 0 ? kWarps : kThreads,
-              stream);
+  launch_over(moe::dot_kernel(step.dtype), step, step.routing.pairs(), kThreads / moe::kDotLanes, stream);
 }
 
 void enqueue(const ActivationStep& step, const Stream& stream) {
