@@ -10,7 +10,10 @@ if(NOT RAGGEDMM_CUDA OR NOT (CMAKE_CUDA_COMPILER OR DEFINED ENV{CUDACXX}))
 endif()
 
 enable_language(CUDA)
-set_target_properties(raggedmm PROPERTIES CUDA_ARCHITECTURES 90a-real CUDA_RUNTIME_LIBRARY Static)
+# CMake before 3.25.2 does not know that nvcc has C++20.
+set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+set_target_properties(raggedmm PROPERTIES CUDA_STANDARD 20 CUDA_ARCHITECTURES 90a-real CUDA_RUNTIME_LIBRARY Static)
 if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 13.0)
   message(FATAL_ERROR "raggedmm: nvcc is version ${CMAKE_CUDA_COMPILER_VERSION}, expected 13.0 or later. "
                       "Set CUDACXX to a newer one, or pass -DRAGGEDMM_CUDA=OFF for a CPU-only build.")
@@ -43,9 +46,8 @@ target_sources(raggedmm PRIVATE
   src/runtime/send_bytes.cpp
   src/runtime/status_word.cu)
 target_include_directories(raggedmm SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-# CMake 3.25 does not know cuda_std_20, so the standard is a plain flag.
 # Left to itself, nvcc would fuse multiply-adds differently in each kernel, and their bits would differ.
-set(nvcc_flags -std=c++20 -fmad=false --expt-relaxed-constexpr -Xptxas=-v -Xcompiler=-fvisibility=hidden,-Wno-psabi)
+set(nvcc_flags -fmad=false --expt-relaxed-constexpr -Xptxas=-v -Xcompiler=-fvisibility=hidden,-Wno-psabi)
 target_compile_options(raggedmm PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${nvcc_flags}>")
 if(RAGGEDMM_BOUNDED_WAITS)
   target_compile_definitions(raggedmm PRIVATE RAGGEDMM_BOUNDED_WAITS)
@@ -56,8 +58,8 @@ set_property(TARGET raggedmm PROPERTY CUDA_COMPILER_LAUNCHER
 # For tests and examples that have kernels of their own.
 function(add_cuda_program name)
   add_executable(${name} ${ARGN})
-  set_target_properties(${name} PROPERTIES CUDA_ARCHITECTURES 90a-real CUDA_RUNTIME_LIBRARY Static)
+  set_target_properties(${name} PROPERTIES CUDA_STANDARD 20 CUDA_ARCHITECTURES 90a-real CUDA_RUNTIME_LIBRARY Static)
   target_include_directories(${name} PRIVATE "${PROJECT_SOURCE_DIR}/include")
   target_include_directories(${name} SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-  target_compile_options(${name} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;-Xcompiler=-Wno-psabi>")
+  target_compile_options(${name} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wno-psabi>")
 endfunction()
