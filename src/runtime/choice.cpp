@@ -118,7 +118,8 @@ int32_t band_of(const Request& request, int32_t tile_rows) {
   const Shape& shape = request.problem.shape;
   const int64_t depth = shape.depth / (shape.split == Split::kDepth ? std::max(shape.groups, 1) : 1);
   const int64_t tile_bytes = std::max<int64_t>(depth, 1) * tile_rows * size_of(request.problem.input_dtype);
-  return static_cast<int32_t>(std::clamp(kBandBytes / tile_bytes, kMinRows / tile_rows, ceil_div<int64_t>(kMaxRows, tile_rows)));
+  return static_cast<int32_t>(
+      std::clamp(kBandBytes / tile_bytes, kMinRows / tile_rows, ceil_div<int64_t>(kMaxRows, tile_rows)));
 }
 
 CachePolicy policy_of(int32_t eviction, CachePolicy by_default) {
