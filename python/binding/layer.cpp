@@ -91,18 +91,18 @@ void with_routing_args(nb::handle tokens, nb::handle rows, nb::handle row_of_pai
   const Tensors rows_view(rows, "rows");
   const Tensors pairs_view(row_of_pair, "row_of_pair");
   const Tensors weights_view(router_weights, "topk_weights");
-  raggedmm_routing_args args{.struct_size = sizeof args,
-                             .tokens = &tokens_view,
-                             .rows = rows_view.get(),
-                             .row_of_pair = pairs_view.get(),
-                             .router_weights = weights_view.get(),
-                             .stream = stream_of(tokens_view)};
+  const raggedmm_routing_args args{.struct_size = sizeof args,
+                                   .tokens = &tokens_view,
+                                   .rows = rows_view.get(),
+                                   .row_of_pair = pairs_view.get(),
+                                   .router_weights = weights_view.get(),
+                                   .stream = stream_of(tokens_view)};
   use(args);
 }
 
 void dispatch(nb::handle tokens, nb::handle rows, nb::handle row_of_pair, nb::handle router_weights,
               nb::handle topk_ids, nb::handle offs, nb::handle new_workspace) {
-  with_routing_args(tokens, rows, row_of_pair, router_weights, [&](raggedmm_routing_args& args) {
+  with_routing_args(tokens, rows, row_of_pair, router_weights, [&](raggedmm_routing_args args) {
     const Tensors ids_view(topk_ids, "topk_ids");
     const Tensors offs_view(offs, "offs");
     args.topk_ids = ids_view.get();

@@ -60,7 +60,7 @@ struct Pairs {
 
   template <class Step>
   void run(const raggedmm_routing_args& args, const Step& step) const {
-    run_chain(on_gpu(), tokens->device, args, [&](const Chain& chain) { chain.run(step); });
+    run_chain(on_gpu(), tokens->device, args, [&](Chain& chain) { chain.run(step); });
   }
 };
 

@@ -101,7 +101,8 @@ def _run_products(
 ) -> None:
     cases, dtype = _cases(options, device), _DTYPES[options.dtype]
     rates = measure_rates(dtype, device)
-    subjects, peers = [], {}
+    subjects = []
+    peers: dict[str, None] = {}
     if any(isinstance(case, Case) for case in cases):
         subjects.append("grouped products")
         peers |= dict.fromkeys(contenders.peers(device))

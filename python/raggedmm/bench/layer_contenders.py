@@ -94,9 +94,9 @@ def _deep_gemm(operands: LayerOperands) -> Forward:
                 padding.places[pair_of_row.argsort()].view_as(ids),
             )
         )
-    gather, activate, combine = (
-        torch.compile(each, dynamic=False) for each in (_gather, operands.activate, _combine)
-    )
+    gather = torch.compile(_gather, dynamic=False)
+    activate = torch.compile(operands.activate, dynamic=False)
+    combine = torch.compile(_combine, dynamic=False)
 
     def forward(turn: int) -> Tensor:
         token_of_row, groups, row_of_pair = layouts[turn]
