@@ -2,6 +2,8 @@
 // so give the same bits.
 #pragma once
 
+#include <numbers>
+
 #include "core/activation.hpp"
 #include "core/steps.hpp"
 #include "device/packed.cuh"
@@ -11,7 +13,7 @@
 namespace raggedmm::device {
 
 struct Math {
-  static constexpr float kLog2OfE = 1.44269504F;
+  static constexpr float kLog2OfE = std::numbers::log2e_v<float>;
 
   static RAGGEDMM_DEVICE float exp(float x) { return isa::exp2(x * kLog2OfE); }
   // One tanh.approx would be cheaper, but loses all relative accuracy for negative x.

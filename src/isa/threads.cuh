@@ -15,14 +15,19 @@ inline constexpr uint32_t kAllLanes = ~0U;
 
 RAGGEDMM_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
 RAGGEDMM_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
+RAGGEDMM_DEVICE int block_size() { return static_cast<int>(blockDim.x); }
 RAGGEDMM_DEVICE int block_index() { return static_cast<int>(blockIdx.x); }
 RAGGEDMM_DEVICE int block_count() { return static_cast<int>(gridDim.x); }
 
 RAGGEDMM_DEVICE int shuffle(int value, int lane) { return __shfl_sync(kAllLanes, value, lane); }
 RAGGEDMM_DEVICE float shuffle(float value, int lane) { return __shfl_sync(kAllLanes, value, lane); }
 RAGGEDMM_DEVICE int shuffle_up(int value, int distance) { return __shfl_up_sync(kAllLanes, value, distance); }
-RAGGEDMM_DEVICE float shuffle_xor(float value, int mask) { return __shfl_xor_sync(kAllLanes, value, mask); }
-RAGGEDMM_DEVICE int sum_over_warp(int value) { return __reduce_add_sync(kAllLanes, value); }
+RAGGEDMM_DEVICE float shuffle_xor(float value, int distance) {
+  return __shfl_xor_sync(kAllLanes, value, distance);
+}
+RAGGEDMM_DEVICE int sum_over_warp(int value) {
+  return static_cast<int>(__reduce_add_sync(kAllLanes, static_cast<uint32_t>(value)));
+}
 RAGGEDMM_DEVICE uint32_t lanes_with_same(int value) { return __match_any_sync(kAllLanes, value); }
 RAGGEDMM_DEVICE uint32_t ballot(bool vote) { return __ballot_sync(kAllLanes, vote ? 1 : 0); }
 RAGGEDMM_DEVICE int count_set_bits(uint32_t mask) { return __popc(mask); }

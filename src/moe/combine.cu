@@ -65,8 +65,8 @@ RAGGEDMM_DEVICE void combine_stretch(const CombineStep& step, int32_t token, int
       if (++next_term == terms) next_term = 0, next_column += kWarpColumns;
     }
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      sums.add(isa::shuffle(own.scale, term), loaded[i]);
+    for (const Own& each : loaded) {
+      sums.add(isa::shuffle(own.scale, term), each);
       if (++term < terms) continue;
       if (column < end) Own::at(step.tokens, token * step.tokens.row_stride + column) = sums.rounded();
       sums = {};

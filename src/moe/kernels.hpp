@@ -19,7 +19,7 @@ inline constexpr int kLabelledRows = 128;  // by a warp at once
 inline constexpr int kStretchVectors = 2;
 
 RAGGEDMM_HOST_DEVICE int32_t stretches_in(int32_t columns, DType dtype, int vectors = kStretchVectors) {
-  return ceil_div(columns, vectors * 32 * kVectorBytes / size_of(dtype));
+  return ceil_div(ceil_div(columns, 32 * kVectorBytes / size_of(dtype)), vectors);
 }
 
 struct CombineParams {

@@ -13,10 +13,10 @@
 namespace raggedmm::moe {
 
 template <DType kDType>
-using Vector = device::Packed<kDType, kVectorBytes / size_of(kDType)>;
+inline constexpr int kVectorSize = kVectorBytes / size_of(kDType);
 
 template <DType kDType>
-inline constexpr int kVectorSize = kVectorBytes / size_of(kDType);
+using Vector = device::Packed<kDType, kVectorSize<kDType>>;
 
 // One if there are none.
 template <DType kDType>
@@ -49,7 +49,8 @@ RAGGEDMM_DEVICE void for_each_item(int32_t rows, int32_t items_in_row, const Vis
   const uint32_t first = isa::block_index() * kWarps + isa::thread_index() / isa::kWarpSize;
   const uint32_t step = isa::block_count() * kWarps;
   const auto items = static_cast<uint32_t>(items_in_row);
-  for (uint32_t row = first / items, item = first % items; row < static_cast<uint32_t>(rows);) {
+  const auto end = static_cast<uint32_t>(rows);
+  for (uint32_t row = first / items, item = first % items; row < end;) {
     visit(static_cast<int32_t>(row), static_cast<int32_t>(item));
     item += step % items;
     row += step / items + (item >= items ? 1 : 0);

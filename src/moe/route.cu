@@ -10,6 +10,15 @@
 namespace raggedmm::moe {
 namespace {
 
+// What a slot's row gets.
+template <DType kDType>
+RAGGEDMM_DEVICE Vector<kDType> scaled(const GatherStep& step, const Slot& slot,
+                                      const Vector<kDType>& vector) {
+  if (slot.row < 0) return {};
+  if (step.scale.data == nullptr) return vector;
+  return Vector<kDType>::of([&](int index) { return slot.scale * vector[index]; });
+}
+
 // A warp loads a stretch of a token once, and stores it to each of the token's rows.
 template <DType kDType>
 RAGGEDMM_DEVICE void gather_stretch(const GatherStep& step, int32_t token, int32_t stretch) {
@@ -27,16 +36,13 @@ RAGGEDMM_DEVICE void gather_stretch(const GatherStep& step, int32_t token, int32
   for (int32_t first_slot = 0; first_slot < routing.top_k; first_slot += isa::kWarpSize) {
     const Slot own = slot_of<kDType>(routing, step.scale, token, first_slot + isa::lane_index());
     for (int lane = 0; lane < isa::kWarpSize && first_slot + lane < routing.top_k; ++lane) {
-      const auto [row, scale] = own.of_lane(lane);
-      if (!routing.has(row) && !(step.zeroes_skipped_rows && routing.has(~row))) continue;
+      const Slot slot = own.of_lane(lane);
+      const int32_t row = slot.row < 0 && step.zeroes_skipped_rows ? ~slot.row : slot.row;
+      if (!routing.has(row)) continue;
 #pragma unroll
-      for (int i = 0; i < kStretchVectors; ++i) {
-        Own scaled = row < 0 ? Own{} : vectors[i];
-        if (step.scale.data != nullptr && row >= 0)
-          scaled = Own::of([&, scale = scale](int index) { return scale * vectors[i][index]; });
-        scaled.store(step.rows, (row < 0 ? ~row : row) * step.rows.row_stride, first + i * kWarpColumns,
-                     step.columns);
-      }
+      for (int i = 0; i < kStretchVectors; ++i)
+        scaled<kDType>(step, slot, vectors[i])
+            .store(step.rows, row * step.rows.row_stride, first + i * kWarpColumns, step.columns);
     }
   }
 }
@@ -47,7 +53,7 @@ struct Span {
 
 // This block's share of the pairs: those of whole tokens.
 RAGGEDMM_DEVICE Span own_chunk(const Routing& routing) {
-  const uint32_t size = ceil_div<uint32_t>(routing.tokens, isa::block_count());
+  const auto size = ceil_div<uint32_t>(routing.tokens, isa::block_count());
   const auto pairs_in = [&](uint32_t chunks) {
     return static_cast<int32_t>(std::min<uint32_t>(chunks * size, routing.tokens)) * routing.top_k;
   };

@@ -14,7 +14,7 @@
 
 namespace raggedmm::sm90 {
 
-enum Role : int { kLeftMap, kRightMap, kOutMap, kUpMap = kOutMap };  // no kernel has both
+enum Role : int { kLeftMap = 0, kRightMap = 1, kOutMap = 2, kUpMap = kOutMap };  // no kernel has both
 using MapSlots = tma::Slots<kMapSets * kMapsInSet>;
 
 // The maps of the current tile, for the loader or for a consumer warp.

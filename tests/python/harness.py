@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -22,6 +23,8 @@ SIZE_KINDS = (
     "offs list",
     "counts list",
 )
+PLAIN_VARIANTS = [name for name in raggedmm.variants() if re.fullmatch(r"sm90_(bf|fp)16_[a-z]+_[a-z]+", name)]
+FUSED_VARIANTS = [name for name in raggedmm.variants() if re.fullmatch(r"sm90_(bf|fp)16(_[a-z]+){3}", name)]
 NAN = float("nan")
 _GUARD = 256
 

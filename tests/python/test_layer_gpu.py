@@ -6,14 +6,13 @@ import functools
 import pytest
 import raggedmm
 import torch
-from harness import assert_same, run_python
+from harness import FUSED_VARIANTS, assert_same, run_python
 from layer_harness import TOLERANCES, Layer, assert_rows_close, assert_same_results
 from raggedmm import Tuning
 from test_layer import ACTIVATIONS, ORDERS
 
 pytestmark = pytest.mark.gpu
 
-FUSED_VARIANTS = [name for name in raggedmm.variants() if name.count("_") == 4]
 UNFUSED = Tuning(fuse_activation=False)
 
 

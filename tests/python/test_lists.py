@@ -6,7 +6,7 @@ import re
 import pytest
 import raggedmm
 import torch
-from harness import LAYOUTS, Guarded, Product, assert_same, exact, placed, reference
+from harness import LAYOUTS, PLAIN_VARIANTS, Guarded, Product, assert_same, exact, placed, reference
 from raggedmm import Tuning
 
 BF16 = torch.bfloat16
@@ -123,7 +123,7 @@ def test_no_problems_only_empty_ones_and_very_many(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("variant", [name for name in raggedmm.variants() if name.startswith("sm90")])
+@pytest.mark.parametrize("variant", PLAIN_VARIANTS)
 def test_every_variant_takes_lists(variant):
     _, dtype_name, layout, _ = variant.split("_")
     dtype = BF16 if dtype_name == "bf16" else torch.float16

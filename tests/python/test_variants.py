@@ -6,15 +6,11 @@ import itertools
 import pytest
 import raggedmm
 import torch
-from harness import Product, assert_same, placed
+from harness import FUSED_VARIANTS, PLAIN_VARIANTS, Product, assert_same, placed
 from raggedmm import Tuning
-from test_layer_gpu import FUSED_VARIANTS
 
 pytestmark = pytest.mark.gpu
 
-HOPPER_VARIANTS = [
-    name for name in raggedmm.variants() if name.startswith("sm90") and name not in FUSED_VARIANTS
-]
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 # For each layout in a variant's name: the forms that it serves, and how mat_a and mat_b lie.
 OPERANDS = {
@@ -40,7 +36,7 @@ def products_for(variant, sizes, **fields):
 
 
 @pytest.mark.parametrize("grid", ["one cluster", "two clusters", "all"])
-@pytest.mark.parametrize("variant", HOPPER_VARIANTS)
+@pytest.mark.parametrize("variant", PLAIN_VARIANTS)
 def test_every_height_on_every_grid(variant, grid):
     cluster = 2 if variant.endswith("pair") else 1
     max_sms = {"one cluster": cluster, "two clusters": 2 * cluster, "all": None}[grid]
@@ -52,7 +48,7 @@ def test_every_height_on_every_grid(variant, grid):
             product.check("cuda")
 
 
-@pytest.mark.parametrize("variant", HOPPER_VARIANTS)
+@pytest.mark.parametrize("variant", PLAIN_VARIANTS)
 def test_every_store_path(variant):
     paths = itertools.product(
         [(None, "padded row"), (torch.float32, "padded row"), (None, "spread")], [False, True]
@@ -73,7 +69,7 @@ def test_the_fp32_variant(form, max_sms):
 
 
 def test_no_variant_escapes_these_tests():
-    assert set(raggedmm.variants()) == {*HOPPER_VARIANTS, *FUSED_VARIANTS, "portable_fp32"}
+    assert set(raggedmm.variants()) == {*PLAIN_VARIANTS, *FUSED_VARIANTS, "portable_fp32"}
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -85,7 +81,7 @@ def test_all_variants_give_the_same_bits(form, dtype):
         torch.randn_like(operand) for operand in Product(form, sizes, m=200, n=200, k=1000).values()[:2]
     ]
     results = []
-    for variant in (name for name in HOPPER_VARIANTS if dtype in name):
+    for variant in (name for name in PLAIN_VARIANTS if dtype in name):
         for product in (each for each in products_for(variant, sizes) if each.form == form):
             a, b, keywords = product.arguments((*values, None), "cuda")
             results.append(raggedmm.grouped_mm(a, b, out_dtype=torch.float32, **keywords))
