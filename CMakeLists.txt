@@ -24,11 +24,14 @@ add_library(raggedmm_host STATIC
   src/core/failure.cpp
   src/core/list_request.cpp
   src/core/request.cpp
+  src/core/scale_checks.cpp
   src/core/tensor_checks.cpp
   src/core/tensor_lists.cpp
   src/core/tensor_map.cpp
   src/cpu/grouped_mm.cpp
+  src/cpu/quantize.cpp
   src/cpu/steps.cpp
+  src/quantize/request.cpp
   src/runtime/choice.cpp
   src/runtime/operands.cpp
   src/runtime/preamble.cpp)
@@ -45,6 +48,7 @@ endif()
 # What lies between the entry points and a back end.
 add_library(raggedmm_api OBJECT
   src/api/layer.cpp
+  src/api/quantize.cpp
   src/api/raggedmm.cpp
   src/layer/backward.cpp
   src/layer/chain.cpp

@@ -39,9 +39,13 @@ target_sources(raggedmm PRIVATE
   src/moe/route.cu
   src/portable/fp32_gemm.cu
   src/portable/write_bytes.cu
+  src/quantize/dequantize.cu
+  src/quantize/quantize.cu
+  src/quantize/swizzle.cu
   src/runtime/cuda.cpp
   src/runtime/device.cpp
   src/runtime/gpu.cpp
+  src/runtime/gpu_quantize.cpp
   src/runtime/gpu_steps.cpp
   src/runtime/send_bytes.cpp
   src/runtime/status_word.cu)

@@ -35,7 +35,9 @@ enum raggedmm_dtype {
   RAGGEDMM_FLOAT32 = 3,
   RAGGEDMM_INT32 = 4,
   RAGGEDMM_INT64 = 5,
-  RAGGEDMM_UINT8 = 6
+  RAGGEDMM_UINT8 = 6,
+  RAGGEDMM_FLOAT8_E4M3 = 7,
+  RAGGEDMM_FLOAT8_E8M0 = 8
 };
 
 enum raggedmm_memory {
@@ -57,6 +59,29 @@ typedef struct raggedmm_tensor {
   int64_t shape[RAGGEDMM_MAX_RANK];
   int64_t strides[RAGGEDMM_MAX_RANK]; /* in elements, not negative */
 } raggedmm_tensor;
+
+/* docs/quantized.md has each format's dtypes and shapes. */
+enum raggedmm_format {
+  RAGGEDMM_FP8_1X128 = 1,
+  RAGGEDMM_FP8_128X128 = 2,
+  RAGGEDMM_FP8_ROW = 3,
+  RAGGEDMM_FP8_TENSOR = 4,
+  RAGGEDMM_MXFP8 = 5,
+  RAGGEDMM_MXFP4 = 6,
+  RAGGEDMM_NVFP4 = 7
+};
+
+/* What makes a tensor of codes a quantized operand. Its blocks run along the reduction, where 4-bit codes lie
+ * two to a byte. For a list of codes, the two pointers are to lists of the same length. */
+typedef struct raggedmm_scales {
+  size_t struct_size;
+  int32_t format;      /* raggedmm_format */
+  int32_t is_prepared; /* not zero: the codes come from raggedmm_prepare */
+  /* As checkpoints store it, with the reduction last, even where the codes are passed transposed. Trailing
+   * dimensions of size 1 may be left out. */
+  const raggedmm_tensor* scale;
+  const raggedmm_tensor* global_scale; /* for RAGGEDMM_NVFP4: a scalar, or [G] */
+} raggedmm_scales;
 
 /* How much L2 fetches around each request of an operand's loads. */
 enum raggedmm_l2_promotion {
@@ -115,9 +140,11 @@ typedef struct raggedmm_grouped_mm_args {
   int64_t accumulate;            /* not zero: add into out */
   void* workspace;               /* device memory that no concurrent call uses; need not be initialised */
   size_t workspace_bytes;
-  void* stream;        /* a cudaStream_t */
-  int64_t mat_b_count; /* not zero: mat_b points to a list of this many matrices */
-  int64_t out_count;   /* likewise for out */
+  void* stream;                    /* a cudaStream_t */
+  int64_t mat_b_count;             /* not zero: mat_b points to a list of this many matrices */
+  int64_t out_count;               /* likewise for out */
+  const raggedmm_scales* scales_a; /* or NULL; only the forms whose mat_b is 3-D or a list take scales */
+  const raggedmm_scales* scales_b;
 } raggedmm_grouped_mm_args;
 
 /* outs[i] = mats_a[i] * mats_b[i]. Each product has its own sizes, addresses and strides. */
@@ -143,7 +170,7 @@ typedef struct raggedmm_plan {
   const char* variant; /* a static string; NULL while an operand needs a copy */
   /* Not zero: the GPU cannot read this operand in place. Copy it to a 16-byte aligned buffer whose strides
    * are multiples of 16 bytes, but for one of 1 that the groups do not split. A list's matrices must be all
-   * row-major or all column-major. */
+   * row-major or all column-major. Codes, and one-byte scales, must be dense along the reduction. */
   int32_t copy_a;
   int32_t copy_b;
 } raggedmm_plan;
@@ -187,6 +214,9 @@ typedef struct raggedmm_experts {
   int64_t gate_up_count; /* not zero: gate_up points to a list of this many matrices */
   int64_t up_count;
   int64_t down_count;
+  const raggedmm_scales* gate_up_scales; /* or NULL; a backward pass needs the weights dequantized */
+  const raggedmm_scales* up_scales;
+  const raggedmm_scales* down_scales;
 } raggedmm_experts;
 
 /* raggedmm_moe_experts takes topk_ids. raggedmm_grouped_mlp takes offs or counts, for rows that are sorted.
@@ -214,6 +244,7 @@ typedef struct raggedmm_layer_args {
   void* workspace; /* on the tensors' device, even if that is the CPU */
   size_t workspace_bytes;
   void* stream;
+  int64_t activation_format; /* a raggedmm_format for the inputs of both products, or zero */
 } raggedmm_layer_args;
 
 /* Each gradient has the shape and dtype of what it belongs to. One that is NULL is not computed. */
@@ -264,6 +295,63 @@ RAGGEDMM_API raggedmm_status raggedmm_combine(const raggedmm_routing_args* args)
 
 /* Writes router_weights: each pair's row times its token, which is the weight's gradient in both of those. */
 RAGGEDMM_API raggedmm_status raggedmm_dot_pairs(const raggedmm_routing_args* args);
+
+/* Between values and a quantized tensor. Both are [R, K] or [G, R, K], but for 4-bit data's K / 2. */
+typedef struct raggedmm_quantize_args {
+  size_t struct_size;
+  const raggedmm_tensor* values;
+  const raggedmm_tensor* data;
+  const raggedmm_scales* scales;
+  /* The rest, but for the stream, is for quantizing. */
+  const raggedmm_tensor* counts; /* NULL, or [G] on the device: each matrix's later rows count as zeros */
+  int32_t floors_scales;         /* not zero: MX scales follow the OCP rule, rather than round up */
+  int32_t has_global_scale;      /* not zero: NVFP4's global scale is read, not written */
+  void* workspace;
+  size_t workspace_bytes;
+  void* stream;
+} raggedmm_quantize_args;
+
+/* Writes the data, whose rows must be dense, and the scales. The CPU and a GPU write the same bytes. */
+RAGGEDMM_API raggedmm_status raggedmm_quantize_plan(const raggedmm_quantize_args* args, raggedmm_plan* plan);
+RAGGEDMM_API raggedmm_status raggedmm_quantize(const raggedmm_quantize_args* args);
+
+/* Writes the values. */
+RAGGEDMM_API raggedmm_status raggedmm_dequantize(const raggedmm_quantize_args* args);
+
+/* Reorders 4-bit weights, with a K that is a multiple of 32, so that a GPU expands them faster. `out` is like
+ * `data`. */
+RAGGEDMM_API raggedmm_status raggedmm_prepare(const raggedmm_tensor* data, const raggedmm_tensor* out,
+                                              void* stream);
+
+/* Writes one-byte scales, [R, C] or [G, R, C], in the 128x4 swizzle, with zeros for padding. `out` is a dense
+ * vector, aligned to 16 bytes, with 512 * ceil(C / 4) bytes for each block of rows. A matrix has ceil(R /
+ * 128) of those. With `offs`, [G] on the device, it has G - 1 more, and group g starts at block start / 128 +
+ * g. */
+RAGGEDMM_API raggedmm_status raggedmm_swizzle_scales(const raggedmm_tensor* scale,
+                                                     const raggedmm_tensor* offs, const raggedmm_tensor* out,
+                                                     void* stream);
+
+enum raggedmm_transform {
+  RAGGEDMM_MXFP8_ROWWISE = 1,
+  RAGGEDMM_MXFP8_COLUMNWISE = 2, /* the scales arrive transposed, [C, R] */
+  RAGGEDMM_NVFP4_SCALES = 3
+};
+
+/* Swizzles a list of scale matrices, each of its own shape, into one buffer. */
+typedef struct raggedmm_transform_args {
+  size_t struct_size;
+  int64_t transform; /* raggedmm_transform */
+  int64_t count;
+  const raggedmm_tensor* tensors;
+  const raggedmm_tensor* pointers; /* a dense RAGGEDMM_INT64 [count]: where in the buffer each one starts */
+  const raggedmm_tensor* buffer;   /* a dense vector of raggedmm_transformed_bytes(), aligned to 16 */
+  void* stream;
+} raggedmm_transform_args;
+
+/* The first ignores the last three fields. The second takes one launch for each 800 tensors. */
+RAGGEDMM_API raggedmm_status raggedmm_transformed_bytes(const raggedmm_transform_args* args, size_t* bytes);
+RAGGEDMM_API raggedmm_status
+raggedmm_transform_and_load_data_ptrs_on_device(const raggedmm_transform_args* args);
 
 /* Writes `bytes` bytes of host memory to `out`, a dense RAGGEDMM_UINT8 vector of that length, at any
  * alignment. On a GPU they travel in kernel arguments: `data` is free on return, and a graph keeps what it

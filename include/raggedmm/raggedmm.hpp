@@ -20,6 +20,9 @@ using Experts = raggedmm_experts;
 using LayerArgs = raggedmm_layer_args;
 using LayerGradients = raggedmm_layer_gradients;
 using RoutingArgs = raggedmm_routing_args;
+using Quantization = raggedmm_scales;
+using QuantizeArgs = raggedmm_quantize_args;
+using TransformArgs = raggedmm_transform_args;
 using Plan = raggedmm_plan;
 
 class Error : public std::runtime_error {
@@ -103,6 +106,30 @@ inline Plan plan_dispatch(const RoutingArgs& args) { return detail::plan(raggedm
 inline void dispatch(const RoutingArgs& args) { detail::run(raggedmm_dispatch, args); }
 inline void combine(const RoutingArgs& args) { detail::run(raggedmm_combine, args); }
 inline void dot_pairs(const RoutingArgs& args) { detail::run(raggedmm_dot_pairs, args); }
+
+inline Plan plan_quantize(const QuantizeArgs& args) { return detail::plan(raggedmm_quantize_plan, args); }
+inline void quantize(const QuantizeArgs& args) { detail::run(raggedmm_quantize, args); }
+inline void dequantize(const QuantizeArgs& args) { detail::run(raggedmm_dequantize, args); }
+
+inline void prepare(const Tensor& data, const Tensor& out, void* stream = nullptr) {
+  throw_on_failure(raggedmm_prepare(&data, &out, stream));
+}
+
+inline void swizzle_scales(const Tensor& scale, const Tensor* offs, const Tensor& out,
+                           void* stream = nullptr) {
+  throw_on_failure(raggedmm_swizzle_scales(&scale, offs, &out, stream));
+}
+
+inline size_t transformed_bytes(TransformArgs args) {
+  args.struct_size = sizeof args;
+  size_t bytes = 0;
+  throw_on_failure(raggedmm_transformed_bytes(&args, &bytes));
+  return bytes;
+}
+
+inline void transform_and_load_data_ptrs_on_device(const TransformArgs& args) {
+  detail::run(raggedmm_transform_and_load_data_ptrs_on_device, args);
+}
 
 inline void load_value_on_device(std::span<const std::byte> data, const Tensor& out, void* stream = nullptr) {
   throw_on_failure(raggedmm_load_value_on_device(data.data(), data.size(), &out, stream));

@@ -38,6 +38,26 @@ class Tensors {
   std::vector<raggedmm_tensor> list_;
 };
 
+// None, or (format, is_prepared, scale, global_scale).
+class Scales {
+ public:
+  explicit Scales(nanobind::handle four)
+      : scale_(four.is_none() ? four : nanobind::handle(four[2]), "scale"),
+        global_scale_(four.is_none() ? four : nanobind::handle(four[3]), "global_scale") {
+    if (four.is_none()) return;
+    view_ = {sizeof view_, nanobind::cast<int32_t>(four[0]), nanobind::cast<int32_t>(four[1]), scale_.get(),
+             global_scale_.get()};
+  }
+  Scales(const Scales&) = delete;
+  Scales& operator=(const Scales&) = delete;
+
+  [[nodiscard]] const raggedmm_scales* get() const { return view_.struct_size == 0 ? nullptr : &view_; }
+
+ private:
+  Tensors scale_, global_scale_;
+  raggedmm_scales view_{};
+};
+
 // None, a tensor, or a list of integers.
 class Sizes {
  public:

@@ -9,6 +9,7 @@
 #include "calls.hpp"
 #include "eager.hpp"
 #include "layer.hpp"
+#include "quantize.hpp"
 #include "raggedmm/raggedmm.h"
 #include "tensor_view.hpp"
 
@@ -19,13 +20,15 @@ namespace {
 
 nb::object grouped_mm(nb::handle mat_a, nb::handle mat_b, nb::handle out, nb::handle offs, nb::handle counts,
                       nb::handle bias, bool accumulate, nb::handle variant, nb::handle knobs,
-                      nb::handle new_workspace) {
+                      nb::handle scales_a, nb::handle scales_b, nb::handle new_workspace) {
   const raggedmm_tensor a_view = view_of(mat_a, {"mat_a"});
   const Tensors b_views(mat_b, "mat_b");
   const Tensors out_views(out, "out");
   const Sizes offs_view(offs, "offs");
   const Sizes counts_view(counts, "counts");
   const Tensors bias_view(bias, "bias");
+  const Scales a_scales(scales_a);
+  const Scales b_scales(scales_b);
   const raggedmm_tuning tuning = tuning_of(variant, knobs);
   raggedmm_grouped_mm_args args{.struct_size = sizeof args,
                                 .mat_a = &a_view,
@@ -38,7 +41,9 @@ nb::object grouped_mm(nb::handle mat_a, nb::handle mat_b, nb::handle out, nb::ha
                                 .accumulate = accumulate ? 1 : 0,
                                 .stream = stream_of(a_view),
                                 .mat_b_count = b_views.count(),
-                                .out_count = out_views.count()};
+                                .out_count = out_views.count(),
+                                .scales_a = a_scales.get(),
+                                .scales_b = b_scales.get()};
   return plan_and_run(args, raggedmm_grouped_mm_plan, raggedmm_grouped_mm, mat_a, new_workspace);
 }
 
@@ -59,8 +64,10 @@ nb::object try_plain_forward(nb::handle mat_a, nb::handle mat_b, nb::handle offs
   if (a_view.rank != 2 || b_view.rank != 3) return nb::none();
   const nb::object out = new_matrix(mat_a, a_view.shape[0], b_view.shape[2], dtype_of(mat_a));
   const nb::object none = nb::none();
-  return grouped_mm(mat_a, mat_b, out, offs, counts, bias, false, none, none, new_workspace).is_none() ? out
-                                                                                                       : none;
+  return grouped_mm(mat_a, mat_b, out, offs, counts, bias, false, none, none, none, none, new_workspace)
+                 .is_none()
+             ? out
+             : none;
 }
 
 nb::object grouped_mm_list(const nb::list& mats_a, const nb::list& mats_b, const nb::list& outs,
@@ -126,12 +133,13 @@ NB_MODULE(_native, module) {
   using namespace raggedmm::binding;
   const auto any = nb::arg().none();
   module.def("use_tensor_type", &use_tensor_type);
-  module.def("grouped_mm", &grouped_mm, any, any, any, any, any, any, nb::arg(), any, any, any);
+  module.def("grouped_mm", &grouped_mm, any, any, any, any, any, any, nb::arg(), any, any, any, any, any);
   module.def("try_plain_forward", &try_plain_forward, any, any, any, any, any, any);
   module.def("new_vector", &new_vector);
   module.def("new_matrix", &new_matrix);
   module.def("grouped_mm_list", &grouped_mm_list, nb::arg(), nb::arg(), nb::arg(), any, any, any);
   define_layer(module);
+  define_quantize(module);
   module.def("load_value", &load_value);
   module.def("load_data_ptrs", &load_data_ptrs);
   module.def("raise_device_errors", [] { call_unlocked(raggedmm_check_device_errors); });

@@ -23,6 +23,8 @@ struct ExchangeTable {
 constexpr int32_t kDlCpu = 1;
 constexpr int32_t kDlCuda = 2;
 constexpr int32_t kDlPinnedHost = 3;
+constexpr uint8_t kDlE4M3 = 10;
+constexpr uint8_t kDlE8M0 = 14;
 
 const ExchangeTable* table = nullptr;
 PyTypeObject* tensor_type = nullptr;
@@ -49,6 +51,8 @@ int32_t dtype_code_of(nb::dlpack::dtype dtype) {
   if (code == Int && dtype.bits == 32) return RAGGEDMM_INT32;
   if (code == Int && dtype.bits == 64) return RAGGEDMM_INT64;
   if (code == UInt && dtype.bits == 8) return RAGGEDMM_UINT8;
+  if (dtype.code == kDlE4M3) return RAGGEDMM_FLOAT8_E4M3;
+  if (dtype.code == kDlE8M0) return RAGGEDMM_FLOAT8_E8M0;
   return 0;
 }
 
@@ -104,7 +108,8 @@ raggedmm_tensor view_of(nb::handle tensor, Name name) {
   view.rank = source.ndim;
   if (view.dtype == 0) {
     refuse(tensor, name, "dtype",
-           "bfloat16, float16 or float32 for values, and int32 or int64 for ids and group sizes");
+           "bfloat16, float16 or float32 for values, int32 or int64 for ids and group sizes, and uint8, "
+           "float8_e4m3fn or float8_e8m0fnu for codes and scales");
   }
   // The library refuses a higher rank, by its number.
   for (int i = 0; i < source.ndim && i < RAGGEDMM_MAX_RANK; ++i) {

@@ -41,7 +41,7 @@ def autocast(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def as_matrices(name: str, matrices: Sequence[Tensor]) -> list[Tensor]:
+def as_matrices(name: str, matrices: object) -> list[Tensor]:
     if not isinstance(matrices, list | tuple | torch.nn.ParameterList):
         raise TypeError(f"{name} is {type(matrices).__name__}, expected a list of Tensors")
     for index, matrix in enumerate(matrices):
@@ -51,7 +51,7 @@ def as_matrices(name: str, matrices: Sequence[Tensor]) -> list[Tensor]:
     return list(matrices)
 
 
-def as_stack(name: str, stack: Tensor | Sequence[Tensor]) -> Stack:
+def as_stack(name: str, stack: object) -> Stack:
     if isinstance(stack, Tensor):
         check_operand(name, stack)
         return stack
@@ -62,10 +62,10 @@ def as_stack(name: str, stack: Tensor | Sequence[Tensor]) -> Stack:
     return as_matrices(name, stack)
 
 
-def check_out_dtype(out_dtype: torch.dtype, operand: Tensor) -> None:
+def check_out_dtype(out_dtype: torch.dtype, dtype: torch.dtype) -> None:
     check_type("out_dtype", out_dtype, torch.dtype)
-    if out_dtype not in (operand.dtype, torch.float32):
-        raise ValueError(f"out_dtype is {out_dtype}, expected {operand.dtype} or torch.float32")
+    if out_dtype not in (dtype, torch.float32):
+        raise ValueError(f"out_dtype is {out_dtype}, expected {dtype} or torch.float32")
 
 
 def variant_and_knobs(tuning: Tuning | None) -> tuple[str | None, list[int] | None]:

@@ -58,6 +58,18 @@ def refuse_second_derivative() -> None:
         raise RuntimeError("the experts layer has no second derivative, expected create_graph=False")
 
 
+def bias_gradient(
+    grad: Tensor, sizes: Sizes, cumulative: bool, knobs: Sequence[int] | None, dtype: torch.dtype
+) -> Tensor:
+    """The sum of each group's rows. For slabs, `sizes` counts the rows that are used."""
+    if grad.dim() == 3:
+        used = grad if sizes is None else torch.where(_used_rows(sizes, grad), grad, 0)
+        return used.sum(1, dtype=torch.float32).to(dtype)
+    # A row of ones sums them in a fixed order. Its stride is one that TMA can read.
+    ones = grad.new_ones((grad.shape[0], 8))[:, :1].mT
+    return differentiable_product(ones, grad, sizes, cumulative, None, None, knobs, dtype).squeeze(1)
+
+
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -102,8 +114,8 @@ class _Product(torch.autograd.Function):
         needs_b = any(needs_each_b)
         counts_slab_rows = ctx.ranks == (3, 3) and sizes is not None
 
-        def multiply(left: Tensor, right: Stack, split: Sizes, dtype: torch.dtype | None = None) -> Tensor:
-            return differentiable_product(left, right, split, ctx.cumulative, None, None, ctx.knobs, dtype)
+        def multiply(left: Tensor, right: Stack, split: Sizes) -> Tensor:
+            return differentiable_product(left, right, split, ctx.cumulative, None, None, ctx.knobs, None)
 
         def multiply_in_layout(left: Tensor, right: Tensor, split: Sizes, column_major: bool) -> Tensor:
             # A gradient in its operand's own layout spares autograd a copy.
@@ -118,21 +130,18 @@ class _Product(torch.autograd.Function):
             grad_a = multiply_in_layout(
                 grad, mats_b[0].mT, sizes, ctx.column_major[0] and not counts_slab_rows
             )
-        if counts_slab_rows and (needs_b or needs_bias):
-            # These sums run over the rows, and the unused ones may hold NaN.
+        if needs_bias:
+            rows = grad.mT if ctx.ranks == (3, 2) else grad
+            grad_bias = bias_gradient(
+                rows, None if ctx.ranks == (2, 2) else sizes, ctx.cumulative, ctx.knobs, ctx.bias_dtype
+            )
+        if counts_slab_rows and needs_b:
+            # This sum runs over the rows, and the unused ones may hold NaN.
             used = _used_rows(sizes, grad)
-            grad, sizes = torch.where(used, grad, 0), None
-            mat_a = torch.where(used, mat_a, 0) if needs_b else None
+            grad, mat_a, sizes = torch.where(used, grad, 0), torch.where(used, mat_a, 0), None
         if needs_b:
             grad_b = multiply_in_layout(mat_a.mT, grad, sizes, ctx.column_major[1])
             grads_b = grad_b.unbind() if ctx.b_is_list else [grad_b]
-        if needs_bias and grad.dim() == 3:
-            grad_bias = grad.sum(1, dtype=torch.float32).to(ctx.bias_dtype)
-        elif needs_bias:
-            # A row of ones sums each group's rows in a fixed order. Its stride is one that TMA can read.
-            rows = grad if ctx.ranks == (2, 3) else grad.mT
-            ones = rows.new_ones((rows.shape[0], 8))[:, :1].mT
-            grad_bias = multiply(ones, rows, sizes, ctx.bias_dtype).squeeze(1)
         return *[None] * 6, grad_bias, grad_a, *grads_b
 
 

@@ -37,5 +37,5 @@ def grouped_mm_list(
     if torch._C._is_any_autocast_enabled():
         lefts, rights = [autocast(each) for each in lefts], [autocast(each) for each in rights]
     if out_dtype is not None:
-        check_out_dtype(out_dtype, lefts[0])
+        check_out_dtype(out_dtype, lefts[0].dtype)
     return differentiable_products(lefts, rights, variant, knobs, out_dtype)

@@ -9,6 +9,7 @@ from raggedmm import _native
 
 Sizes = Tensor | list[int] | None
 Stack = Tensor | list[Tensor]  # a list of matrices stands for a 3-D tensor
+NativeScales = tuple[int, int, Stack, Stack | None] | None  # the fields of raggedmm_scales
 
 _native.use_tensor_type(Tensor)
 version = _native.version
@@ -60,7 +61,7 @@ def launch(
     """Computes the product into `out`, after copying any operand that the GPU cannot read in place."""
     offs, counts = (sizes, None) if cumulative else (None, sizes)
     while copies := _native.grouped_mm(
-        mat_a, mat_b, out, offs, counts, bias, accumulate, variant, knobs, new_workspace
+        mat_a, mat_b, out, offs, counts, bias, accumulate, variant, knobs, None, None, new_workspace
     ):
         if copies[0]:
             mat_a = _readable_copy(mat_a, column_major=isinstance(mat_b, Tensor) and mat_b.dim() == 2)
@@ -89,12 +90,24 @@ def readable_stack(stack: Stack) -> Stack:
     return stack if _is_readable(stack, is_column_major(stack)) else _readable_copy(stack, column_major=False)
 
 
-def _is_readable(matrix: Tensor, column_major: bool) -> bool:
+def readable_codes(matrix: Tensor) -> Tensor:
+    """The same for an operand of a quantized product, which must be row-major."""
+    return matrix if _is_readable(matrix, False) else _with_aligned_rows(matrix)
+
+
+def readable_scales(scale: Tensor) -> Tensor:
+    """One-byte scales are read fastest, and those of prepared weights only, from rows of whole words."""
+    if scale.itemsize > 1 or _is_readable(scale, False, alignment=4):
+        return scale
+    return _with_aligned_rows(scale.view(torch.uint8)).view(scale.dtype)
+
+
+def _is_readable(matrix: Tensor, column_major: bool, alignment: int = 16) -> bool:
     *pitches, step = (matrix.mT if column_major else matrix).stride()
     return (
         step == 1
-        and all(0 < each < 2**39 and each % 8 == 0 for each in pitches)
-        and matrix.data_ptr() % 16 == 0
+        and all(0 < each < 2**39 and each * matrix.itemsize % alignment == 0 for each in pitches)
+        and matrix.data_ptr() % alignment == 0
     )
 
 
@@ -115,10 +128,13 @@ def _readable_copy(matrix: Tensor, *, column_major: bool) -> Tensor:
     """
     if matrix.dim() == 3:
         column_major = is_column_major(matrix)
-    source = matrix.mT if column_major else matrix
-    *outer, width = source.shape
-    copy = source.new_empty((*outer, -(-width // 8) * 8))[..., :width].copy_(source.detach())
-    return copy.mT if column_major else copy
+    return _with_aligned_rows(matrix.mT).mT if column_major else _with_aligned_rows(matrix)
+
+
+def _with_aligned_rows(matrix: Tensor) -> Tensor:
+    *outer, width = matrix.shape
+    step = 16 // matrix.itemsize
+    return matrix.new_empty((*outer, -(-width // step) * step))[..., :width].copy_(matrix.detach())
 
 
 def is_column_major(matrix: Tensor) -> bool:

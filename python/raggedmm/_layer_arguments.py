@@ -8,11 +8,16 @@ from torch import Tensor
 
 from raggedmm._arguments import as_stack, autocast, check_type
 from raggedmm._launch import Stack
+from raggedmm._operand import Operand
+from raggedmm._quantized import QuantizedTensor, as_operand, is_quantized
 
 Activation = Literal["swiglu", "gpt_oss", "geglu", "geglu_tanh", "relu2"] | Callable[[Tensor], Tensor]
 GateUpOrder = Literal["gate_first", "up_first", "interleaved"]
 PerExpert = Tensor | Sequence[Tensor]
-OneOrTwo = PerExpert | tuple[PerExpert, PerExpert]
+Biases = PerExpert | tuple[PerExpert, PerExpert]
+Weights = PerExpert | QuantizedTensor | Sequence[QuantizedTensor]
+OneOrTwo = Weights | tuple[Weights, Weights]
+Parameter = Stack | Operand | None  # an Operand if it is quantized
 
 # A name's position is its value in raggedmm.h.
 _ACTIVATIONS = ("swiglu", "gpt_oss", "geglu", "geglu_tanh", "relu2")
@@ -49,8 +54,8 @@ def activation_options(
 
 
 def as_parameters(
-    gate_up: Any, down: PerExpert, gate_up_bias: Any, down_bias: PerExpert | None
-) -> list[Stack | None]:
+    gate_up: Any, down: Weights, gate_up_bias: Any, down_bias: PerExpert | None
+) -> list[Parameter]:
     """gate_up, up, down, and then their biases."""
     if _is_pair(gate_up):
         biases = (None, None) if gate_up_bias is None else gate_up_bias
@@ -80,10 +85,15 @@ def _is_pair(gate_up: Any) -> bool:
     """Two experts' matrices have two dimensions each, and so are not a pair."""
     if isinstance(gate_up, Tensor) or not isinstance(gate_up, _LISTS) or len(gate_up) != 2:
         return False
-    return isinstance(gate_up[0], _LISTS) or (isinstance(gate_up[0], Tensor) and gate_up[0].dim() == 3)
+    first = gate_up[0]
+    return isinstance(first, _LISTS) or (
+        isinstance(first, Tensor | QuantizedTensor) and len(first.shape) == 3
+    )
 
 
-def _as_weights(name: str, weights: PerExpert) -> Stack:
+def _as_weights(name: str, weights: Any) -> Stack | Operand:
+    if is_quantized(weights):
+        return as_operand(name, weights, is_transposed=False)
     if not isinstance(weights, Tensor):
         return as_stack(name, weights)
     check_tensor(name, weights, 3)

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from raggedmm._autograd import needs_autograd, refuse_second_derivative
 from raggedmm._dispatch import is_observed
-from raggedmm._layer_call import SETTINGS_SCHEMA, STACKED, LayerCall, Settings
+from raggedmm._layer_call import SETTINGS_SCHEMA, LayerCall, Settings
+from raggedmm._operand import STACKED
 from raggedmm._operators import register, require_one_device
 
 
@@ -69,7 +70,8 @@ class _Layer(torch.autograd.Function):
                 gradients.extend([None] * abs(length))
             else:
                 gradients.extend([next(found)] if length == STACKED else next(found).unbind())
-        return tuple(gradients)
+        frozen = len(ctx.needs_input_grad) - len(gradients)
+        return *gradients, *[None] * frozen
 
 
 def _fields_of(call: LayerCall) -> tuple[Any, ...]:

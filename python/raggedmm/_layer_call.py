@@ -6,10 +6,10 @@ from typing import NamedTuple
 from torch import Tensor
 
 from raggedmm import _native
-from raggedmm._launch import Stack, is_column_major, new_workspace, readable_stack
+from raggedmm._launch import Stack, is_column_major, new_workspace
+from raggedmm._operand import Operand, unflatten, unflatten_operands
 
 BY_IDS, BY_OFFS, BY_COUNTS = range(3)
-STACKED = -1
 
 Parameters = Sequence[Stack | None]  # gate_up, up, down, and then their biases
 
@@ -19,7 +19,9 @@ class Settings(NamedTuple):
 
     grouping: int  # BY_IDS, BY_OFFS or BY_COUNTS
     listed_sizes: list[int] | None
-    lengths: list[int]  # of each parameter: STACKED, that of its list, or zero if there is none
+    lengths: list[int]  # of each parameter, from flatten()
+    # Of gate_up, up and down, from flatten_operands(), if any is quantized. Their tensors follow the others.
+    quantized: list[int]
     options: list[int]  # the integer fields of raggedmm_layer_args, in order
     alpha: float
     limit: float
@@ -28,36 +30,9 @@ class Settings(NamedTuple):
 
 
 SETTINGS_SCHEMA = (
-    "int grouping, SymInt[]? listed_sizes, int[] lengths, int[] options, float alpha, float limit, "
-    "str? variant, int[]? knobs"
+    "int grouping, SymInt[]? listed_sizes, int[] lengths, int[] quantized, int[] options, "
+    "float alpha, float limit, str? variant, int[]? knobs"
 )
-
-
-def flatten(parameters: Parameters) -> tuple[list[Tensor], list[int]]:
-    """The tensors, and the lengths that tell them apart."""
-    tensors, lengths = [], []
-    for each in parameters:
-        if isinstance(each, list):
-            tensors.extend(each)
-            lengths.append(len(each))
-        elif each is None:
-            lengths.append(0)
-        else:
-            tensors.append(each)
-            lengths.append(STACKED)
-    return tensors, lengths
-
-
-def unflatten(tensors: Sequence[Tensor], lengths: Sequence[int]) -> list[Stack | None]:
-    parameters: list[Stack | None] = []
-    start = 0
-    for length in lengths:
-        if length == STACKED:
-            parameters.append(tensors[start])
-        else:
-            parameters.append(list(tensors[start : start + length]) if length else None)
-        start += abs(length)
-    return parameters
 
 
 class LayerCall(NamedTuple):
@@ -67,13 +42,27 @@ class LayerCall(NamedTuple):
     tensors: Sequence[Tensor]
     settings: Settings
 
+    def weights(self) -> list[Operand | None]:
+        """gate_up, up and down."""
+        lengths = self.settings.lengths
+        plain = [None if each is None else Operand(each) for each in unflatten(self.tensors, lengths[:3])]
+        if not self.settings.quantized:
+            return plain
+        others = self.tensors[sum([abs(length) for length in lengths]) :]
+        return [
+            other if own is None else own
+            for own, other in zip(plain, unflatten_operands(others, self.settings.quantized), strict=True)
+        ]
+
+    def biases(self) -> list[Stack | None]:
+        return unflatten(self.tensors, self.settings.lengths)[3:]
+
     def new_results(self, keeps_preactivations: bool) -> list[Tensor]:
         """The output, and then the pre-activations if they are kept."""
         x = self.x
         if not keeps_preactivations:
             return [x.new_empty(x.shape)]
-        gate_up, up, *_ = unflatten(self.tensors, self.settings.lengths)
-        width = sum(_first_of(each).shape[-2] for each in (gate_up, up) if each is not None)
+        width = sum(each.shape[-2] for each in self.weights()[:2] if each is not None)
         pairs = (
             self.groups.numel()
             if self.groups is not None and self.settings.grouping == BY_IDS
@@ -83,7 +72,7 @@ class LayerCall(NamedTuple):
 
     def forward(self, keeps_preactivations: bool) -> list[Tensor]:
         results = self.new_results(keeps_preactivations)
-        self._launch(results[1] if keeps_preactivations else None, results[0], None)
+        self._launch(self.weights(), results[1] if keeps_preactivations else None, results[0], None)
         return results
 
     def new_gradients(self, wanted: Sequence[bool]) -> list[Tensor]:
@@ -99,26 +88,28 @@ class LayerCall(NamedTuple):
         gradients = self.new_gradients(wanted)
         remaining = iter(gradients)
         placed = [next(remaining) if is_wanted else None for is_wanted in wanted]
-        self._launch(preactivations, None, (grad, placed[0], placed[1], placed[2:]))
+        weights = [None if each is None else Operand(each.dequantized()) for each in self.weights()]
+        self._launch(weights, preactivations, None, (grad, placed[0], placed[1], placed[2:]))
         return gradients
 
     def _launch(
         self,
+        weights: list[Operand | None],
         preactivations: Tensor | None,
         out: Tensor | None,
         gradients: tuple[Tensor, Tensor | None, Tensor | None, Parameters] | None,
     ) -> None:
         """Copies any weights that the GPU cannot read in place."""
-        grouping, listed_sizes, lengths, options, alpha, limit, variant, knobs = self.settings
+        grouping, listed_sizes, _, _, options, alpha, limit, variant, knobs = self.settings
         sizes = self.groups if listed_sizes is None else listed_sizes
-        parameters = unflatten(self.tensors, lengths)
         while copies := _native.layer(
             self.x,
             self.groups if grouping == BY_IDS else None,
             sizes if grouping == BY_OFFS else None,
             sizes if grouping == BY_COUNTS else None,
             self.router_weights,
-            parameters,
+            [None if each is None else each.data for each in weights] + self.biases(),
+            [None if each is None else each.scales for each in weights],
             options,
             alpha,
             limit,
@@ -130,17 +121,13 @@ class LayerCall(NamedTuple):
             new_workspace,
         ):
             for index, is_copied in enumerate((copies[0], *copies)):
-                if is_copied and (weights := parameters[index]) is not None:
-                    parameters[index] = readable_stack(weights)
-
-
-def _first_of(stack: Stack) -> Tensor:
-    return stack[0] if isinstance(stack, list) else stack
+                if is_copied and (own := weights[index]) is not None:
+                    weights[index] = own.readable()
 
 
 def _new_gradient(owner: Stack) -> Tensor:
     """Weights' gradients get the weights' own layout, which spares autograd a copy."""
-    first = _first_of(owner)
+    first = owner[0] if isinstance(owner, list) else owner
     shape = (len(owner), *first.shape) if isinstance(owner, list) else first.shape
     if len(shape) == 3 and is_column_major(first):
         return first.new_empty((shape[0], shape[2], shape[1])).mT

@@ -6,37 +6,46 @@ import torch
 from torch import Tensor
 
 from raggedmm._autograd import differentiable_product
-from raggedmm._dispatch import as_list
 from raggedmm._launch import Sizes, Stack
-from raggedmm._layer_call import BY_COUNTS, BY_IDS, LayerCall, unflatten
+from raggedmm._layer_call import BY_COUNTS, BY_IDS, LayerCall
+from raggedmm._operand import Operand
+from raggedmm._quantized_mm import Options, differentiable_quantized_product, transposed
 from raggedmm._routing import combine, dispatch
 
 
-def unfused_layer(call: LayerCall, activation: Callable[[Tensor], Tensor], weight_on_input: bool) -> Tensor:
-    x, groups, router_weights, tensors, settings = call
-    gate_up, up, down, *biases = unflatten(tensors, settings.lengths)
+def unfused_layer(
+    call: LayerCall, activation: Callable[[Tensor], Tensor], activation_format: int, weight_on_input: bool
+) -> Tensor:
+    x, groups, router_weights, _, settings = call
+    gate_up, up, down = call.weights()
+    biases = call.biases()
     assert gate_up is not None
     assert down is not None
     _check_shapes(x, gate_up, up, down)
     sizes: Sizes = groups if settings.listed_sizes is None else settings.listed_sizes
     cumulative = settings.grouping != BY_COUNTS
 
-    def project(rows: Tensor, weights: Stack, bias: Stack | None) -> Tensor:
+    def project(rows: Tensor, weights: Operand, bias: Stack | None) -> Tensor:
         assert not isinstance(bias, list)
-        transposed = [each.mT for each in weights] if isinstance(weights, list) else weights.mT
-        return differentiable_product(rows, transposed, sizes, cumulative, bias, None, settings.knobs, None)
+        if weights.format or activation_format:
+            options = Options(cumulative, None, settings.knobs, activation_format)
+            return differentiable_quantized_product(Operand(rows), weights, sizes, bias, options, None)
+        return differentiable_product(
+            rows, transposed(weights.data), sizes, cumulative, bias, None, settings.knobs, None
+        )
 
     def run_experts(rows: Tensor) -> Tensor:
         pre = project(rows, gate_up, biases[0])
         if up is not None:
             pre = torch.cat((pre, project(rows, up, biases[1])), dim=1)
         activations = activation(pre)
-        _check_activations(activations, (pre.shape[0], as_list(down)[0].shape[-1]))
+        _check_activations(activations, (pre.shape[0], down.shape[-1]))
         return project(activations.to(x.dtype), down, biases[2])
 
     if groups is not None and settings.grouping == BY_IDS:
-        experts = len(down) if isinstance(down, list) else down.shape[0]
-        rows, row_of_pair, sizes = dispatch(x, groups, router_weights if weight_on_input else None, experts)
+        rows, row_of_pair, sizes = dispatch(
+            x, groups, router_weights if weight_on_input else None, down.shape[0]
+        )
         return combine(run_experts(rows), row_of_pair, None if weight_on_input else router_weights)
     if router_weights is None:
         return run_experts(x)
@@ -54,15 +63,18 @@ def _weights_of_used_rows(row_weights: Tensor, x: Tensor, sizes: Sizes, cumulati
     return torch.where(torch.arange(x.shape[0], device=x.device) < used_rows, row_weights.float(), 0)[:, None]
 
 
-def _check_shapes(x: Tensor, gate_up: Stack, up: Stack | None, down: Stack) -> None:
+def _check_shapes(x: Tensor, gate_up: Operand, up: Operand | None, down: Operand) -> None:
     for name, stack, dimension in (("gate_up", gate_up, -1), ("up", up, -1), ("down", down, -2)):
         if stack is None:
             continue
-        shape = [len(stack), *stack[0].shape] if isinstance(stack, list) else list(stack.shape)
-        if shape[dimension] != x.shape[1] or shape[0] != len(down):
+        if stack.format and x.dtype != torch.bfloat16:
+            raise ValueError(f"x has dtype {x.dtype} and {name} is quantized, expected bfloat16")
+        shape = stack.shape
+        if shape[dimension] != x.shape[1] or shape[0] != down.shape[0]:
             sides = f"{x.shape[1]}, I" if name == "down" else f"any width, {x.shape[1]}"
             raise ValueError(
-                f"{name} has shape {shape}, expected [{len(down)}, {sides}], with x of shape {list(x.shape)}"
+                f"{name} has shape {shape}, expected [{down.shape[0]}, {sides}], "
+                f"with x of shape {list(x.shape)}"
             )
 
 

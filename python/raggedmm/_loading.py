@@ -37,13 +37,17 @@ def load_value_on_device(data: Any, *, device: torch.device | str | int, out: Te
 
 def load_data_ptrs_on_device(tensors: Sequence[Tensor]) -> Tensor:
     """Returns the tensors' addresses as an int64 vector on their device. Keep the tensors alive."""
+    return _native.load_data_ptrs(as_tensor_list(tensors), torch.int64)
+
+
+def as_tensor_list(tensors: Sequence[Tensor]) -> list[Tensor]:
     if not isinstance(tensors, list):
         if not isinstance(tensors, tuple | torch.nn.ParameterList):
             raise TypeError(f"tensors is {type(tensors).__name__}, expected a list of Tensors")
         tensors = list(tensors)
     if not tensors:
         raise ValueError("tensors is empty, expected at least one, to tell the device")
-    return _native.load_data_ptrs(tensors, torch.int64)
+    return tensors
 
 
 def _bytes_of(data: Any) -> bytes:

@@ -4,6 +4,8 @@ from typing import TypeAlias
 from torch import Tensor, dtype
 
 _Experts: TypeAlias = Sequence[Tensor | list[Tensor] | None]
+_Stack: TypeAlias = Tensor | list[Tensor]
+_Scales: TypeAlias = tuple[int, int, _Stack, _Stack | None] | None
 
 def use_tensor_type(tensor_type: type, /) -> None: ...
 def grouped_mm(
@@ -16,6 +18,8 @@ def grouped_mm(
     accumulate: bool,
     variant: str | None,
     knobs: Sequence[int] | None,
+    scales_a: _Scales,
+    scales_b: _Scales,
     new_workspace: Callable[[Tensor, int], Tensor],
     /,
 ) -> tuple[bool, bool] | None: ...
@@ -35,6 +39,7 @@ def layer(
     counts: Tensor | list[int] | None,
     router_weights: Tensor | None,
     experts: _Experts,
+    scales: Sequence[_Scales],
     options: Sequence[int],
     alpha: float,
     limit: float,
@@ -58,6 +63,22 @@ def dispatch(
 ) -> None: ...
 def combine(tokens: Tensor, rows: Tensor, row_of_pair: Tensor, router_weights: Tensor | None, /) -> None: ...
 def dot_pairs(tokens: Tensor, rows: Tensor, row_of_pair: Tensor, out: Tensor, /) -> None: ...
+def quantize(
+    x: Tensor,
+    data: Tensor,
+    scales: _Scales,
+    counts: Tensor | None,
+    floors_scales: bool,
+    has_global_scale: bool,
+    new_workspace: Callable[[Tensor, int], Tensor],
+    /,
+) -> None: ...
+def dequantize(values: Tensor, data: Tensor, scales: _Scales, /) -> None: ...
+def prepare(data: Tensor, out: Tensor, /) -> None: ...
+def swizzle_scales(scale: Tensor, offs: Tensor | None, out: Tensor, /) -> None: ...
+def transform_and_load(
+    transform: int, tensors: list[Tensor], int64: dtype, uint8: dtype, /
+) -> tuple[Tensor, Tensor]: ...
 def load_value(data: bytes, out: Tensor, /) -> None: ...
 def load_data_ptrs(tensors: list[Tensor], int64: dtype, /) -> Tensor: ...
 def try_plain_forward(

@@ -7,6 +7,10 @@
 namespace raggedmm::layer {
 namespace {
 
+raggedmm_layer_args read_args(const raggedmm_layer_args* args) {
+  return read_grown("args", args, offsetof(raggedmm_layer_args, activation_format));
+}
+
 auto walk_of(const LayerRequest& layer) {
   return [&layer](Chain& chain) {
     layer.gradients ? backward(layer, *layer.gradients, chain) : forward(layer, chain);
@@ -30,7 +34,7 @@ raggedmm_status raggedmm_layer_plan(const raggedmm_layer_args* args,
   return status_of([&] {
     require_sized("plan", plan);
     if (gradients != nullptr) require_sized("gradients", gradients);
-    const layer::LayerRequest request = layer::validate(require_sized("args", args), gradients);
+    const layer::LayerRequest request = layer::validate(layer::read_args(args), gradients);
     *plan = layer::public_plan(
         layer::plan_chain(request.products.on_gpu, request.products.device, layer::walk_of(request)));
   });
@@ -38,23 +42,23 @@ raggedmm_status raggedmm_layer_plan(const raggedmm_layer_args* args,
 
 raggedmm_status raggedmm_moe_experts(const raggedmm_layer_args* args) {
   return status_of([&] {
-    RAGGEDMM_REQUIRE(require_sized("args", args).topk_ids != nullptr, "topk_ids is NULL, expected a tensor");
-    layer::run_layer(*args, nullptr);
+    const raggedmm_layer_args whole = layer::read_args(args);
+    RAGGEDMM_REQUIRE(whole.topk_ids != nullptr, "topk_ids is NULL, expected a tensor");
+    layer::run_layer(whole, nullptr);
   });
 }
 
 raggedmm_status raggedmm_grouped_mlp(const raggedmm_layer_args* args) {
   return status_of([&] {
-    RAGGEDMM_REQUIRE(require_sized("args", args).topk_ids == nullptr,
-                     "topk_ids is given, expected offs or counts");
-    layer::run_layer(*args, nullptr);
+    const raggedmm_layer_args whole = layer::read_args(args);
+    RAGGEDMM_REQUIRE(whole.topk_ids == nullptr, "topk_ids is given, expected offs or counts");
+    layer::run_layer(whole, nullptr);
   });
 }
 
 raggedmm_status raggedmm_layer_backward(const raggedmm_layer_args* args,
                                         const raggedmm_layer_gradients* gradients) {
-  return status_of(
-      [&] { layer::run_layer(require_sized("args", args), &require_sized("gradients", gradients)); });
+  return status_of([&] { layer::run_layer(layer::read_args(args), &require_sized("gradients", gradients)); });
 }
 
 raggedmm_status raggedmm_dispatch_plan(const raggedmm_routing_args* args, raggedmm_plan* plan) {

@@ -2,6 +2,7 @@
 #include "raggedmm/raggedmm.h"
 
 #include <cstring>
+#include <optional>
 #include <utility>
 
 #include "api/status.hpp"
@@ -14,6 +15,10 @@
 
 namespace raggedmm {
 namespace {
+
+raggedmm_grouped_mm_args read_args(const raggedmm_grouped_mm_args* args) {
+  return read_grown("args", args, offsetof(raggedmm_grouped_mm_args, scales_a));
+}
 
 // Whether mat_a, and whether mat_b, must be copied.
 std::pair<bool, bool> copies_needed(const Request& request, const runtime::Choice& choice) {
@@ -28,6 +33,7 @@ std::pair<bool, bool> copies_needed(const Request& request, const runtime::Choic
   const bool is_list = (is_a ? request.problem.left : request.problem.right).list != nullptr;
   const int32_t index = runtime::first_unreadable(request.problem, side);
   const Argument tensor(name, &tensors[index], 2, 3, is_list ? index : -1);
+  if (request.problem.right_format != Format::kNone) runtime::refuse_quantized_layout(tensor);
   fail(RAGGEDMM_UNSUPPORTED_LAYOUT,
        "%s has address %p and strides %s, expected a 16-byte aligned address, a stride of 1 in a dimension "
        "that %s, and "
@@ -56,17 +62,31 @@ void require_workspace(const Args& args, size_t bytes) {
                    args.workspace, RAGGEDMM_WORKSPACE_ALIGNMENT);
 }
 
+// A `left` that must be expanded goes at the start of the workspace.
+struct Expansion {
+  std::optional<DequantizeStep> step;
+  size_t bytes = 0;
+
+  Expansion(Request& request, void* workspace) {
+    if (!runtime::must_expand_left(request)) return;
+    const auto [groups, rows, columns] = runtime::extents_of_left(request.problem);
+    step = runtime::expand_left(request, {workspace, groups > 1 ? int64_t{rows} * columns : 0, columns, 1});
+    bytes = round_up<size_t>(sizeof(uint16_t) * groups * rows * columns, RAGGEDMM_WORKSPACE_ALIGNMENT);
+  }
+};
+
 template <class Args>
 void plan_grouped_mm(const Args& args, raggedmm_plan& plan) {
-  const Request request = validate(args);
+  Request request = validate(args);
   if (!request.on_gpu) {
     plan = {.struct_size = sizeof plan, .variant = "cpu"};
     return;
   }
+  const Expansion expansion(request, nullptr);
   const runtime::Choice choice = runtime::choose(request);
   const auto [copy_a, copy_b] = copies_needed(request, choice);
   plan = {.struct_size = sizeof plan,
-          .workspace_bytes = choice.workspace_bytes(),
+          .workspace_bytes = expansion.bytes + choice.workspace_bytes(),
           .variant = copy_a || copy_b ? nullptr : runtime::kVariants[choice.variant].name,
           .copy_a = copy_a ? 1 : 0,
           .copy_b = copy_b ? 1 : 0};
@@ -74,16 +94,20 @@ void plan_grouped_mm(const Args& args, raggedmm_plan& plan) {
 
 template <class Args>
 void run_grouped_mm(const Args& args) {
-  const Request request = validate(args);
+  Request request = validate(args);
   if (!request.on_gpu) {
-    cpu::grouped_mm(request.problem);
+    cpu::grouped_mm(request.problem, request.scales);
     return;
   }
+  const Expansion expansion(request, args.workspace);
+  require_workspace(args, expansion.bytes);
   const runtime::Choice choice = runtime::choose(request);
   const auto [copy_a, copy_b] = copies_needed(request, choice);
   if (copy_a || copy_b) refuse_layout(request, copy_a, args);
-  require_workspace(args, choice.workspace_bytes());
-  runtime::enqueue_grouped_mm(request, choice, args.workspace, args.stream);
+  require_workspace(args, expansion.bytes + choice.workspace_bytes());
+  if (expansion.step) runtime::enqueue(*expansion.step, {request.device, args.stream});
+  runtime::enqueue_grouped_mm(request, choice, static_cast<std::byte*>(args.workspace) + expansion.bytes,
+                              args.stream);
 }
 
 void load_elements(const char* name, const void* data, size_t count, DType dtype,
@@ -91,8 +115,7 @@ void load_elements(const char* name, const void* data, size_t count, DType dtype
   const Argument out("out", tensor, 1, 1);
   out.require_dtype({dtype});
   out.require_shape({static_cast<int64_t>(count)});
-  RAGGEDMM_REQUIRE(out->memory != RAGGEDMM_BY_VALUE, "out is on %s, expected a CPU or a CUDA device",
-                   out.device_text().data());
+  require_on_a_device(out);
   RAGGEDMM_REQUIRE(count <= 1 || out.stride(0) == 1, "out has strides %s, expected [1]",
                    out.strides_text().data());
   if (count == 0) return;
@@ -113,11 +136,11 @@ using raggedmm::status_of;
 
 raggedmm_status raggedmm_grouped_mm_plan(const raggedmm_grouped_mm_args* args, raggedmm_plan* plan) {
   return status_of(
-      [&] { raggedmm::plan_grouped_mm(require_sized("args", args), require_sized("plan", plan)); });
+      [&] { raggedmm::plan_grouped_mm(raggedmm::read_args(args), require_sized("plan", plan)); });
 }
 
 raggedmm_status raggedmm_grouped_mm(const raggedmm_grouped_mm_args* args) {
-  return status_of([&] { raggedmm::run_grouped_mm(require_sized("args", args)); });
+  return status_of([&] { raggedmm::run_grouped_mm(raggedmm::read_args(args)); });
 }
 
 raggedmm_status raggedmm_grouped_mm_list_plan(const raggedmm_grouped_mm_list_args* args,

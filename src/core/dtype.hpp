@@ -14,11 +14,13 @@ enum class DType : int32_t {
   kInt32 = RAGGEDMM_INT32,
   kInt64 = RAGGEDMM_INT64,
   kUInt8 = RAGGEDMM_UINT8,
+  kE4M3 = RAGGEDMM_FLOAT8_E4M3,
+  kE8M0 = RAGGEDMM_FLOAT8_E8M0,
 };
 
 constexpr int size_of(DType dtype) {
   if (dtype == DType::kBFloat16 || dtype == DType::kFloat16) return 2;
-  if (dtype == DType::kUInt8) return 1;
+  if (dtype >= DType::kUInt8) return 1;
   return dtype == DType::kInt64 ? 8 : 4;
 }
 
@@ -37,6 +39,10 @@ constexpr const char* name_of(DType dtype) {
       return "int64";
     case DType::kUInt8:
       return "uint8";
+    case DType::kE4M3:
+      return "float8_e4m3fn";
+    case DType::kE8M0:
+      return "float8_e8m0fnu";
   }
   return nullptr;
 }

@@ -8,6 +8,7 @@
 #include <cstdint>
 
 #include "core/dtype.hpp"
+#include "core/format.hpp"
 #include "core/host_device.hpp"
 
 namespace raggedmm {
@@ -112,6 +113,9 @@ struct Problem {
   DType input_dtype = DType::kBFloat16;
   DType out_dtype = DType::kBFloat16;
   DType bias_dtype = DType::kBFloat16;
+  // The matrix of a quantized operand holds its codes, and counts in bytes. The input dtype is then BF16.
+  Format left_format = Format::kNone;
+  Format right_format = Format::kNone;
   bool accumulate = false;
   bool leaves_blanks = false;  // rows that no group owns are not written
   // A fused product may have a second `right` and `bias`, of the same sizes and dtypes.

@@ -4,6 +4,7 @@
 #include <optional>
 #include <utility>
 
+#include "core/scale_checks.hpp"
 #include "core/schedule.hpp"
 #include "core/tensor_lists.hpp"
 
@@ -70,7 +71,7 @@ int32_t group_count(const Argument& a, const Stack& b, const std::optional<Argum
   return groups;
 }
 
-void require_fitting_out(const Stack& out, const Argument& a, const Shape& shape) {
+void require_fitting_out(const Stack& out, const Argument& a, DType dtype, const Shape& shape) {
   if (out.is_list()) {
     RAGGEDMM_REQUIRE(shape.split == Split::kDepth,
                      "out is a list, expected a tensor unless mat_a and mat_b are 2-D");
@@ -82,8 +83,32 @@ void require_fitting_out(const Stack& out, const Argument& a, const Shape& shape
   } else {
     out.first().require_shape({shape.groups, shape.rows, shape.columns});
   }
-  out.first().require_dtype({a.dtype(), DType::kFloat32});
+  out.first().require_dtype({dtype, DType::kFloat32});
   out.first().require_device_of(a);
+}
+
+// Checks the operands of a quantized product against each other, and returns their scales.
+std::pair<StackScales, StackScales> read_scales(const raggedmm_grouped_mm_args& args, const Argument& a,
+                                                const Stack& b) {
+  require_on_a_device(a);
+  require_pair("mat_a", format_of("scales_a", args.scales_a), a.dtype(), "mat_b",
+               format_of("scales_b", args.scales_b));
+  RAGGEDMM_REQUIRE(b.rank() == 3, "mat_b is quantized and has shape %s, expected 3 dimensions or a list",
+                   b.first().shape_text().data());
+  b.first().require_device_of(a);
+  const StackScales of_a({"scales_a", "mat_a's scale", "mat_a's global_scale"}, args.scales_a,
+                         {"mat_a", args.mat_a, 0}, false);
+  const StackScales of_b({"scales_b", "mat_b's scale", "mat_b's global_scale"}, args.scales_b, b, true);
+  const int64_t depth_a = of_a.elements_in(a.extent(-1));
+  const int64_t depth_b = of_b.elements_in(b.first().extent(-2));
+  RAGGEDMM_REQUIRE(depth_a == depth_b,
+                   "mat_b has a reduction of %" PRId64 " elements, expected the %" PRId64 " of mat_a",
+                   depth_b, depth_a);
+  RAGGEDMM_REQUIRE(a->rank == 2 || a.extent(0) == b.groups(), "mat_b has %d groups, expected the %d of mat_a",
+                   b.groups(), a.extent(0));
+  of_a.require_global_scale_for(b.groups());
+  of_b.require_global_scale_for(b.groups());
+  return {of_a, of_b};
 }
 
 }  // namespace
@@ -112,10 +137,14 @@ Argument read_sizes(const raggedmm_tensor* offs, const raggedmm_tensor* counts, 
   return sizes;
 }
 
+void require_on_a_device(const Argument& tensor) {
+  RAGGEDMM_REQUIRE(tensor->memory != RAGGEDMM_BY_VALUE, "%s is on %s, expected a CPU or a CUDA device",
+                   tensor.name().data(), tensor.device_text().data());
+}
+
 void require_operand(const Argument& a) {
   a.require_dtype({DType::kBFloat16, DType::kFloat16, DType::kFloat32});
-  RAGGEDMM_REQUIRE(a->memory != RAGGEDMM_BY_VALUE, "%s is on %s, expected a CPU or a CUDA device",
-                   a.name().data(), a.device_text().data());
+  require_on_a_device(a);
 }
 
 void require_matching_operands(const Argument& a, const Argument& b) {
@@ -133,27 +162,34 @@ void require_matching_operands(const Argument& a, const Argument& b) {
 Request validate(const raggedmm_grouped_mm_args& args) {
   const Argument a("mat_a", args.mat_a, 2, 3);
   const Stack b("mat_b", args.mat_b, args.mat_b_count);
-  require_operand(a);
-  require_matching_operands(a, b.first());
+  const bool is_quantized = args.scales_a != nullptr || args.scales_b != nullptr;
+  if (!is_quantized) {
+    require_operand(a);
+    require_matching_operands(a, b.first());
+  }
   b.require_alike();
+  const auto [scales_a, scales_b] =
+      is_quantized ? read_scales(args, a, b) : std::pair<StackScales, StackScales>{};
+  const DType dtype = is_quantized ? DType::kBFloat16 : a.dtype();
   const Split split = split_of(a, b);
   const std::optional<Argument> sizes = sizes_argument(args, a, split);
-  const Shape shape{split, group_count(a, b, sizes), a.extent(-2), b.first().extent(-1), a.extent(-1)};
+  const Shape shape{split, group_count(a, b, sizes), a.extent(-2), b.first().extent(-1),
+                    static_cast<int32_t>(scales_a.elements_in(a.extent(-1)))};
   const Stack out("out", args.out, args.out_count);
-  require_fitting_out(out, a, shape);
+  require_fitting_out(out, a, dtype, shape);
   out.require_alike();
 
   // Groups that split the columns of mat_b split the rows of the transposed product. A column-major output
   // is faster transposed too, where neither counts nor a bias tell the rows from the columns.
   const bool splits_columns = a->rank == 3 && b.rank() == 2;
-  const bool is_symmetric = args.bias == nullptr && (split == Split::kDepth || !sizes);
+  const bool is_symmetric = args.bias == nullptr && !is_quantized && (split == Split::kDepth || !sizes);
   const bool transposed =
       splits_columns || (is_symmetric && out.first().stride(-2) == 1 && out.first().stride(-1) != 1);
   Request request{.problem = {.shape = shape,
                               .left = matrix_of(a),
                               .right = b.matrix(Table::kRight, transposed),
                               .out = out.matrix(Table::kOut, transposed),
-                              .input_dtype = a.dtype(),
+                              .input_dtype = dtype,
                               .out_dtype = out.first().dtype(),
                               .accumulate = args.accumulate != 0},
                   .tuning = checked_tuning(args.tuning),
@@ -161,6 +197,7 @@ Request validate(const raggedmm_grouped_mm_args& args) {
                   .device = a->device,
                   .transposed = transposed};
   Problem& problem = request.problem;
+  request.set_scales(scales_a.scales(), scales_b.scales());
   if (transposed) {  // out^T = mat_b^T * mat_a^T
     std::swap(problem.shape.rows, problem.shape.columns);
     problem.left = std::exchange(problem.right, problem.left.transposed());
@@ -170,7 +207,10 @@ Request validate(const raggedmm_grouped_mm_args& args) {
   out.for_each([&](const Argument& each) { outputs.add(each); });
   outputs.require_apart_from_each_other();
   outputs.require_apart_from(a);
-  b.for_each([&](const Argument& each) { outputs.require_apart_from(each); });
+  const auto require_apart = [&](const Argument& each) { outputs.require_apart_from(each); };
+  b.for_each(require_apart);
+  scales_a.for_each(require_apart);
+  scales_b.for_each(require_apart);
   if (sizes) {
     outputs.require_apart_from(*sizes);
     set_sizes(*sizes, args.offs != nullptr, request);
@@ -178,7 +218,7 @@ Request validate(const raggedmm_grouped_mm_args& args) {
   if (args.bias != nullptr) {
     const Argument bias("bias", args.bias, 2, 2);
     bias.require_shape({shape.groups, problem.shape.columns});
-    bias.require_dtype({a.dtype(), DType::kFloat32});
+    bias.require_dtype({dtype, DType::kFloat32});
     bias.require_device_of(a);
     outputs.require_apart_from(bias);
     problem.bias = {bias->data, bias.stride(0), 0, bias.stride(1)};

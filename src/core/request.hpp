@@ -3,9 +3,11 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 
 #include "core/failure.hpp"
 #include "core/problem.hpp"
+#include "core/quantized.hpp"
 #include "core/steps.hpp"
 #include "core/tensor_checks.hpp"
 #include "raggedmm/raggedmm.h"
@@ -19,12 +21,21 @@ struct Request {
   int32_t device = 0;
   bool sizes_by_value = false;  // problem.sizes points to host memory, even if the operands are on a GPU
   bool transposed = false;      // left is mat_b's transpose, and right is mat_a's
+  OperandScales scales;
   // For the layer's products on a GPU.
   int32_t* tile_counter = nullptr;  // one that is already zero
   bool starts_early = false;        // see sm90::Params
   Fusion fusion = Fusion::kNone;
   ActivationStep step;
+  Matrix out_scales;                   // for a fused FP8 product, whose `out` takes the activations' codes
   const int32_t* left_rows = nullptr;  // see sm90::FusedParams
+
+  void set_scales(const Scales& left, const Scales& right) {
+    scales.left = left;
+    scales.right = right;
+    problem.left_format = left.format;
+    problem.right_format = right.format;
+  }
 };
 
 // Checks everything that the host can see, but for the workspace, and restates the call as a Problem.
@@ -37,6 +48,7 @@ raggedmm_tuning checked_tuning(const raggedmm_tuning* pointer);
 // Checks offs or counts, whichever is given, against the problem's shape, and sets its sizes.
 Argument read_sizes(const raggedmm_tensor* offs, const raggedmm_tensor* counts, const Argument& rows,
                     Request& request);
+void require_on_a_device(const Argument& tensor);
 void require_operand(const Argument& a);
 void require_matching_operands(const Argument& a, const Argument& b);
 
@@ -47,6 +59,16 @@ Struct& require_sized(const char* name, Struct* pointer) {
   RAGGEDMM_REQUIRE(pointer->struct_size == sizeof(Struct), "%s->struct_size is %zu, expected %zu", name,
                    pointer->struct_size, sizeof(Struct));
   return *pointer;
+}
+
+// The same for a struct that has grown, whose `first_size` ended before some field. What an older caller
+// lacks is zero.
+template <class Struct>
+Struct read_grown(const char* name, const Struct* pointer, size_t first_size) {
+  if (pointer == nullptr || pointer->struct_size != first_size) return require_sized(name, pointer);
+  Struct whole{};
+  std::memcpy(&whole, pointer, first_size);
+  return whole;
 }
 
 }  // namespace raggedmm

@@ -44,7 +44,9 @@ Argument::Argument(const char* base_name, const raggedmm_tensor* tensor, int min
   RAGGEDMM_REQUIRE(tensor != nullptr, "%s is NULL, expected a tensor", name().data());
   RAGGEDMM_REQUIRE(tensor->rank >= min_rank && tensor->rank <= max_rank,
                    "%s has %d dimensions, expected %d%s", name().data(), tensor->rank, min_rank,
-                   min_rank == max_rank ? "" : (" or " + std::to_string(max_rank)).c_str());
+                   min_rank == max_rank
+                       ? ""
+                       : ((max_rank - min_rank > 1 ? " to " : " or ") + std::to_string(max_rank)).c_str());
   RAGGEDMM_REQUIRE(name_of(dtype()) != nullptr, "%s has dtype %d, expected a raggedmm_dtype", name().data(),
                    tensor->dtype);
   RAGGEDMM_REQUIRE(tensor->memory >= RAGGEDMM_CPU && tensor->memory <= RAGGEDMM_BY_VALUE,

@@ -16,7 +16,7 @@ TensorList::TensorList(const char* name, const raggedmm_tensor* tensors, int64_t
 }
 
 std::vector<ListedMatrix>& new_table(Table which) {
-  thread_local std::array<std::vector<ListedMatrix>, 4> tables;
+  thread_local std::array<std::vector<ListedMatrix>, static_cast<size_t>(Table::kCount)> tables;
   auto& table = tables[static_cast<size_t>(which)];
   table.clear();
   return table;

@@ -30,7 +30,17 @@ class TensorList {
   int32_t count_;
 };
 
-enum class Table : uint8_t { kLeft, kRight, kOut, kUp };
+enum class Table : uint8_t {
+  kLeft,
+  kRight,
+  kOut,
+  kUp,
+  kScales,
+  kGlobalScales,
+  kUpScales,
+  kUpGlobalScales,
+  kCount
+};
 
 // Empty buffers to fill.
 std::vector<ListedMatrix>& new_table(Table which);

@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "core/dtype.hpp"
+#include "core/quantized.hpp"
 
 namespace raggedmm::cpu {
 
@@ -33,6 +34,11 @@ inline void store(void* data, DType dtype, int64_t offset, float value) {
   } else {
     static_cast<float*>(data)[offset] = value;
   }
+}
+
+inline float dequantized(const QuantizedMatrix& matrix, int32_t group, int32_t row, int32_t column) {
+  return matrix.code_at(group, row, column) * matrix.scales.of_block(group, row, column) *
+         matrix.scales.of_group(group);
 }
 
 }  // namespace raggedmm::cpu

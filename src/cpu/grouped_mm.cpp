@@ -39,6 +39,18 @@ void pack(const Matrix& matrix, DType dtype, const Window& window, Block& block)
   }
 }
 
+// The same for a quantized operand, whose `right` is stored transposed.
+void pack(const QuantizedMatrix& matrix, bool is_transposed, const Window& window, Block& block) {
+  for (int row = 0; row < window.rows; ++row) {
+    for (int column = 0; column < window.columns; ++column) {
+      const int32_t first = window.first_row + row;
+      const int32_t second = window.first_column + column;
+      block[row][column] =
+          dequantized(matrix, window.group, is_transposed ? second : first, is_transposed ? first : second);
+    }
+  }
+}
+
 // Every element is summed in order of k, so its bits do not depend on the tile that it falls in.
 RAGGEDMM_CLONED void multiply_add(const Block& left, const Block& right, int rows, int depth, Block& sums) {
   for (int row = 0; row < rows; ++row) {
@@ -68,7 +80,7 @@ void write(const Problem& problem, const Tile& tile, int columns, const Block& s
   }
 }
 
-void compute_tile(const Problem& problem, const Tile& tile) {
+void compute_tile(const Problem& problem, const OperandScales& scales, const Tile& tile) {
   const int columns = std::min(kSide, tile.columns - tile.first_column);
   Block left{};
   Block right{};
@@ -76,17 +88,25 @@ void compute_tile(const Problem& problem, const Tile& tile) {
   for (int32_t done = 0; done < tile.depth; done += kSide) {
     const int32_t k = tile.first_k + done;
     const int depth = std::min(kSide, tile.depth - done);
-    pack(problem.left.of(tile.group), problem.input_dtype, {tile.group, tile.first_row, tile.rows, k, depth},
-         left);
-    pack(problem.right.of(tile.group), problem.input_dtype,
-         {tile.group, k, depth, tile.first_column, columns}, right);
+    const Window of_left{tile.group, tile.first_row, tile.rows, k, depth};
+    const Window of_right{tile.group, k, depth, tile.first_column, columns};
+    if (problem.left_format == Format::kNone) {
+      pack(problem.left.of(tile.group), problem.input_dtype, of_left, left);
+    } else {
+      pack({problem.left, scales.left}, false, of_left, left);
+    }
+    if (problem.right_format == Format::kNone) {
+      pack(problem.right.of(tile.group), problem.input_dtype, of_right, right);
+    } else {
+      pack({problem.right.of(tile.group).transposed(), scales.right}, true, of_right, right);
+    }
     multiply_add(left, right, tile.rows, depth, sums);
   }
   write(problem, tile, columns, sums);
 }
 
 template <bool kRaggedDepth>
-void compute_all_tiles(const Problem& problem) {
+void compute_all_tiles(const Problem& problem, const OperandScales& scales) {
   const Schedule<kRaggedDepth> schedule(problem, kTileShape);
   [[maybe_unused]] const double work = problem.multiplications();
   // Every thread walks the segments, and takes tiles of each until none is left.
@@ -94,19 +114,20 @@ void compute_all_tiles(const Problem& problem) {
   for_each_segment(schedule, [&](const Extent& segment) {
     const int32_t tiles = schedule.tile_count(segment);
 #pragma omp for schedule(dynamic) nowait
-    for (int32_t index = 0; index < tiles; ++index) compute_tile(problem, schedule.tile(segment, index));
+    for (int32_t index = 0; index < tiles; ++index)
+      compute_tile(problem, scales, schedule.tile(segment, index));
   });
 }
 
 }  // namespace
 
-void grouped_mm(const Problem& problem) {
+void grouped_mm(const Problem& problem, const OperandScales& scales) {
   if (!problem.shape.has_output()) return;
   require_countable_tiles(problem, kTileShape);
   if (problem.shape.split == Split::kDepth) {
-    compute_all_tiles<true>(problem);
+    compute_all_tiles<true>(problem, scales);
   } else {
-    compute_all_tiles<false>(problem);
+    compute_all_tiles<false>(problem, scales);
   }
 }
 

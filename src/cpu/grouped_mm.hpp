@@ -2,9 +2,10 @@
 #pragma once
 
 #include "core/problem.hpp"
+#include "core/quantized.hpp"
 
 namespace raggedmm::cpu {
 
-void grouped_mm(const Problem& problem);
+void grouped_mm(const Problem& problem, const OperandScales& scales);
 
 }  // namespace raggedmm::cpu

@@ -7,17 +7,10 @@
 
 #include "core/schedule.hpp"
 #include "cpu/elements.hpp"
+#include "cpu/threads.hpp"
 
 namespace raggedmm::cpu {
 namespace {
-
-// Calls visit(index) for each index, on several threads if each has enough elements to work through.
-template <class Visitor>
-void for_each_index(int32_t count, [[maybe_unused]] int64_t elements_each, const Visitor& visit) {
-  [[maybe_unused]] constexpr double kMinThreadedElements = 1 << 15;
-#pragma omp parallel for if (1.0 * count * static_cast<double>(elements_each) >= kMinThreadedElements)
-  for (int32_t index = 0; index < count; ++index) visit(index);
-}
 
 float weight_of(const PairValues& weights, int32_t pair, int32_t top_k) {
   return weights.data == nullptr ? 1 : load(weights.data, weights.dtype, weights.offset(pair, top_k));

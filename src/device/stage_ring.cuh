@@ -32,6 +32,8 @@ class StageRing {
     }
   };
 
+  using Ticket = Turn<kSlots>;
+
   struct Stage {
     uint32_t offset;  // in the pool
     uint32_t slot;
@@ -85,9 +87,14 @@ class StageRing {
     // Gives back the latest stage waited for (0), or the one before it (1).
     template <uint32_t kAge>
     RAGGEDMM_DEVICE void release() {
-      const Turn<kSlots> turn{next_.count - 1 - kAge};
+      release({next_.count - 1 - kAge});
+    }
+
+    // For a stage that is kept longer.
+    [[nodiscard]] RAGGEDMM_DEVICE Ticket latest() const { return {next_.count - 1}; }
+    RAGGEDMM_DEVICE void release(Ticket ticket) {
       const int lane = isa::lane_index();
-      Cluster<kClusterSize>::arrive(barriers_.empty[turn.slot()], lane % kClusterSize, lane < kClusterSize);
+      Cluster<kClusterSize>::arrive(barriers_.empty[ticket.slot()], lane % kClusterSize, lane < kClusterSize);
     }
 
    private:

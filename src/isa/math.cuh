@@ -31,6 +31,15 @@ RAGGEDMM_DEVICE float max_or_nan(float a, float b) {
   return a;
 }
 
+RAGGEDMM_DEVICE uint32_t byte_of(uint32_t word, uint32_t index) {
+  return __byte_perm(word, 0, 0x4440 + index);
+}
+
+// The low word of the two, shifted as one.
+RAGGEDMM_DEVICE uint32_t shift_pair_right(uint32_t low, uint32_t high, uint32_t bits) {
+  return __funnelshift_r(low, high, bits);
+}
+
 // A half of each word, with that of `first` in the low half.
 RAGGEDMM_DEVICE uint32_t low_halves(uint32_t first, uint32_t second) {
   return __byte_perm(first, second, 0x5410);

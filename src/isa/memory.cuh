@@ -37,6 +37,20 @@ RAGGEDMM_DEVICE void store_matrices_transposed(SharedAddress row, const uint32_t
                : "memory");
 }
 
+// The same, not transposed. Each lane has word l % 4 of row l / 4 of each matrix.
+RAGGEDMM_DEVICE void store_matrices(SharedAddress row, const uint32_t* matrices) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+               "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3])
+               : "memory");
+}
+
+RAGGEDMM_DEVICE void load_matrices(uint32_t (&matrices)[4], SharedAddress row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(matrices[0]), "=r"(matrices[1]), "=r"(matrices[2]), "=r"(matrices[3])
+               : "r"(row)
+               : "memory");
+}
+
 // Orders this thread's accesses to shared memory before later asynchronous ones, such as TMA's.
 RAGGEDMM_DEVICE void fence_shared_for_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

@@ -16,6 +16,11 @@ RAGGEDMM_DEVICE void copy_or_zero(SharedAddress to, const void* from, bool reads
       : "memory");
 }
 
+// Copies the first `bytes` of an aligned word, and writes zeros for the rest.
+RAGGEDMM_DEVICE void copy_word(SharedAddress to, const void* from, uint32_t bytes) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+}
+
 RAGGEDMM_DEVICE void wait_for_thread_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Arrives once all of this thread's copies so far have landed.

@@ -48,6 +48,24 @@ Matrix Chain::new_matrix(int64_t rows, int64_t columns, DType dtype, int32_t par
   return {data, parts > 1 ? rows * pitch : 0, pitch, 1};
 }
 
+QuantizedMatrix Chain::new_quantized(int32_t rows, int32_t columns, Format format) {
+  const int32_t block_rows = format == Format::kFp8Tensor ? 1 : rows;
+  Matrix blocks = new_matrix(block_rows, blocks_in(columns, block_columns(format)), scale_dtype(format));
+  if (format == Format::kFp8Tensor) blocks.row_stride = 0;
+  if (block_columns(format) == 0) blocks.column_stride = 0;
+  return {
+      new_matrix(rows, code_bytes(format, columns), DType::kUInt8),
+      {.format = format, .blocks = blocks, .global = {new_array<float>(format == Format::kNvFp4 ? 1 : 0)}}};
+}
+
+void Chain::quantize(QuantizeStep step) {
+  if (on_gpu_ && step.finds_tensor_scale()) {
+    step.tensor_scales = new_array<TensorScale>(step.extents.groups);
+    step.partial_maxima = new_array<float>(int64_t{step.extents.groups} * step.partial_maxima_in_group());
+  }
+  run(step);
+}
+
 void Chain::sort(SortStep step) {
   if (on_gpu_) {
     step.chunk_counts = new_array<int32_t>(step.chunk_count_size());
@@ -60,17 +78,21 @@ void Chain::sort(SortStep step) {
 void Chain::multiply(Request request, const Stack* weights, bool is_second_projection) {
   if (!on_gpu_) {
     plan_.first_variant = "cpu";
-    if (runs_) cpu::grouped_mm(request.problem);
+    if (runs_) cpu::grouped_mm(request.problem, request.scales);
     return;
   }
   if (tile_counters_left_ > 0) request.tile_counter = tile_counters_ + --tile_counters_left_;
+  if (runtime::must_expand_left(request))
+    run(runtime::expand_left(
+        request, new_matrix(request.problem.shape.rows, request.problem.shape.depth, DType::kBFloat16)));
   drop_unsuitable_variant(request);
   const runtime::Choice choice = runtime::choose(request);
   if (choice.variant < 0) {
     RAGGEDMM_REQUIRE(weights != nullptr && !choice.left.needs_copy,
                      "the layer's rows are too long, expected under 2^39 bytes");
     (is_second_projection ? plan_.second_projection : plan_.first_projection) = {
-        weights, runtime::first_unreadable(request.problem, runtime::Side::kRight)};
+        weights, runtime::first_unreadable(request.problem, runtime::Side::kRight),
+        request.problem.right_format != Format::kNone};
     return;
   }
   if (plan_.first_variant == nullptr) plan_.first_variant = runtime::kVariants[choice.variant].name;
@@ -91,9 +113,10 @@ GroupSizes Chain::on_device(GroupSizes sizes, int32_t groups) {
 }
 
 void require_runnable(const ChainPlan& plan, const void* workspace, size_t workspace_bytes) {
-  for (const auto& [weights, index] : {plan.first_projection, plan.second_projection}) {
+  for (const auto& [weights, index, is_quantized] : {plan.first_projection, plan.second_projection}) {
     if (weights == nullptr) continue;
     const Argument tensor = (*weights)[index];
+    if (is_quantized) runtime::refuse_quantized_layout(tensor);
     fail(RAGGEDMM_UNSUPPORTED_LAYOUT,
          "%s has address %p and strides %s, expected a 16-byte aligned address, matrices that are all "
          "row-major or "

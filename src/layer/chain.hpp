@@ -23,6 +23,7 @@ struct ChainPlan {
   struct Unreadable {
     const Stack* weights = nullptr;
     int32_t index = 0;
+    bool is_quantized = false;
   };
   Unreadable first_projection, second_projection;
 };
@@ -45,6 +46,11 @@ class Chain {
 
   // Gives the step its scratch space, and its counters to the products that follow.
   void sort(SortStep step);
+
+  QuantizedMatrix new_quantized(int32_t rows, int32_t columns, Format format);
+
+  // Gives the step its scratch space.
+  void quantize(QuantizeStep step);
 
   template <class Step>
   void run(const Step& step) const {

@@ -1,6 +1,8 @@
 // The forward pass. Fused, it is four launches, or three for one token, which needs no sort:
 //
 //   sort -> gather, gate_up and activation -> down -> combine
+//
+// With FP8 activations, a kernel after the sort quantizes and gathers, and the first product quantizes again.
 #include "layer/pass.hpp"
 #include "runtime/choice.hpp"
 
@@ -8,23 +10,35 @@ namespace raggedmm::layer {
 namespace {
 
 // out = left * weights^T + bias
-Request product_of(const Pass& pass, const Projection& projection, const Stack& weights, const Matrix& left,
-                   const Matrix& out) {
-  Request request = pass.row_product(weights.first().extent(-1), weights.first().extent(-2));
+Request product_of(const Pass& pass, const Projection& projection, const Stack& weights,
+                   const QuantizedMatrix& left, const Matrix& out) {
+  const auto depth = static_cast<int32_t>(projection.scales.elements_in(weights.first().extent(-1)));
+  Request request = pass.row_product(depth, weights.first().extent(-2));
+  request.set_scales(left.scales, projection.scales.scales());
   Problem& problem = request.problem;
-  problem.left = left;
+  problem.left = left.codes;
   problem.right = weights.matrix(Table::kRight, true);
   problem.out = out;
   problem.bias = bias_matrix(projection, 0, problem);
   return request;
 }
 
-void project(Pass& pass, const Projection& projection, const Matrix& left, const Matrix& out) {
+void project(Pass& pass, const Projection& projection, const QuantizedMatrix& left, const Matrix& out) {
   if (projection.weights)
     pass.multiply(product_of(pass, projection, *projection.weights, left, out), &*projection.weights);
 }
 
-// The first product with the activation in its epilogue, if that can be done. It has no `left` yet.
+// What the one fused product with quantized weights can do: see sm90::QuantizingEpilogue.
+bool quantizes_in_product(const LayerRequest& layer, const Request& product) {
+  const bool is_possible = layer.activation_format == Format::kFp8Strips && product.problem.has_up &&
+                           layer.features % sm90::kMmaRows == 0 && layer.pre.data == nullptr &&
+                           !layer.experts.gate_up.bias && !layer.experts.up.bias &&
+                           product.tuning.max_sms != 1;
+  return is_possible && (layer.fuse_activation == RAGGEDMM_FUSE || runtime::has_tall_groups(product));
+}
+
+// The first product with the activation in its epilogue, if that can be done. It has no `left` or results
+// yet.
 std::optional<Request> fused_product(const LayerRequest& layer, const Pass& pass,
                                      const ActivationStep& step) {
   const Projection& gate = layer.experts.gate_up;
@@ -38,12 +52,16 @@ std::optional<Request> fused_product(const LayerRequest& layer, const Pass& pass
   request.fusion = Fusion::kActivation;
   request.step = step;
   Problem& problem = request.problem;
+  problem.has_up = has_up;
+  if ((gate.is_quantized() || up.is_quantized()) && !quantizes_in_product(layer, request))
+    return std::nullopt;
   const int32_t gate_row = layer.order == RAGGEDMM_UP_FIRST ? layer.features : 0;
+  request.set_scales({}, gate.scales.scales(false, gate_row));
   problem.right = gate.weights->matrix(Table::kRight, true, gate_row);
   problem.bias = bias_matrix(gate, gate_row, problem);
   if (has_up) {
     const int32_t up_row = layer.has_two_tensors() ? 0 : layer.features - gate_row;
-    problem.has_up = true;
+    request.scales.up = up.scales.scales(true, up_row);
     problem.up = up.weights->matrix(Table::kUp, true, up_row);
     problem.up_bias = bias_matrix(up, up_row, problem);
   }
@@ -59,41 +77,63 @@ bool gathers_in_product(const LayerRequest& layer, const Request& product) {
   return is_possible && runtime::is_worth_gathering(product);
 }
 
+// Each of these three gives the activations, as the second product takes them.
+QuantizedMatrix activate_in_product(const LayerRequest& layer, Chain& chain, Pass& pass, Request product) {
+  product.step.activations = chain.new_matrix(layer.pairs(), layer.features, layer.dtype());
+  if (!gathers_in_product(layer, product)) {
+    product.problem.left = pass.rows_of(layer.x, layer.input_scale());
+  } else if (layer.tokens == 1 && layer.pre.data == nullptr) {
+    pass.skip_sort();
+    product.problem.left = {layer.x.data, 0, 0, 1};
+  } else {
+    pass.ask_for({.token = true});
+    product.problem.left = layer.x;
+    product.left_rows = pass.routing().token_of_row;
+  }
+  pass.multiply(product);
+  return {product.step.activations};
+}
+
+QuantizedMatrix quantize_in_product(const LayerRequest& layer, Chain& chain, Pass& pass, Request product) {
+  const QuantizedMatrix rows = pass.input_rows();
+  const QuantizedMatrix activations =
+      chain.new_quantized(layer.pairs(), layer.features, layer.activation_format);
+  product.set_scales(rows.scales, product.scales.right);
+  product.problem.left = rows.codes;
+  product.problem.out = activations.codes;
+  product.out_scales = activations.scales.blocks;
+  pass.multiply(product);
+  return activations;
+}
+
+QuantizedMatrix activate_apart(const LayerRequest& layer, Chain& chain, Pass& pass) {
+  const Preactivations pre =
+      layer.pre.data != nullptr ? pass.given_preactivations() : pass.new_preactivations();
+  ActivationStep step = pass.activation_step(pre.halves);
+  step.activations = chain.new_matrix(layer.pairs(), layer.features, layer.dtype());
+  const QuantizedMatrix rows = pass.input_rows();
+  project(pass, layer.experts.gate_up, rows, pre.gate_up);
+  project(pass, layer.experts.up, rows, pre.up);
+  chain.run(step);
+  return pass.activation_rows(step.activations);
+}
+
 }  // namespace
 
 void forward(const LayerRequest& layer, Chain& chain) {
   Pass pass(layer, chain, 1);
-  Preactivations pre = pass.given_preactivations();
-  ActivationStep step = pass.activation_step(pre.halves);
-  step.activations = chain.new_matrix(layer.pairs(), layer.features, layer.dtype());
-
-  std::optional<Request> fused = fused_product(layer, pass, step);
-  if (fused) {
-    if (!gathers_in_product(layer, *fused)) {
-      fused->problem.left = pass.rows_of(layer.x, layer.input_scale());
-    } else if (layer.tokens == 1 && layer.pre.data == nullptr) {
-      pass.skip_sort();
-      fused->problem.left = {layer.x.data, 0, 0, 1};
-    } else {
-      pass.ask_for({.token = true});
-      fused->problem.left = layer.x;
-      fused->left_rows = pass.routing().token_of_row;
-    }
-    pass.multiply(*fused);
-  } else {
-    if (layer.pre.data == nullptr) pre = pass.new_preactivations();
-    step.pre = pre.halves;
-    const Matrix rows = pass.rows_of(layer.x, layer.input_scale());
-    project(pass, layer.experts.gate_up, rows, pre.gate_up);
-    project(pass, layer.experts.up, rows, pre.up);
-    chain.run(step);
-  }
+  const std::optional<Request> fused =
+      fused_product(layer, pass, pass.activation_step(pass.given_preactivations().halves));
+  const auto activate =
+      layer.activation_format == Format::kNone ? &activate_in_product : &quantize_in_product;
+  const QuantizedMatrix activations =
+      fused ? activate(layer, chain, pass, *fused) : activate_apart(layer, chain, pass);
 
   const auto& down = layer.experts.down.weights;
   if (!down) return;
   const bool combines = !layer.is_sorted || layer.output_scale().data != nullptr;
   Request last =
-      product_of(pass, layer.experts.down, *down, step.activations, combines ? pass.scratch() : layer.out);
+      product_of(pass, layer.experts.down, *down, activations, combines ? pass.scratch() : layer.out);
   last.problem.leaves_blanks = combines;
   last.starts_early = fused.has_value();
   pass.multiply(last, &*down);

@@ -36,6 +36,7 @@ void Pass::route(const GatherStep& gather) {
   sort.ends = chain_.new_array<int32_t>(layer_.expert_count());
   chain_.sort(sort);
   sizes_ = {.data = sort.ends, .stride = 1, .cumulative = true};
+  if (sort.ends != nullptr) used_rows_ = {.data = sort.ends + layer_.expert_count() - 1};
   if (is_sparse) sizes_ = {routing_.end_of_row, 1, false, true, routing_.expert_of_row};
 }
 
@@ -77,6 +78,35 @@ Matrix Pass::rows_of(const Matrix& tokens, const PairValues& scale) {
   const bool is_readable = !layer_.products.on_gpu || tokens.has_aligned_rows(layer_.dtype());
   if (layer_.is_sorted && scale.data == nullptr && is_readable) return tokens;
   return gather(tokens, scale, scratch(0), layer_.hidden);
+}
+
+// A token is quantized once, and its codes are written to each of its rows.
+QuantizedMatrix Pass::quantize(const Matrix& values, int32_t columns, bool are_tokens) {
+  const Format format = layer_.activation_format;
+  QuantizeStep step{.extents = {1, are_tokens ? layer_.tokens : layer_.pairs(), columns},
+                    .values = values,
+                    .dtype = layer_.dtype(),
+                    .result = chain_.new_quantized(layer_.pairs(), columns, format)};
+  // Rows of no expert may hold anything, which must not reach a scale that all share.
+  if (layer_.is_sorted ? has_tensor_scale(format) : are_tokens) {
+    step.routing = routing();
+  } else {
+    step.counts = used_rows_;
+  }
+  if (layer_.pairs() > 0) chain_.quantize(step);
+  return step.result;
+}
+
+QuantizedMatrix Pass::input_rows() {
+  const PairValues scale = layer_.input_scale();
+  if (layer_.activation_format == Format::kNone) return {rows_of(layer_.x, scale)};
+  const bool is_scaled = scale.data != nullptr;
+  return quantize(is_scaled ? rows_of(layer_.x, scale) : layer_.x, layer_.hidden, !is_scaled);
+}
+
+QuantizedMatrix Pass::activation_rows(const Matrix& activations) {
+  if (layer_.activation_format == Format::kNone) return {activations};
+  return quantize(activations, layer_.features, false);
 }
 
 Matrix Pass::column_of(const PairValues& scale) {

@@ -39,6 +39,9 @@ class Pass {
 
   // A token's row for each pair, scaled. It may lie in the scratch space.
   Matrix rows_of(const Matrix& tokens, const PairValues& scale);
+  // The same, and the activations, as the layer's products take them: quantized, if it has a format for that.
+  QuantizedMatrix input_rows();
+  QuantizedMatrix activation_rows(const Matrix& activations);
   // A column with each row's scale.
   Matrix column_of(const PairValues& scale);
   void combine(const Matrix& tokens,
@@ -55,6 +58,7 @@ class Pass {
 
  private:
   [[nodiscard]] Preactivations arrange(const Matrix& whole, int32_t up_column) const;
+  QuantizedMatrix quantize(const Matrix& values, int32_t columns, bool are_tokens);
   void route(const GatherStep& gather);
   Matrix gather(const Matrix& tokens, const PairValues& scale, const Matrix& rows, int32_t columns);
 
@@ -63,6 +67,7 @@ class Pass {
   RowFacts facts_;
   int32_t parts_;
   GroupSizes sizes_;
+  GroupSizes used_rows_;  // how many are not skipped, once a sort has found that
   Routing routing_;
   bool is_routed_ = false;
   Matrix scratch_;

@@ -46,25 +46,44 @@ constexpr Names kNames = {"gate_up", "gate_up_bias", "up", "up_bias", "down", "d
 constexpr Names kGradientNames = {"gate_up's gradient", "gate_up_bias's gradient", "up's gradient",
                                   "up_bias's gradient", "down's gradient",         "down_bias's gradient"};
 
-Experts experts_of(const raggedmm_experts& experts, const Names& names) {
+constexpr std::array<ScaleNames, 3> kScaleNames = {
+    {{"gate_up_scales", "gate_up's scale", "gate_up's global_scale"},
+     {"up_scales", "up's scale", "up's global_scale"},
+     {"down_scales", "down's scale", "down's global_scale"}}};
+
+Experts experts_of(const char* name, const raggedmm_experts* given, const Names& names,
+                   bool may_be_quantized) {
+  const raggedmm_experts experts = read_grown(name, given, offsetof(raggedmm_experts, gate_up_scales));
   const auto projection = [&](size_t index, const raggedmm_tensor* weights, int64_t count,
-                              const raggedmm_tensor* bias) {
+                              const raggedmm_tensor* bias, const raggedmm_scales* scales) {
     Projection result{.bias = maybe(names[2 * index + 1], bias, 2)};
-    if (weights != nullptr) result.weights.emplace(names[2 * index], weights, count, 3);
+    if (weights == nullptr) return result;
+    RAGGEDMM_REQUIRE(scales == nullptr || may_be_quantized,
+                     "%s is quantized, expected a dequantized copy for a backward pass", names[2 * index]);
+    result.scales = {kScaleNames[index], scales, result.weights.emplace(names[2 * index], weights, count, 3),
+                     false};
     return result;
   };
-  return {projection(0, experts.gate_up, experts.gate_up_count, experts.gate_up_bias),
-          projection(1, experts.up, experts.up_count, experts.up_bias),
-          projection(2, experts.down, experts.down_count, experts.down_bias)};
+  return {projection(0, experts.gate_up, experts.gate_up_count, experts.gate_up_bias, experts.gate_up_scales),
+          projection(1, experts.up, experts.up_count, experts.up_bias, experts.up_scales),
+          projection(2, experts.down, experts.down_count, experts.down_bias, experts.down_scales)};
 }
 
-// Calls visit(tensor) for every weight and bias.
+// Calls visit(tensor) for every weight, bias and scale.
 template <class Visitor>
 void for_each_tensor(const Experts& experts, const Visitor& visit) {
   for (const Projection* projection : {&experts.gate_up, &experts.up, &experts.down}) {
     if (projection->weights) projection->weights->for_each(visit);
     if (projection->bias) visit(*projection->bias);
+    projection->scales.for_each(visit);
   }
+}
+
+const char* hint_for(const Projection& projection, const Argument& weights, int32_t columns) {
+  if (has_nibbles(projection.scales.format())) return ". A byte of 4-bit weights counts as two columns";
+  return weights.extent(-2) == columns && !projection.is_quantized()
+             ? ". Pass transposed weights as a transposed view"
+             : "";
 }
 
 // `sides` names the rows and the columns. E and I are those of `down`, and H is that of `x`.
@@ -72,17 +91,18 @@ void require_fitting(const Projection& projection, const char* sides, int64_t ro
                      const Argument& x, const Stack& down) {
   if (const auto& weights = projection.weights) {
     const Argument& first = weights->first();
-    first.require_dtype({x.dtype()});
+    if (!projection.is_quantized()) first.require_dtype({x.dtype()});
     first.require_device_of(x);
-    RAGGEDMM_REQUIRE(first.extent(-2) == rows && first.extent(-1) == columns,
+    RAGGEDMM_REQUIRE(first.extent(-2) == rows && projection.scales.elements_in(first.extent(-1)) == columns,
                      "%s has shape %s, expected each expert's to be [%s] = [%" PRId64
                      ", %d], with x of shape %s and %s of shape %s%s",
                      first.name().data(), first.shape_text().data(), sides, rows, columns,
                      x.shape_text().data(), down.first().name().data(), down.first().shape_text().data(),
-                     first.extent(-2) == columns ? ". Pass transposed weights as a transposed view" : "");
+                     hint_for(projection, first, columns));
     RAGGEDMM_REQUIRE(weights->groups() == down.groups(), "%s is one of %d experts, expected %d, as in down",
                      first.name().data(), weights->groups(), down.groups());
     weights->require_alike();
+    projection.scales.require_global_scale_for(down.groups());
   }
   if (projection.bias) {
     projection.bias->require_shape({down.groups(), rows});
@@ -100,8 +120,18 @@ void require_fitting(const Experts& experts, const LayerRequest& layer, const Ar
   require_fitting(experts.up, "I, H", layer.features, layer.hidden, x, down);
 }
 
-void read_experts(const raggedmm_layer_args& args, const Argument& x, LayerRequest& layer) {
-  layer.experts = experts_of(require_sized("experts", args.experts), kNames);
+void require_pairs(const LayerRequest& layer) {
+  for (const Projection* each : {&layer.experts.gate_up, &layer.experts.up, &layer.experts.down}) {
+    if (!each->weights) continue;
+    const Argument::Text name = each->weights->first().name();
+    require_pair("x", Format::kNone, layer.dtype(), name.data(), each->scales.format());
+    require_pair("activation_format", layer.activation_format, layer.dtype(), name.data(),
+                 each->scales.format());
+  }
+}
+
+void read_experts(const raggedmm_layer_args& args, const Argument& x, bool is_backward, LayerRequest& layer) {
+  layer.experts = experts_of("experts", args.experts, kNames, !is_backward);
   const auto& [gate_up, up, down] = layer.experts;
   RAGGEDMM_REQUIRE(gate_up.weights.has_value(), "gate_up is NULL, expected a tensor");
   if (!down.weights) fail(RAGGEDMM_INVALID_ARGUMENT, "down is NULL, expected a tensor");
@@ -112,7 +142,8 @@ void read_experts(const raggedmm_layer_args& args, const Argument& x, LayerReque
                    "gate_up_order is not the default, expected that unless gate_up holds both halves");
   RAGGEDMM_REQUIRE(down.weights->groups() <= kMaxGroups, "there are %d experts, expected at most %d",
                    down.weights->groups(), kMaxGroups);
-  layer.features = down.weights->first().extent(-1);
+  require_pairs(layer);
+  layer.features = static_cast<int32_t>(down.scales.elements_in(down.weights->first().extent(-1)));
   layer.products.problem.shape.groups = down.weights->groups();
   require_fitting(layer.experts, layer, x, *down.weights);
   if (gate_up.bias && up.bias) up.bias->require_dtype({gate_up.bias->dtype()});
@@ -185,7 +216,7 @@ Argument read_gradients(const raggedmm_layer_gradients& given, const Argument& x
     outputs.add(*weights);
   }
   if (given.experts != nullptr && layer.experts.down.weights) {
-    gradients.experts = experts_of(require_sized("the experts' gradients", given.experts), kGradientNames);
+    gradients.experts = experts_of("the experts' gradients", given.experts, kGradientNames, false);
     require_owners(gradients.experts.gate_up, layer.experts.gate_up);
     require_owners(gradients.experts.up, layer.experts.up);
     require_owners(gradients.experts.down, layer.experts.down);
@@ -229,9 +260,12 @@ LayerRequest validate(const raggedmm_layer_args& args, const raggedmm_layer_grad
       .activation = activation_of(args),
       .order = checked_enum("gate_up_order", args.gate_up_order, RAGGEDMM_INTERLEAVED),
       .weight_on_input = args.weight_on_input != 0,
+      .activation_format = args.activation_format == 0 || gradients != nullptr
+                               ? Format::kNone
+                               : checked_format("activation_format", args.activation_format),
       .fuse_gather = checked_enum("fuse_gather", args.fuse_gather, RAGGEDMM_DO_NOT_FUSE),
       .fuse_activation = checked_enum("fuse_activation", args.fuse_activation, RAGGEDMM_DO_NOT_FUSE)};
-  read_experts(args, x, layer);
+  read_experts(args, x, gradients != nullptr, layer);
   const Argument groups = read_groups(args, x, layer);
   const Maybe weights =
       router_weights_of(layer.is_sorted ? "row_weights" : "topk_weights", args.router_weights, layer, x);

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "core/request.hpp"
+#include "core/scale_checks.hpp"
 #include "core/steps.hpp"
 #include "core/tensor_lists.hpp"
 #include "raggedmm/raggedmm.h"
@@ -15,6 +16,9 @@ namespace raggedmm::layer {
 struct Projection {
   std::optional<Stack> weights;
   std::optional<Argument> bias;
+  StackScales scales;
+
+  [[nodiscard]] bool is_quantized() const { return scales.format() != Format::kNone; }
 };
 
 struct Experts {
@@ -43,6 +47,7 @@ struct LayerRequest {
   Activation activation;
   raggedmm_gate_up_order order = RAGGEDMM_GATE_FIRST;
   bool weight_on_input = false;
+  Format activation_format = Format::kNone;
   raggedmm_fusion fuse_gather = RAGGEDMM_FUSION_DEFAULT;
   raggedmm_fusion fuse_activation = RAGGEDMM_FUSION_DEFAULT;
   std::optional<Gradients> gradients;  // for a backward pass

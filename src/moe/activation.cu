@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(kThreads) activation(const __grid_constant__ A
   isa::let_next_kernel_launch();
   with_curve(step.activation.curve, [&](auto curve) {
     const int32_t stretches = ceil_div(step.features, isa::kWarpSize * device::kOctet);
-    for_each_item(step.rows, stretches, [&](int32_t row, int32_t stretch) {
+    device::for_each_item(step.rows, stretches, [&](int32_t row, int32_t stretch) {
       run_octet<decltype(curve)::value, kDType>(
           step, row, (stretch * isa::kWarpSize + isa::lane_index()) * device::kOctet);
     });
@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(kThreads) activation(const __grid_constant__ A
 }  // namespace
 
 const void* activation_kernel(DType dtype) {
-  return kernel_for(dtype, [](auto type) { return &activation<decltype(type)::value>; });
+  return device::kernel_for(dtype, [](auto type) { return &activation<decltype(type)::value>; });
 }
 
 }  // namespace raggedmm::moe

@@ -86,7 +86,7 @@ __global__ void __launch_bounds__(kThreads, 3) combine(const __grid_constant__ C
                           step.columns % kVectorSize<kDType> == 0 && terms > 0 && terms <= isa::kWarpSize &&
                           terms * step.routing.tokens <= kMaxExtent;
   if (!step.starts_early || !is_regular) isa::wait_for_previous_kernel();
-  for_each_item(
+  device::for_each_item(
       step.routing.tokens, stretches_in(step.columns, kDType, vectors), [&](int32_t token, int32_t stretch) {
         const int32_t column = stretch * vectors * kWarpColumns + isa::lane_index() * kVectorSize<kDType>;
         if (is_regular) {
@@ -122,7 +122,7 @@ __global__ void __launch_bounds__(kThreads) dot(const __grid_constant__ DotStep 
   const Routing& routing = step.routing;
   // Whole warps take turns, as their lanes sum together.
   constexpr int kPairsInWarp = isa::kWarpSize / kDotLanes;
-  for_each_item(ceil_div(routing.pairs(), kPairsInWarp), 1, [&](int32_t turn, int32_t /*item*/) {
+  device::for_each_item(ceil_div(routing.pairs(), kPairsInWarp), 1, [&](int32_t turn, int32_t /*item*/) {
     const int32_t pair = turn * kPairsInWarp + isa::lane_index() / kDotLanes;
     const int32_t row = pair < routing.pairs() ? routing.row_of_pair[pair] : -1;
     float sum = 0;
@@ -145,11 +145,11 @@ __global__ void __launch_bounds__(kThreads) dot(const __grid_constant__ DotStep 
 }  // namespace
 
 const void* combine_kernel(DType dtype) {
-  return kernel_for(dtype, [](auto type) { return &combine<decltype(type)::value>; });
+  return device::kernel_for(dtype, [](auto type) { return &combine<decltype(type)::value>; });
 }
 
 const void* dot_kernel(DType dtype) {
-  return kernel_for(dtype, [](auto type) { return &dot<decltype(type)::value>; });
+  return device::kernel_for(dtype, [](auto type) { return &dot<decltype(type)::value>; });
 }
 
 }  // namespace raggedmm::moe

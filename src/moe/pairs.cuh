@@ -1,19 +1,19 @@
-// What the layer's kernels share: reading a pair's values, and dealing work to the grid.
+// What the layer's kernels share: reading a pair's values.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
-#include <type_traits>
 
 #include "core/steps.hpp"
 #include "device/elements.cuh"
+#include "device/grid.cuh"
 #include "device/packed.cuh"
 #include "moe/kernels.hpp"
 
 namespace raggedmm::moe {
 
 template <DType kDType>
-inline constexpr int kVectorSize = kVectorBytes / size_of(kDType);
+inline constexpr int kVectorSize = kVectorBytes / size_of(kDType);  // NOLINT(modernize-avoid-c-style-cast)
 
 template <DType kDType>
 using Vector = device::Packed<kDType, kVectorSize<kDType>>;
@@ -41,31 +41,6 @@ template <DType kDType>
 RAGGEDMM_DEVICE Slot slot_of(const Routing& routing, const PairValues& scale, int32_t token, int32_t slot) {
   if (slot >= routing.top_k) return {INT32_MAX, 0};
   return {routing.row_of(token * routing.top_k + slot), weight_of<kDType>(scale, token, slot)};
-}
-
-// Calls visit(row, item) for each item of each row, on one warp of the grid.
-template <class Visitor>
-RAGGEDMM_DEVICE void for_each_item(int32_t rows, int32_t items_in_row, const Visitor& visit) {
-  const uint32_t first = isa::block_index() * kWarps + isa::thread_index() / isa::kWarpSize;
-  const uint32_t step = isa::block_count() * kWarps;
-  const auto items = static_cast<uint32_t>(items_in_row);
-  const auto end = static_cast<uint32_t>(rows);
-  for (uint32_t row = first / items, item = first % items; row < end;) {
-    visit(static_cast<int32_t>(row), static_cast<int32_t>(item));
-    item += step % items;
-    row += step / items + (item >= items ? 1 : 0);
-    if (item >= items) item -= items;
-  }
-}
-
-// The address of the kernel that pick(std::integral_constant<DType, dtype>) returns.
-template <class Pick>
-const void* kernel_for(DType dtype, const Pick& pick) {
-  if (dtype == DType::kBFloat16)
-    return reinterpret_cast<const void*>(pick(std::integral_constant<DType, DType::kBFloat16>{}));
-  if (dtype == DType::kFloat16)
-    return reinterpret_cast<const void*>(pick(std::integral_constant<DType, DType::kFloat16>{}));
-  return reinterpret_cast<const void*>(pick(std::integral_constant<DType, DType::kFloat32>{}));
 }
 
 }  // namespace raggedmm::moe

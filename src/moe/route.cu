@@ -219,8 +219,9 @@ template <DType kDType>
 __global__ void __launch_bounds__(kThreads) gather(const __grid_constant__ GatherStep step) {
   isa::wait_for_previous_kernel();
   isa::let_next_kernel_launch();
-  for_each_item(step.routing.tokens, stretches_in(step.columns, kDType),
-                [&](int32_t token, int32_t stretch) { gather_stretch<kDType>(step, token, stretch); });
+  device::for_each_item(
+      step.routing.tokens, stretches_in(step.columns, kDType),
+      [&](int32_t token, int32_t stretch) { gather_stretch<kDType>(step, token, stretch); });
 }
 
 template <DType kDType>
@@ -244,15 +245,15 @@ __global__ void __launch_bounds__(kThreads) label(const __grid_constant__ LabelP
 const void* count_kernel() { return reinterpret_cast<const void*>(&count); }
 
 const void* label_kernel(DType dtype) {
-  return kernel_for(dtype, [](auto type) { return &label<decltype(type)::value>; });
+  return device::kernel_for(dtype, [](auto type) { return &label<decltype(type)::value>; });
 }
 
 const void* sort_kernel(DType dtype) {
-  return kernel_for(dtype, [](auto type) { return &sort<decltype(type)::value>; });
+  return device::kernel_for(dtype, [](auto type) { return &sort<decltype(type)::value>; });
 }
 
 const void* gather_kernel(DType dtype) {
-  return kernel_for(dtype, [](auto type) { return &gather<decltype(type)::value>; });
+  return device::kernel_for(dtype, [](auto type) { return &gather<decltype(type)::value>; });
 }
 
 }  // namespace raggedmm::moe

@@ -17,18 +17,27 @@ namespace raggedmm::runtime {
 namespace {
 
 using sm90::Geometry;
+using sm90::Method;
 
 // The measurements behind the rules in this file are in docs/performance.md.
 
-// So few rows in a group that the time goes into streaming weights which only one tile reads.
-bool streams_weights(const Shape& shape) {
-  constexpr int64_t kMaxMeanRows = 16;
-  if (shape.split == Split::kDepth) return false;
-  return shape.rows <= kMaxMeanRows * (shape.split == Split::kRows ? shape.groups : 1);
+bool has_mean_rows_over(const Shape& shape, int64_t rows) {
+  return shape.rows > rows * (shape.split == Split::kRows ? shape.groups : 1);
 }
 
-int32_t block_columns(const Problem& problem) {
-  return (problem.has_up ? 1 : sm90::kWarpgroups) * sm90::kStripColumns;
+// So few rows in a group that the time goes into streaming weights which only one tile reads.
+bool streams_weights(const Shape& shape) {
+  return shape.split != Split::kDepth && !has_mean_rows_over(shape, 16);
+}
+
+int32_t columns_in_block(const Problem& problem, const Geometry& geometry) {
+  return (problem.has_up ? 1 : geometry.strips()) * geometry.strip_columns();
+}
+
+Method method_of(const Problem& problem) {
+  if (problem.right_format == Format::kNone) return Method::kPlain;
+  if (problem.left_format != Format::kNone) return Method::kFp8;
+  return has_nibbles(problem.right_format) ? Method::kExpandNibbles : Method::kExpandBytes;
 }
 
 // Only a fused kernel of single blocks can take its rows from elsewhere.
@@ -37,57 +46,79 @@ bool must_gather(const Request& request) {
          (request.left_rows != nullptr || request.problem.sizes.are_ids);
 }
 
-bool serves(const Variant& variant, const Geometry& operands) {
+bool serves(const Variant& variant, const Geometry& operands, const Request& request) {
   const Geometry& own = variant.geometry;
-  return own.dtype == operands.dtype &&
-         (variant.is_fp32() || (own.left == operands.left && own.right == operands.right &&
-                                own.ragged_depth == operands.ragged_depth && own.fusion == operands.fusion));
+  if (own.dtype != operands.dtype || variant.is_fp32()) return own.dtype == operands.dtype;
+  if (own.is_tall() && request.fusion == Fusion::kNone &&
+      store_path_of(request.problem) != sm90::StorePath::kNarrow)
+    return false;
+  return own.left == operands.left && own.right == operands.right &&
+         own.ragged_depth == operands.ragged_depth && own.fusion == operands.fusion &&
+         (own.is_tall() ? Method::kFp8 : own.method) == operands.method;
 }
 
-// All but the cluster size; none if TMA cannot read an operand.
+bool are_scales_readable(const Request& request) {
+  return scale_layout_of(request.scales.right, request.problem.shape) != ScaleLayout::kUnreadable;
+}
+
+// All but the cluster size and the height of FP8 tiles; none if an operand cannot be read.
 std::optional<Geometry> geometry_for(const Request& request) {
   const Problem& problem = request.problem;
   Geometry operands{.dtype = problem.input_dtype,
                     .ragged_depth = problem.shape.split == Split::kDepth,
-                    .fusion = request.fusion};
+                    .fusion = request.fusion,
+                    .method = method_of(problem)};
   if (problem.input_dtype == DType::kFloat32) return operands;
   const auto left = major_of(problem, Side::kLeft);
   const auto right = major_of(problem, Side::kRight);
-  if (!left || !right) return std::nullopt;
+  if (!left || !right || !are_scales_readable(request)) return std::nullopt;
   operands.left = *left;
   operands.right = *right;
   return operands;
 }
 
-std::string names_that_serve(const Geometry& operands) {
+std::string names_that_serve(const Geometry& operands, const Request& request) {
   std::string names;
   for (const Variant& variant : kVariants) {
-    if (serves(variant, operands)) names += std::string(names.empty() ? "" : " or ") + variant.name;
+    if (serves(variant, operands, request)) names += std::string(names.empty() ? "" : " or ") + variant.name;
   }
   return names;
 }
 
-int forced_variant(const raggedmm_tuning& tuning, const Geometry& operands) {
+int forced_variant(const Request& request, const Geometry& operands) {
+  const raggedmm_tuning& tuning = request.tuning;
   const auto* found = std::ranges::find_if(kVariants, [&](const Variant& variant) {
-    return serves(variant, operands) && std::strcmp(variant.name, tuning.variant) == 0;
+    return serves(variant, operands, request) && std::strcmp(variant.name, tuning.variant) == 0;
   });
   RAGGEDMM_REQUIRE(found != kVariants.end(), "tuning.variant is '%.64s', expected %s for these operands",
-                   tuning.variant, names_that_serve(operands).c_str());
+                   tuning.variant, names_that_serve(operands, request).c_str());
   RAGGEDMM_REQUIRE(tuning.max_sms == 0 || tuning.max_sms >= found->geometry.cluster_size,
                    "tuning.max_sms is %d, expected at least %d for %s", tuning.max_sms,
                    found->geometry.cluster_size, found->name);
   return static_cast<int>(found - kVariants.begin());
 }
 
-int best_variant(const Request& request, const Geometry& operands) {
+bool is_paired(const Request& request, const Geometry& operands) {
+  constexpr int64_t kMaxDeepRows = 32;  // of the kernel for 4-bit weights whose tiles are short
   const Shape& shape = request.problem.shape;
+  if (request.fusion == Fusion::kGradient) return true;
+  if (operands.dtype == DType::kFloat32 || request.tuning.max_sms == 1 || must_gather(request)) return false;
+  if (operands.method == Method::kExpandNibbles) return has_mean_rows_over(shape, kMaxDeepRows);
   // Sharing `left` between two blocks pays as soon as it is a fair part of the traffic.
-  const bool gains_by_sharing = operands.dtype != DType::kFloat32 && !streams_weights(shape) &&
-                                request.tuning.max_sms != 1 && shape.columns > block_columns(request.problem);
-  const bool is_paired = request.fusion == Fusion::kGradient || (gains_by_sharing && !must_gather(request));
-  const auto* found = std::ranges::find_if(kVariants, [&](const Variant& variant) {
-    return serves(variant, operands) && variant.geometry.cluster_size == (is_paired ? 2 : 1);
-  });
+  return !streams_weights(shape) && shape.columns > columns_in_block(request.problem, operands);
+}
+
+int best_variant(const Request& request, const Geometry& operands) {
+  const auto find = [&](bool is_tall, int cluster_size) {
+    return std::ranges::find_if(kVariants, [&](const Variant& variant) {
+      return variant.geometry.is_tall() == is_tall && variant.geometry.cluster_size == cluster_size &&
+             serves(variant, operands, request);
+    });
+  };
+  const bool wants_tall =
+      operands.method == Method::kFp8 && (request.fusion != Fusion::kNone || has_tall_groups(request));
+  const auto* found = wants_tall ? find(true, 2) : kVariants.end();
+  if (found == kVariants.end()) found = find(false, is_paired(request, operands) ? 2 : 1);
   return static_cast<int>(found - kVariants.begin());
 }
 
@@ -117,7 +148,9 @@ int32_t band_of(const Request& request, int32_t tile_rows) {
   if (request.tuning.band > 0) return request.tuning.band;
   const Shape& shape = request.problem.shape;
   const int64_t depth = shape.depth / (shape.split == Split::kDepth ? std::max(shape.groups, 1) : 1);
-  const int64_t tile_bytes = std::max<int64_t>(depth, 1) * tile_rows * size_of(request.problem.input_dtype);
+  const int element_bytes =
+      request.problem.left_format == Format::kNone ? size_of(request.problem.input_dtype) : 1;
+  const int64_t tile_bytes = std::max<int64_t>(depth, 1) * tile_rows * element_bytes;
   return static_cast<int32_t>(
       std::clamp(kBandBytes / tile_bytes, kMinRows / tile_rows, ceil_div<int64_t>(kMaxRows, tile_rows)));
 }
@@ -170,11 +203,11 @@ Choice choose(const Request& request) {
   const std::optional<Geometry> operands = geometry_for(request);
   if (!operands) {
     choice.left.needs_copy = !major_of(problem, Side::kLeft);
-    choice.right.needs_copy = !major_of(problem, Side::kRight);
+    choice.right.needs_copy = !major_of(problem, Side::kRight) || !are_scales_readable(request);
     return choice;
   }
 
-  choice.variant = request.tuning.variant != nullptr ? forced_variant(request.tuning, *operands)
+  choice.variant = request.tuning.variant != nullptr ? forced_variant(request, *operands)
                                                      : best_variant(request, *operands);
   const Variant& variant = kVariants.at(choice.variant);
   const int32_t band = band_of(request, variant.geometry.max_rows());
@@ -184,8 +217,10 @@ Choice choose(const Request& request) {
     const Geometry& geometry = variant.geometry;
     choice.store_path = request.fusion == Fusion::kNone ? store_path_of(problem) : sm90::StorePath::kNarrow;
     const int row_step = geometry.row_step(choice.store_path == sm90::StorePath::kNarrow);
-    choice.tile_shape = {geometry.max_rows(), row_step, geometry.cluster_size * block_columns(problem), band};
+    choice.tile_shape = {geometry.max_rows(), row_step,
+                         geometry.cluster_size * columns_in_block(problem, geometry), band};
     choice.draws_tiles = draws_tiles(request);
+    choice.are_scales_skewed = scale_layout_of(request.scales.right, problem.shape) == ScaleLayout::kSkewed;
     choose_cache_hints(request, choice);
   }
   require_countable_tiles(problem, choice.tile_shape);
@@ -198,6 +233,32 @@ Choice choose(const Request& request) {
       problem.has_lists())
     choice.sent_bytes = preamble_bytes(request);
   return choice;
+}
+
+bool must_expand_left(const Request& request) {
+  return request.on_gpu && has_byte_scales(request.problem.left_format);
+}
+
+Extents extents_of_left(const Problem& problem) {
+  return {problem.shape.split == Split::kSlabs ? problem.shape.groups : 1, problem.shape.rows,
+          problem.shape.depth};
+}
+
+DequantizeStep expand_left(Request& request, const Matrix& expanded) {
+  Problem& problem = request.problem;
+  DequantizeStep step{extents_of_left(problem), {problem.left, request.scales.left}, expanded};
+  RAGGEDMM_REQUIRE(int64_t{step.extents.groups} * step.extents.rows <= kMaxExtent,
+                   "a quantized mat_a has %d slabs of %d rows, expected under 2^31 rows in all",
+                   step.extents.groups, step.extents.rows);
+  step.source.scales.global = {};
+  problem.left = expanded;
+  problem.left_format = Format::kNone;
+  return step;
+}
+
+bool has_tall_groups(const Request& request) {
+  constexpr int64_t kMaxShortRows = 96;
+  return request.tuning.max_sms != 1 && has_mean_rows_over(request.problem.shape, kMaxShortRows);
 }
 
 bool can_fuse(const Request& request) {
@@ -231,7 +292,7 @@ bool is_worth_gathering(const Request& request) {
 bool is_served_by(const Request& request, const char* variant) {
   const std::optional<Geometry> operands = geometry_for(request);
   return operands && std::ranges::any_of(kVariants, [&](const Variant& each) {
-           return std::strcmp(each.name, variant) == 0 && serves(each, *operands) &&
+           return std::strcmp(each.name, variant) == 0 && serves(each, *operands, request) &&
                   (each.geometry.can_gather() || !must_gather(request));
          });
 }

@@ -25,7 +25,8 @@ struct Choice {
   sm90::StorePath store_path = sm90::StorePath::kScatter;
   CachePolicy out_policy = CachePolicy::kEvictNormal;
   bool draws_tiles = false;  // from a counter, rather than round robin
-  int32_t max_blocks = 0;    // on a GPU with enough SMs
+  bool are_scales_skewed = false;
+  int32_t max_blocks = 0;  // on a GPU with enough SMs
   // The workspace holds the slots of tensor maps, if there are lists, and then what the host sends ahead.
   size_t slot_bytes = 0;
   size_t sent_bytes = 0;
@@ -35,10 +36,18 @@ struct Choice {
 
 Choice choose(const Request& request);
 
+// Hopper has no MMA for MX or NVFP4. So such a `left` is first expanded to BF16, which is exact, but for its
+// global scale. The last function makes the request take the result, and returns the step that writes it.
+bool must_expand_left(const Request& request);
+Extents extents_of_left(const Problem& problem);
+DequantizeStep expand_left(Request& request, const Matrix& expanded);
+
 // For the layer: whether a kernel can do what the request fuses, given a readable `left`, and whether it
 // should gather its rows itself.
 bool can_fuse(const Request& request);
 bool is_worth_gathering(const Request& request);
+// Whether an FP8 product's groups are large enough for tall tiles, which alone can quantize an activation.
+bool has_tall_groups(const Request& request);
 
 // Whether the variant of this name could compute the request.
 bool is_served_by(const Request& request, const char* variant);

@@ -46,6 +46,8 @@ CUtensorMapDataType data_type_of(DType dtype) {
     case DType::kInt32:
       return CU_TENSOR_MAP_DATA_TYPE_INT32;
     case DType::kUInt8:
+    case DType::kE4M3:
+    case DType::kE8M0:
       return CU_TENSOR_MAP_DATA_TYPE_UINT8;
     case DType::kInt64:
       break;

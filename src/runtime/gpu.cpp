@@ -19,21 +19,17 @@ TensorMap cached_map(TensorMapSpec spec, int32_t l2_promotion_bytes, int32_t dev
   return cache.get(spec);
 }
 
-void set_tensor_maps(const Request& request, const Choice& choice, sm90::FusedParams& params) {
+void set_tensor_maps(const Request& request, const Choice& choice, sm90::Params& params) {
   const Problem& problem = request.problem;
   const sm90::Geometry& geometry = kVariants[choice.variant].geometry;
+  const auto map_of = [&](Side side, const OperandChoice& operand) {
+    return cached_map(operand_map_spec(problem, side, geometry), operand.l2_promotion_bytes, request.device);
+  };
   if (problem.shape.has_products()) {
-    if (request.left_rows == nullptr)
-      params.left =
-          cached_map(operand_map_spec(problem, Side::kLeft, geometry.left, geometry.left_box_rows()),
-                     choice.left.l2_promotion_bytes, request.device);
-    params.right = cached_map(operand_map_spec(problem, Side::kRight, geometry.right, sm90::kStripColumns),
-                              choice.right.l2_promotion_bytes, request.device);
+    if (request.left_rows == nullptr) params.left = map_of(Side::kLeft, choice.left);
+    params.right = map_of(Side::kRight, choice.right);
   }
-  if (problem.has_up) {
-    params.up = cached_map(operand_map_spec(problem, Side::kUp, geometry.right, sm90::kStripColumns),
-                           choice.right.l2_promotion_bytes, request.device);
-  }
+  if (problem.has_up) params.up = map_of(Side::kUp, choice.right);
   if (request.fusion == Fusion::kNone && choice.store_path != sm90::StorePath::kScatter) {
     params.out =
         cached_map(out_map_spec(problem, geometry.staged_rows(problem.out_dtype)), 0, request.device);
@@ -52,8 +48,9 @@ void enqueue_grouped_mm(const Request& request, const Choice& choice, void* work
   const int blocks = grid_size(choice, device.sm_count());
 
   Problem problem = request.problem;
+  OperandScales scales = request.scales;
   std::byte* preamble = static_cast<std::byte*>(workspace) + choice.slot_bytes;
-  if (choice.sent_bytes > 0) send_bytes(preamble, pack_preamble(request, preamble, problem), stream);
+  if (choice.sent_bytes > 0) send_bytes(preamble, pack_preamble(request, preamble, problem, scales), stream);
 
   if (kVariants[choice.variant].is_fp32()) {
     portable::Fp32Params params{problem, choice.tile_shape, device.error_word()};
@@ -61,21 +58,27 @@ void enqueue_grouped_mm(const Request& request, const Choice& choice, void* work
     return;
   }
   int32_t* tile_counter = choice.sent_bytes > 0 ? reinterpret_cast<int32_t*>(preamble) : request.tile_counter;
-  // A kernel that fuses nothing takes only the first part of these.
-  sm90::FusedParams params{{.problem = problem,
-                            .tile_shape = choice.tile_shape,
-                            .left_policy = choice.left.policy,
-                            .right_policy = choice.right.policy,
-                            .out_policy = choice.out_policy,
-                            .tile_counter = choice.draws_tiles ? tile_counter : nullptr,
-                            .map_slots = choice.slot_bytes > 0 ? workspace : nullptr,
-                            .error_word = device.error_word(),
-                            .store_path = choice.store_path,
-                            .starts_early = request.starts_early && choice.sent_bytes == 0},
-                           request.step,
-                           request.left_rows};
+  sm90::Params params{.problem = problem,
+                      .tile_shape = choice.tile_shape,
+                      .left_policy = choice.left.policy,
+                      .right_policy = choice.right.policy,
+                      .out_policy = choice.out_policy,
+                      .tile_counter = choice.draws_tiles ? tile_counter : nullptr,
+                      .map_slots = choice.slot_bytes > 0 ? workspace : nullptr,
+                      .error_word = device.error_word(),
+                      .store_path = choice.store_path,
+                      .starts_early = request.starts_early && choice.sent_bytes == 0};
   set_tensor_maps(request, choice, params);
-  launch(kernel, blocks, &params, stream);
+  if (problem.right_format != Format::kNone) {
+    sm90::QuantizedParams quantized{params, scales, choice.are_scales_skewed, request.step.activation,
+                                    request.out_scales};
+    launch(kernel, blocks, &quantized, stream);
+  } else if (request.fusion != Fusion::kNone) {
+    sm90::FusedParams fused{params, request.step, request.left_rows};
+    launch(kernel, blocks, &fused, stream);
+  } else {
+    launch(kernel, blocks, &params, stream);
+  }
 }
 
 void enqueue_value(std::span<const std::byte> value, void* destination, const Stream& stream) {

@@ -1,4 +1,4 @@
-// The GPU back end, as the entry points see it. gpu.cpp and gpu_steps.cpp implement it, or no_gpu.cpp in a
+// The GPU back end, as the entry points see it. The files gpu*.cpp implement it, or no_gpu.cpp in a
 // build without CUDA.
 #pragma once
 
@@ -7,6 +7,7 @@
 
 #include "core/request.hpp"
 #include "core/steps.hpp"
+#include "core/swizzle.hpp"
 #include "raggedmm/raggedmm.h"
 #include "runtime/choice.hpp"
 #include "runtime/variants.hpp"
@@ -31,6 +32,12 @@ void enqueue(const GatherStep& step, const Stream& stream);
 void enqueue(const CombineStep& step, const Stream& stream);
 void enqueue(const DotStep& step, const Stream& stream);
 void enqueue(const ActivationStep& step, const Stream& stream);
+
+void enqueue(const QuantizeStep& step, const Stream& stream);
+void enqueue(const DequantizeStep& step, const Stream& stream);
+void enqueue(const PrepareStep& step, const Stream& stream);
+void enqueue(const SwizzleStep& step, const Stream& stream);
+void enqueue(const TransformStep& step, const Stream& stream);
 
 void check_device_errors();
 

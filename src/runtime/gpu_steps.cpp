@@ -16,7 +16,6 @@ using moe::kWarps;
 template <class Params>
 void launch_over(const void* function, Params params, int64_t items, int64_t items_in_block,
                  const Stream& stream) {
-  constexpr int64_t kMaxBlocks = 1 << 22;  // so that threads are numbered in 32 bits
   if (items == 0) return;
   const DeviceGuard guard(stream.device);
   Device::get(stream.device);  // names a GPU that has no kernels

@@ -1,7 +1,11 @@
 // What the host needs to launch a kernel.
 #pragma once
 
+#include <cstdint>
+
 namespace raggedmm::runtime {
+
+inline constexpr int64_t kMaxBlocks = 1 << 22;  // of a grid, so that its threads are numbered in 32 bits
 
 struct Kernel {
   const void* function = nullptr;

@@ -31,6 +31,11 @@ void enqueue(const GatherStep& /*step*/, const Stream& stream) { refuse(stream.d
 void enqueue(const CombineStep& /*step*/, const Stream& stream) { refuse(stream.device); }
 void enqueue(const DotStep& /*step*/, const Stream& stream) { refuse(stream.device); }
 void enqueue(const ActivationStep& /*step*/, const Stream& stream) { refuse(stream.device); }
+void enqueue(const QuantizeStep& /*step*/, const Stream& stream) { refuse(stream.device); }
+void enqueue(const DequantizeStep& /*step*/, const Stream& stream) { refuse(stream.device); }
+void enqueue(const PrepareStep& /*step*/, const Stream& stream) { refuse(stream.device); }
+void enqueue(const SwizzleStep& /*step*/, const Stream& stream) { refuse(stream.device); }
+void enqueue(const TransformStep& /*step*/, const Stream& stream) { refuse(stream.device); }
 
 void check_device_errors() {}
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/failure.hpp"
+
 namespace raggedmm::runtime {
 namespace {
 
@@ -34,18 +36,17 @@ struct Layout {
            outer.is_steppable(dtype) && slabs.is_steppable(dtype);
   }
 
-  [[nodiscard]] TensorMapSpec spec(int box_lines) const {
+  [[nodiscard]] TensorMapSpec spec(int box_lines, int line_bytes = sm90::kSwizzleBytes) const {
     const auto to_unsigned = [](int64_t value) { return static_cast<uint64_t>(value); };
     const int64_t span = inner.extent + (outer.extent - 1) * outer.stride + (slabs.extent - 1) * slabs.stride;
     return {.base = base,
             .bytes_spanned = to_unsigned(span * size_of(dtype)),
             .extents = {to_unsigned(inner.extent), to_unsigned(outer.extent), to_unsigned(slabs.extent)},
             .strides = {to_unsigned(outer.stride_bytes(dtype)), to_unsigned(slabs.stride_bytes(dtype))},
-            .box = {static_cast<uint32_t>(sm90::kSwizzleBytes / size_of(dtype)),
-                    static_cast<uint32_t>(box_lines), 1},
+            .box = {static_cast<uint32_t>(line_bytes / size_of(dtype)), static_cast<uint32_t>(box_lines), 1},
             .rank = 3,
             .dtype = dtype,
-            .swizzle_bytes = sm90::kSwizzleBytes};
+            .swizzle_bytes = line_bytes};
   }
 };
 
@@ -80,15 +81,24 @@ const Matrix& operand_of(const Problem& problem, Side side) {
   return side == Side::kLeft ? problem.left : problem.right;
 }
 
+Format format_of(const Problem& problem, Side side) {
+  return side == Side::kLeft ? problem.left_format : problem.right_format;
+}
+
+DType dtype_of(const Problem& problem, Side side) {
+  return format_of(problem, side) == Format::kNone ? problem.input_dtype : DType::kUInt8;
+}
+
 Layout operand_layout(const Problem& problem, Side side, Major major, int32_t index) {
   ListedShape own = problem.shape_of(index);
   if (problem.sizes.are_ids && problem.left.row_stride == 0) own.rows = 1;  // one token, for every row
+  own.depth = code_bytes(format_of(problem, side), own.depth);
   const Split split = problem.shape.split;
   const bool is_left = side == Side::kLeft;
   const bool has_slabs = operand_of(problem, side).list == nullptr &&
                          (is_left ? split == Split::kSlabs : split != Split::kDepth);
   const Matrix matrix = operand_of(problem, side).of(index);
-  Layout layout = layout_of(matrix, problem.input_dtype, is_left ? own.rows : own.depth,
+  Layout layout = layout_of(matrix, dtype_of(problem, side), is_left ? own.rows : own.depth,
                             is_left ? own.depth : own.columns, has_slabs ? problem.shape.groups : 1);
   if (is_left != (major == Major::kK)) std::swap(layout.inner, layout.outer);
   return layout;
@@ -99,6 +109,7 @@ int32_t readable_count(const Problem& problem, Side side, Major major) {
   // A box must start on a 16-byte boundary, so the groups cannot split the contiguous dimension.
   const Split split = problem.shape.split;
   if (major == Major::kK ? split == Split::kDepth : split == Split::kRows && side == Side::kLeft) return -1;
+  if (major == Major::kMN && problem.right_format != Format::kNone) return -1;
   const int32_t count = count_of(problem, operand_of(problem, side));
   if (!problem.shape.has_products()) return count;
   for (int32_t i = 0; i < count; ++i) {
@@ -127,19 +138,48 @@ std::optional<Major> major_of(const Problem& problem, Side side) {
 }
 
 int32_t first_unreadable(const Problem& problem, Side side) {
-  return std::max({readable_count(problem, side, Major::kK), readable_count(problem, side, Major::kMN), 0});
+  const int32_t first =
+      std::max(readable_count(problem, side, Major::kK), readable_count(problem, side, Major::kMN));
+  return first < count_of(problem, operand_of(problem, side)) ? std::max(first, 0) : 0;
 }
 
-TensorMapSpec operand_map_spec(const Problem& problem, Side side, Major major, int box_lines) {
+TensorMapSpec operand_map_spec(const Problem& problem, Side side, const sm90::Geometry& geometry) {
+  const bool is_left = side == Side::kLeft;
+  const Major major = is_left ? geometry.left : geometry.right;
+  const int box_lines = is_left ? geometry.left_box_rows() : geometry.strip_columns();
   const bool is_list = operand_of(problem, side).list != nullptr;
   const Layout layout =
-      is_list ? pattern_layout(problem.input_dtype) : operand_layout(problem, side, major, 0);
-  TensorMapSpec spec = layout.spec(major == Major::kK ? box_lines : sm90::kBlockDepth);
+      is_list ? pattern_layout(dtype_of(problem, side)) : operand_layout(problem, side, major, 0);
+  TensorMapSpec spec = layout.spec(major == Major::kK ? box_lines : sm90::kBlockDepth,
+                                   is_left ? sm90::kSwizzleBytes : geometry.strip_line_bytes());
   if (problem.shape.split == Split::kDepth) {  // see sm90::Params
     spec.extents[2] = spec.extents[1];
     spec.strides[1] = spec.strides[0];
   }
   return spec;
+}
+
+ScaleLayout scale_layout_of(const Scales& weights, const Shape& shape) {
+  if (!has_byte_scales(weights.format) || !shape.has_products()) return ScaleLayout::kAligned;
+  ScaleLayout found = ScaleLayout::kAligned;
+  for (int32_t group = 0; group < (weights.blocks.list == nullptr ? 1 : shape.groups); ++group) {
+    const Matrix own = weights.blocks.of(group);
+    if (own.column_stride != 1 && shape.depth > block_columns(weights.format))
+      return ScaleLayout::kUnreadable;
+    if ((reinterpret_cast<uintptr_t>(own.data) | own.group_stride | own.row_stride) % sizeof(uint32_t) != 0)
+      found = ScaleLayout::kSkewed;
+  }
+  return found == ScaleLayout::kSkewed && weights.is_prepared ? ScaleLayout::kUnreadable : found;
+}
+
+void refuse_quantized_layout(const Argument& operand) {
+  fail(RAGGEDMM_UNSUPPORTED_LAYOUT,
+       "%s has address %p and strides %s, expected a 16-byte aligned address, a stride of 1 along the "
+       "reduction, and "
+       "other strides that are positive multiples of 16 bytes. One-byte scales must have dense rows too, "
+       "which for "
+       "prepared weights start at multiples of 4 bytes",
+       operand.name().data(), operand->data, operand.strides_text().data());
 }
 
 sm90::StorePath store_path_of(const Problem& problem) {

@@ -6,6 +6,8 @@
 #include <optional>
 
 #include "core/problem.hpp"
+#include "core/quantized.hpp"
+#include "core/tensor_checks.hpp"
 #include "core/tensor_map.hpp"
 #include "sm90/geometry.hpp"
 #include "sm90/params.hpp"
@@ -17,13 +19,19 @@ enum class Side : uint8_t { kLeft, kRight, kUp };
 // The way in which TMA can read an operand, or every matrix of its list, if there is one.
 std::optional<sm90::Major> major_of(const Problem& problem, Side side);
 
-// The first matrix of a list that TMA cannot read in the same way as all before it.
+// The first matrix of a list that TMA cannot read in the same way as all before it; or zero.
 int32_t first_unreadable(const Problem& problem, Side side);
+
+// How the scaler finds the rows of the weights' scales: see sm90::QuantizedParams.
+enum class ScaleLayout : uint8_t { kAligned, kSkewed, kUnreadable };
+ScaleLayout scale_layout_of(const Scales& weights, const Shape& shape);
+
+[[noreturn]] void refuse_quantized_layout(const Argument& operand);
 
 sm90::StorePath store_path_of(const Problem& problem);
 
 // For a list, these give a pattern in which the kernel replaces the address, the extents and the strides.
-TensorMapSpec operand_map_spec(const Problem& problem, Side side, sm90::Major major, int box_lines);
+TensorMapSpec operand_map_spec(const Problem& problem, Side side, const sm90::Geometry& geometry);
 TensorMapSpec out_map_spec(const Problem& problem, int box_rows);  // for any path but kScatter
 
 }  // namespace raggedmm::runtime

@@ -10,9 +10,10 @@ namespace {
 constexpr size_t kCounterBytes = alignof(ListedMatrix);
 
 // Calls visit(pointer) for each table that the problem has, in order of falling alignment.
-template <class AnyProblem, class Visitor>
-void for_each_table(AnyProblem& problem, const Visitor& visit) {
-  for (auto* matrix : {&problem.left, &problem.right, &problem.up, &problem.out}) {
+template <class Visitor>
+void for_each_table(auto& problem, auto& scales, const Visitor& visit) {
+  for (auto* matrix : {&problem.left, &problem.right, &problem.up, &problem.out, &scales.right.blocks,
+                       &scales.right.global, &scales.up.blocks}) {
     if (matrix->list != nullptr) visit(matrix->list);
   }
   if (problem.shapes != nullptr) visit(problem.shapes);
@@ -22,16 +23,18 @@ void for_each_table(AnyProblem& problem, const Visitor& visit) {
 
 size_t preamble_bytes(const Request& request) {
   size_t bytes_per_group = request.sizes_by_value ? sizeof(int32_t) : 0;
-  for_each_table(request.problem, [&](const auto* table) { bytes_per_group += sizeof *table; });
+  for_each_table(request.problem, request.scales,
+                 [&](const auto* table) { bytes_per_group += sizeof *table; });
   return kCounterBytes + bytes_per_group * request.problem.shape.groups;
 }
 
-std::span<const std::byte> pack_preamble(const Request& request, std::byte* destination, Problem& problem) {
+std::span<const std::byte> pack_preamble(const Request& request, std::byte* destination, Problem& problem,
+                                         OperandScales& scales) {
   thread_local std::vector<std::byte> bytes;
   bytes.assign(preamble_bytes(request), std::byte{0});
   const size_t groups = problem.shape.groups;
   size_t used = kCounterBytes;
-  for_each_table(problem, [&]<class Entry>(const Entry*& table) {
+  for_each_table(problem, scales, [&]<class Entry>(const Entry*& table) {
     std::memcpy(&bytes[used], table, groups * sizeof(Entry));
     table = reinterpret_cast<const Entry*>(destination + used);
     used += groups * sizeof(Entry);

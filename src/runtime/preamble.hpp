@@ -13,6 +13,7 @@ size_t preamble_bytes(const Request& request);
 
 // Returns the bytes to send to `destination`, valid until this thread's next call, and points `problem` at
 // them.
-std::span<const std::byte> pack_preamble(const Request& request, std::byte* destination, Problem& problem);
+std::span<const std::byte> pack_preamble(const Request& request, std::byte* destination, Problem& problem,
+                                         OperandScales& scales);
 
 }  // namespace raggedmm::runtime

@@ -18,11 +18,12 @@ struct Variant {
 // A name is sm90_<dtype>_<layout>_<whether blocks work singly or in pairs>. The layouts are named as in BLAS,
 // for row-major operands: nt is a forward pass, nn an input gradient, and tn and tt serve slabs whose rows
 // are contiguous. wgrad is tn with groups that split the reduction. The layer's kernels also name what they
-// fuse.
+// fuse. Those for quantized operands are all nt, and name the bits of their weights and activations.
 inline constexpr std::array kVariants = [] {
   using enum DType;
   using enum Fusion;
   using enum sm90::Major;
+  using enum sm90::Method;
   return std::array{
       Variant{"sm90_bf16_nt_single", {kBFloat16, kK, kK, false, 1}},
       Variant{"sm90_bf16_nt_pair", {kBFloat16, kK, kK, false, 2}},
@@ -57,6 +58,14 @@ inline constexpr std::array kVariants = [] {
       Variant{"sm90_fp16_nn_activation_single", {kFloat16, kK, kMN, false, 1, kActivation}},
       Variant{"sm90_fp16_nn_activation_pair", {kFloat16, kK, kMN, false, 2, kActivation}},
       Variant{"sm90_fp16_nn_gradient_pair", {kFloat16, kK, kMN, false, 2, kGradient}},
+      Variant{"sm90_fp8_single", {kBFloat16, kK, kK, false, 1, kNone, kFp8}},
+      Variant{"sm90_fp8_pair", {kBFloat16, kK, kK, false, 2, kNone, kFp8}},
+      Variant{"sm90_fp8_tall_pair", {kBFloat16, kK, kK, false, 2, kNone, kTallFp8}},
+      Variant{"sm90_fp8_tall_activation_pair", {kBFloat16, kK, kK, false, 2, kActivation, kTallFp8}},
+      Variant{"sm90_w8a16_single", {kBFloat16, kK, kK, false, 1, kNone, kExpandBytes}},
+      Variant{"sm90_w8a16_pair", {kBFloat16, kK, kK, false, 2, kNone, kExpandBytes}},
+      Variant{"sm90_w4a16_single", {kBFloat16, kK, kK, false, 1, kNone, kExpandNibbles}},
+      Variant{"sm90_w4a16_pair", {kBFloat16, kK, kK, false, 2, kNone, kExpandNibbles}},
   };
 }();
 

@@ -4,10 +4,12 @@
 #include <array>
 #include <cstdint>
 #include <type_traits>
+#include <variant>
 
 #include "core/host_device.hpp"
 #include "core/schedule.hpp"
 #include "device/cluster.cuh"
+#include "device/scale_ring.cuh"
 #include "device/stage_ring.cuh"
 #include "device/tile_queue.cuh"
 #include "sm90/geometry.hpp"
@@ -19,9 +21,10 @@ RAGGEDMM_DEVICE uint32_t thread_in_warpgroup() {
   return static_cast<uint32_t>(isa::thread_index()) % isa::kWarpgroupSize;
 }
 
-// The 128-byte swizzle: the 16-byte pieces of a line are permuted by the line's number.
+// TMA's swizzle: the 16-byte pieces of a line are permuted by the number of the 128 bytes that they lie in.
+template <uint32_t kLineBytes = kSwizzleBytes>
 RAGGEDMM_DEVICE uint32_t swizzled(uint32_t line, uint32_t byte) {
-  return line * kSwizzleBytes + (byte ^ line % 8 * 16);
+  return line * kLineBytes + (byte ^ line / (kSwizzleBytes / kLineBytes) % (kLineBytes / 16) * 16);
 }
 
 template <Geometry kGeometry>
@@ -36,58 +39,85 @@ struct Config {
   static constexpr int kMaxRows = kGeometry.max_rows();
   static constexpr Fusion kFusion = kGeometry.fusion;
   static constexpr bool kCanGather = kGeometry.can_gather();
+  static constexpr Method kMethod = kGeometry.method;
+  static constexpr bool kIsQuantized = kMethod != Method::kPlain;
+  static constexpr bool kExpands = kGeometry.expands();
+  static constexpr int kStageDepth = kGeometry.stage_depth();
 
   // The warps, by warpgroup. The later ones hand most of their registers to the consumers.
   //
-  //   | Fusion      | 0 and 1   | 2                                                | 3                    |
+  //   | Kernel      | 0 and 1   | 2                                                | 3                    |
   //   |-------------|-----------|--------------------------------------------------|----------------------|
-  //   | none        | consumers | loader, scheduler, keeper                        |                      |
+  //   | plain       | consumers | loader, scheduler, keeper                        |                      |
   //   | activation  | consumers | loader, scheduler, keeper or finisher, finisher  | gatherers, if single |
   //   | gradient    | consumers | loader, scheduler, keeper                        | finishers            |
-  static constexpr bool kIsFused = kFusion != Fusion::kNone;
+  //   | quantized   | consumers | loader, scheduler, keeper, scaler                |                      |
+  static constexpr bool kHasFinishers = kFusion != Fusion::kNone && !kIsQuantized;
   static constexpr bool kHasFourthWarpgroup = kGeometry.has_fourth_warpgroup();
   static constexpr int kConsumerWarps = 4 * kWarpgroups;
   static constexpr int kLoaderWarp = kConsumerWarps;
   static constexpr int kSchedulerWarp = kConsumerWarps + 1;
   static constexpr int kKeeperWarp = kConsumerWarps + 2;
+  static constexpr int kScalerWarp = kConsumerWarps + 3;
   static constexpr int kGatherers = kCanGather ? 4 : 0;
   static RAGGEDMM_HOST_DEVICE constexpr int finishers(bool has_lists) {
+    if (!kHasFinishers) return 0;
     if (kFusion == Fusion::kActivation) return has_lists ? 1 : 2;
-    return kIsFused ? 4 : 0;
+    return 4;
   }
   static constexpr int kThreads = (kWarpgroups + (kHasFourthWarpgroup ? 2 : 1)) * isa::kWarpgroupSize;
+  static constexpr int kQuantizedRegisters = kGeometry.is_tall() ? 232 : 224;
   // A consumer has a tile's sums, and the last tile's at half their size. One that stores them needs more.
-  static constexpr int kConsumerRegisters = kMaxRows / 2 + kMaxRows / 4 + (kIsFused ? 24 : 40);
-  static constexpr int kProducerRegisters = std::array<int, 3>{40, 72, 56}[static_cast<int>(kFusion)];
+  static constexpr int kConsumerRegisters =
+      kIsQuantized ? kQuantizedRegisters : kMaxRows / 2 + kMaxRows / 4 + (kHasFinishers ? 24 : 40);
+  static constexpr int kProducerRegisters = kIsQuantized
+                                                ? 504 - kWarpgroups * kQuantizedRegisters
+                                                : std::array<int, 3>{40, 72, 56}[static_cast<int>(kFusion)];
   static constexpr int kFourthRegisters = 512 - kWarpgroups * kConsumerRegisters - kProducerRegisters;
 
-  // A stage holds a strip of `right` for each warpgroup, then as many boxes of `left` as the tile needs.
-  static constexpr int kStripBytes = kStripColumns * kSwizzleBytes;
-  static constexpr int kLeftOffset = kWarpgroups * kStripBytes;
+  // A stage holds the strips of `right`, and then each panel of `left`, with as many boxes as the tile needs.
+  static constexpr int kStrips = kGeometry.strips();
+  static constexpr int kStripColumns = kGeometry.strip_columns();
+  static constexpr int kStripLineBytes = kGeometry.strip_line_bytes();
+  static constexpr int kStripBytes = kStripColumns * kStripLineBytes;
+  static constexpr int kLeftOffset = kStrips * kStripBytes;
+  static constexpr int kLeftPanels = kGeometry.left_panels();
   static constexpr int kLeftBoxRows = kGeometry.left_box_rows();
   static constexpr int kLeftBoxBytes = kLeftBoxRows * kSwizzleBytes;
   static RAGGEDMM_HOST_DEVICE constexpr uint32_t left_boxes(uint32_t rows) {
     return ceil_div<uint32_t>(rows, kLeftBoxRows);
   }
+  static RAGGEDMM_HOST_DEVICE constexpr uint32_t panel_bytes(uint32_t rows) {
+    return left_boxes(rows) * kLeftBoxBytes;
+  }
   static RAGGEDMM_HOST_DEVICE constexpr uint32_t stage_bytes(uint32_t rows) {
-    return kLeftOffset + left_boxes(rows) * kLeftBoxBytes;
+    return kLeftOffset + kLeftPanels * panel_bytes(rows);
+  }
+  // See TallEpilogue.
+  static constexpr bool kHasResultStages = kGeometry.is_tall() && kFusion == Fusion::kNone;
+  static RAGGEDMM_DEVICE uint32_t result_stage_bytes(int32_t rows) {
+    return (rows > kWarpgroups * kMmaRows ? 3 : 1) * kConsumerWarps * kStagingBytes;
   }
 
-  static constexpr int kStagingBuffers = kIsFused ? 4 : 2;
+  static constexpr int kStagingBuffers = kHasFinishers || kGeometry.is_tall() ? 4 : 2;
   static constexpr int kStagingBytes = kGeometry.staging_bytes();
   static constexpr int kNarrowStagedRows = kGeometry.staged_rows(kDType);
   static constexpr int kWideStagedRows = kGeometry.staged_rows(DType::kFloat32);
 
   static constexpr int kMaxSharedBytes = 227 * 1024;
   static constexpr int kBookkeepingBytes = 1024;
-  static constexpr int kPoolBytes =
-      kMaxSharedBytes - kBookkeepingBytes - kWarpgroups * kStagingBuffers * kStagingBytes;
+  static constexpr int kPoolBytes = kMaxSharedBytes - kBookkeepingBytes -
+                                    kWarpgroups * kStagingBuffers * kStagingBytes -
+                                    (kIsQuantized ? device::kScaleRingBytes : 0);
 
-  using Params = std::conditional_t<kIsFused, FusedParams, sm90::Params>;
+  using Params = std::conditional_t<kIsQuantized, QuantizedParams,
+                                    std::conditional_t<kHasFinishers, FusedParams, sm90::Params>>;
   using Schedule = raggedmm::Schedule<kRaggedDepth, kLeft == Major::kK>;
   using Cluster = device::Cluster<kClusterSize>;
   using Ring = device::StageRing<kPoolBytes, kClusterSize, kConsumerWarps, 1 + kGatherers>;
   using Queue = device::TileQueue<kClusterSize>;
+  static constexpr int kScaledRows = kExpands ? kStrips * kStripColumns : kMaxRows;
+  using ScaleRing = device::ScaleRing<kIsQuantized ? kScaledRows : 128, kConsumerWarps>;
 
   struct Shared {
     uint8_t pool[kPoolBytes];
@@ -97,6 +127,7 @@ struct Config {
     isa::Barrier tile_wanted;
     isa::Barrier maps_ready[kMapSets];
     isa::Barrier chunk_full[kStagingBuffers], chunk_empty[kStagingBuffers];
+    std::conditional_t<kIsQuantized, typename ScaleRing::Storage, std::monostate> scales;
   };
 
   static RAGGEDMM_DEVICE bool gathers(const Params& params) {
@@ -105,18 +136,18 @@ struct Config {
   }
 
   static RAGGEDMM_DEVICE bool starts_early(const Params& params) {
-    return !kIsFused && kClusterSize == 1 && kLeft == Major::kK && params.starts_early;
+    return !kHasFinishers && !kIsQuantized && kClusterSize == 1 && kLeft == Major::kK && params.starts_early;
   }
 
-  // Whether the second warpgroup takes the first one's columns, from `up`.
+  // Whether the second strip has the first one's columns, from `up`.
   static RAGGEDMM_DEVICE bool has_up(const Problem& problem) {
     return kFusion == Fusion::kActivation && problem.has_up;
   }
 
   // Strips alternate between the blocks of a cluster, so that a narrow last tile still uses all of them.
-  static RAGGEDMM_DEVICE int32_t strip_column(const Problem& problem, const Tile& tile, int warpgroup) {
+  static RAGGEDMM_DEVICE int32_t strip_column(const Problem& problem, const Tile& tile, int strip) {
     return tile.first_column +
-           ((has_up(problem) ? 0 : warpgroup) * kClusterSize + Cluster::rank()) * kStripColumns;
+           ((has_up(problem) ? 0 : strip) * kClusterSize + Cluster::rank()) * kStripColumns;
   }
 
   // A map's last coordinate. A matrix of a list, or one that all groups share, has a map of one slab.
@@ -125,7 +156,7 @@ struct Config {
   }
 
   static RAGGEDMM_DEVICE int32_t block_count(const Tile& tile) {
-    return static_cast<int32_t>(ceil_div<uint32_t>(tile.depth, kBlockDepth));
+    return static_cast<int32_t>(ceil_div<uint32_t>(tile.depth, kStageDepth));
   }
 
   // A ragged reduction is padded at its start, with this many zeros.
@@ -134,11 +165,11 @@ struct Config {
   }
 
   static_assert(size_of(kDType) * kBlockDepth == kSwizzleBytes);
-  static_assert(kMaxRows % kLeftBoxRows == 0 && kLeftBoxRows % kNarrowRowStep == 0);
+  static_assert(kMaxRows % kLeftBoxRows == 0 && (kLeftBoxRows % kNarrowRowStep == 0 || kGeometry.is_tall()));
   static_assert(kMaxRows % kNarrowStagedRows == 0 && kWideRowStep % kWideStagedRows == 0);
   static_assert(!kRaggedDepth || (kLeft == Major::kMN && kRight == Major::kMN), "TMA cannot split a line");
   static_assert(kPoolBytes % 1024 == 0 && kLeftBoxBytes % 1024 == 0, "the swizzle repeats every 1024 bytes");
-  static_assert(kPoolBytes >= 4 * stage_bytes(kMaxRows));
+  static_assert(kPoolBytes >= (kExpands ? 3 : 4) * stage_bytes(kMaxRows));
   static_assert(sizeof(Shared) <= kMaxSharedBytes);
   static_assert((kWarpgroups * kConsumerRegisters + kProducerRegisters) * isa::kWarpgroupSize <= 64 * 1024);
 };

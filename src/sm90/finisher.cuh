@@ -53,10 +53,10 @@ class Finisher {
   static constexpr bool kIsGated = kCurve != Curve::kReluSquared;
   static constexpr int kChunkRows = Config::kNarrowStagedRows;
   static constexpr int kThreads = kWarps * isa::kWarpSize;
-  static constexpr int kOctetsInLine = kStripColumns / device::kOctet;
+  static constexpr int kOctetsInLine = Config::kStripColumns / device::kOctet;
   static constexpr int kPassRows = kThreads / kOctetsInLine;
   static constexpr int kPasses = kChunkRows / kPassRows;
-  static_assert(kStripColumns == kFeaturesInPartialSum);
+  static_assert(Config::kStripColumns == kFeaturesInPartialSum);
 
   struct Chunk {
     Octet of_pass[kPasses][kWarpgroups];

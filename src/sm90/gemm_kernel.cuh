@@ -13,22 +13,21 @@
 // | named 1, 2   | a warpgroup                          | that warpgroup    | its staging buffers          |
 // | chunk_full   | consumer warps, if fused             | finishers         | a chunk has been staged      |
 // | chunk_empty  | finisher warps                       | consumers         | a chunk has been taken       |
+// | scales.full  | the scaler's copies, if quantized    | consumers         | a chunk of scales has landed |
+// | scales.empty | consumer warps                       | the scaler        | it has been read             |
 #pragma once
 
 #include <cstdint>
 
-#include "device/static_switch.cuh"
 #include "device/tile_finder.cuh"
 #include "sm90/config.cuh"
+#include "sm90/consumer.cuh"
 #include "sm90/finisher.cuh"
 #include "sm90/gatherer.cuh"
-#include "sm90/handover_epilogue.cuh"
 #include "sm90/listed_maps.cuh"
 #include "sm90/loader.cuh"
-#include "sm90/mainloop.cuh"
-#include "sm90/narrow_epilogue.cuh"
 #include "sm90/params.hpp"
-#include "sm90/wide_epilogue.cuh"
+#include "sm90/scaler.cuh"
 
 namespace raggedmm::sm90 {
 
@@ -69,6 +68,14 @@ RAGGEDMM_DEVICE void gather_tiles(const FusedParams& params, typename Config::Sh
   isa::wait_for_thread_copies();  // shared memory must outlive them
 }
 
+template <class Config>
+RAGGEDMM_DEVICE void load_scales(const QuantizedParams& params, typename Config::Shared& shared) {
+  typename Config::Queue queue(shared.queue);
+  Scaler<Config> scaler(params, shared);
+  for (Tile tile = queue.pop_as_warp(); tile.rows > 0; tile = queue.pop_as_warp()) scaler.load(tile);
+  isa::wait_for_thread_copies();
+}
+
 template <class Config, bool kHasLists>
 RAGGEDMM_DEVICE void finish_tiles(const FusedParams& params, typename Config::Shared& shared) {
   with_curve(params.step.activation.curve, [&](auto curve) {
@@ -76,61 +83,6 @@ RAGGEDMM_DEVICE void finish_tiles(const FusedParams& params, typename Config::Sh
     Finisher<Config, decltype(curve)::value, Config::finishers(kHasLists)> finisher(params, shared);
     for (Tile tile = queue.pop_as_warp(); tile.rows > 0; tile = queue.pop_as_warp()) finisher.finish(tile);
   });
-}
-
-template <class Config, class Epilogue>
-RAGGEDMM_DEVICE void compute_tiles(const typename Config::Params& params, typename Config::Shared& shared,
-                                   int warp) {
-  const Problem& problem = params.problem;
-  const int warpgroup = warp / 4;
-  typename Config::Queue queue(shared.queue);
-  Mainloop<Config> mainloop(shared, warpgroup);
-  Epilogue epilogue(params, shared, warp);
-  const auto meanwhile = [&](bool is_last_block) { epilogue.advance(is_last_block); };
-  TileMaps<Config> maps(params, shared);
-  // The slot of the last tile's map will be rewritten for a later tile.
-  const auto free_old_map = [&] {
-    if (problem.out.list != nullptr) epilogue.drain();
-  };
-
-  for (Tile tile = queue.pop_as_warp(); tile.rows > 0; tile = queue.pop_as_warp()) {
-    maps.next();
-    const Strip strip{maps.out(), Config::slab_in(problem.out, tile),
-                      Config::strip_column(problem, tile, warpgroup), tile.first_row, tile.rows};
-    if (tile.depth == 0) epilogue.advance(true);
-    if (strip.column >= tile.columns) {
-      mainloop.skip(tile, meanwhile);
-      free_old_map();
-      epilogue.accept_nothing(strip);
-      continue;
-    }
-    const Bias<Config> bias(Config::has_up(problem) && warpgroup == 1 ? problem.up_bias : problem.bias,
-                            problem.bias_dtype, tile, strip.column);
-    // The MMA's N is an immediate, so each height has its own loop. The sums must not outlive the branch:
-    // ptxas would copy them, and spill.
-    constexpr int kStep = Epilogue::kRowStep;
-    const auto steps = static_cast<int>(ceil_div<uint32_t>(tile.rows, kStep));
-    device::static_switch<1, Config::kMaxRows / kStep + 1>(steps, [&](auto step_count) {
-      float sums[decltype(step_count)::value * kStep / 2] = {};
-      mainloop.multiply(tile, sums, meanwhile);
-      free_old_map();
-      epilogue.accept(tile, strip, sums, bias);
-    });
-  }
-  epilogue.advance(true);
-  epilogue.drain();  // shared memory must outlive the stores
-}
-
-template <class Config>
-RAGGEDMM_DEVICE void consume(const typename Config::Params& params, typename Config::Shared& shared,
-                             int warp) {
-  if constexpr (Config::kIsFused) {
-    compute_tiles<Config, HandoverEpilogue<Config>>(params, shared, warp);
-  } else if (params.store_path == StorePath::kNarrow) {
-    compute_tiles<Config, NarrowEpilogue<Config>>(params, shared, warp);
-  } else {
-    compute_tiles<Config, WideEpilogue<Config>>(params, shared, warp);
-  }
 }
 
 template <class Config>
@@ -142,6 +94,8 @@ RAGGEDMM_DEVICE void produce(const typename Config::Params& params, typename Con
     if (Config::Cluster::rank() == 0) schedule_tiles<Config>(params, shared);
   } else if (warp == Config::kKeeperWarp && params.map_slots != nullptr) {
     keep_maps<Config>(params, shared);
+  } else if constexpr (Config::kIsQuantized) {
+    if (warp == Config::kScalerWarp) load_scales<Config>(params, shared);
   } else if constexpr (Config::kFusion == Fusion::kActivation) {
     params.map_slots != nullptr ? finish_tiles<Config, true>(params, shared)
                                 : finish_tiles<Config, false>(params, shared);
@@ -163,7 +117,7 @@ RAGGEDMM_DEVICE void prefetch_maps(const typename Config::Params& params) {
     if (!Config::gathers(params)) isa::prefetch(&params.left);
     isa::prefetch(&params.right);
   }
-  if constexpr (!Config::kIsFused) {
+  if constexpr (Config::kFusion == Fusion::kNone) {
     if (params.store_path != StorePath::kScatter) isa::prefetch(&params.out);
   } else {
     if (Config::has_up(params.problem)) isa::prefetch(&params.up);
@@ -180,8 +134,11 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
   const int keepers = params.map_slots != nullptr ? 1 : 0;
   const int finishers = Config::finishers(keepers > 0);
   shared.ring.init(isa::thread_index(), 1 + gatherers * isa::kWarpSize);
-  shared.queue.init(isa::thread_index(), Config::kConsumerWarps + 1 + gatherers + keepers + finishers);
-  if (Config::kIsFused && isa::thread_index() < Config::kStagingBuffers) {
+  constexpr int kScalers = Config::kIsQuantized ? 1 : 0;
+  shared.queue.init(isa::thread_index(),
+                    Config::kConsumerWarps + 1 + gatherers + keepers + finishers + kScalers);
+  if constexpr (Config::kIsQuantized) shared.scales.init(isa::thread_index());
+  if (Config::kHasFinishers && isa::thread_index() < Config::kStagingBuffers) {
     isa::init(shared.chunk_full[isa::thread_index()], Config::kConsumerWarps);
     isa::init(shared.chunk_empty[isa::thread_index()], finishers);
   }

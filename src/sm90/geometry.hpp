@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/dtype.hpp"
+#include "core/format.hpp"
 #include "core/steps.hpp"
 
 namespace raggedmm::sm90 {
@@ -11,19 +12,48 @@ namespace raggedmm::sm90 {
 // Which dimension of an operand is contiguous: the reduction, or its rows or columns.
 enum class Major : uint8_t { kK, kMN };
 
-inline constexpr int kSwizzleBytes = 128;  // a line of every box in shared memory
-inline constexpr int kBlockDepth = 64;     // the 16-bit values in a line: one stage's share of the reduction
-inline constexpr int kMaxRows = 256;       // of a tile: the MMA's largest N
-inline constexpr int kStripColumns = 64;   // a warpgroup's share of a tile: the MMA's M
+// How the operands reach the tensor cores.
+enum class Method : uint8_t {
+  kPlain,          // both are 16-bit
+  kFp8,            // both are FP8, and a tile's rows are the MMA's N, as they are in all but the next
+  kTallFp8,        // both are FP8, and the rows are its M
+  kExpandBytes,    // `left` is BF16, and 8-bit weights become BF16 in registers
+  kExpandNibbles,  // the same for 4-bit weights
+};
+
+inline constexpr int kSwizzleBytes = 128;  // a line of a box in shared memory
+inline constexpr int kBlockDepth = 64;     // the 16-bit values in a line
+inline constexpr int kMmaRows = 64;        // the MMA's M
 inline constexpr int kWarpgroups = 2;      // that multiply, in each block
 
 struct Geometry {
-  DType dtype = DType::kBFloat16;
+  DType dtype = DType::kBFloat16;  // of all that is 16-bit
   Major left = Major::kK;
   Major right = Major::kK;
   bool ragged_depth = false;
   int cluster_size = 1;  // blocks that share the rows of `left`, each with its own columns
   Fusion fusion = Fusion::kNone;
+  Method method = Method::kPlain;
+
+  [[nodiscard]] constexpr bool is_tall() const { return method == Method::kTallFp8; }
+  [[nodiscard]] constexpr bool expands() const { return method >= Method::kExpandBytes; }
+  // For streaming 4-bit weights, which must be fetched in whole lines, and spend little time on each.
+  [[nodiscard]] constexpr bool has_deep_stages() const {
+    return method == Method::kExpandNibbles && cluster_size == 1;
+  }
+
+  // A block's columns are in strips: one for each warpgroup, unless the tile is tall.
+  [[nodiscard]] constexpr int strips() const { return is_tall() && fusion == Fusion::kNone ? 1 : 2; }
+  [[nodiscard]] constexpr int strip_columns() const { return is_tall() ? 2 * kMmaRows : kMmaRows; }
+  // One stage's share of the reduction, and its bytes in a line of a strip. `left` has panels of whole lines.
+  [[nodiscard]] constexpr int stage_depth() const {
+    if (method == Method::kPlain) return kBlockDepth;
+    return has_deep_stages() ? 2 * kFp8Block : kFp8Block;
+  }
+  [[nodiscard]] constexpr int strip_line_bytes() const {
+    return method == Method::kExpandNibbles ? stage_depth() / 2 : kSwizzleBytes;
+  }
+  [[nodiscard]] constexpr int left_panels() const { return expands() ? stage_depth() / kBlockDepth : 1; }
 
   // A gathered row cannot be multicast.
   [[nodiscard]] constexpr bool can_gather() const {
@@ -34,22 +64,32 @@ struct Geometry {
   [[nodiscard]] constexpr bool has_fourth_warpgroup() const {
     return can_gather() || fusion == Fusion::kGradient;
   }
-  [[nodiscard]] constexpr int max_rows() const { return has_fourth_warpgroup() ? 192 : kMaxRows; }
+  // What the registers allow. A mainloop that scales its products needs room for them beside the sums.
+  [[nodiscard]] constexpr int max_rows() const {
+    if (method == Method::kPlain) return has_fourth_warpgroup() ? 192 : 256;
+    if (method == Method::kExpandNibbles) return has_deep_stages() ? 64 : 192;
+    return strips() == 1 ? 256 : 128;
+  }
   // The rows that one TMA load of `left` brings. An MN-major box is one line wide.
-  [[nodiscard]] constexpr int left_box_rows() const { return left == Major::kK ? 32 : 64; }
-  // Tile heights are multiples of this. The wide epilogue is large, and is compiled once for each height.
+  [[nodiscard]] constexpr int left_box_rows() const {
+    if (has_deep_stages()) return 16;
+    return left == Major::kK && !is_tall() ? 32 : 64;
+  }
+  // Tile heights are multiples of this. The wide epilogue and the expanders are large, and are compiled once
+  // for each height.
   [[nodiscard]] constexpr int row_step(bool narrow_store) const {
-    return narrow_store && left == Major::kK ? 16 : left_box_rows();
+    if (is_tall()) return kWarpgroups * kMmaRows;
+    return narrow_store && left == Major::kK && !(expands() && cluster_size > 1) ? 16 : left_box_rows();
   }
   // A buffer in which part of a strip waits to be stored. Small ones leave room for a fifth stage of most
   // forward tiles. A weight gradient's tiles are all full height, and with small groups it is bound by
-  // stores. The finishers of a fused product take 16 rows at a time.
+  // stores. Finishers, and the warps of a tall tile, take 16 rows at a time.
   [[nodiscard]] constexpr int staging_bytes() const {
-    if (fusion != Fusion::kNone) return 2048;
+    if (fusion != Fusion::kNone || is_tall()) return 2048;
     return left == Major::kK ? 4096 : 8192;
   }
   [[nodiscard]] constexpr int staged_rows(DType out) const {
-    return staging_bytes() / (kStripColumns * size_of(out));
+    return staging_bytes() / (kMmaRows * size_of(out));
   }
 };
 

@@ -63,9 +63,10 @@ class MapKeeper {
   RAGGEDMM_DEVICE void prepare(const Tile& tile, uint32_t set) {
     if (isa::lane_index() / kMapsInSet != static_cast<int>(set)) return;
     const int role = isa::lane_index() % kMapsInSet;
+    // A quantized product lists only its weights.
     if (role == kOutMap && !Config::has_up(params_.problem)) {
-      prepare_out(tile);
-    } else if (tile.depth > 0) {
+      if constexpr (!Config::kIsQuantized) prepare_out(tile);
+    } else if (tile.depth > 0 && !(Config::kIsQuantized && role == kLeftMap)) {
       prepare_operand(tile, role);
     }
   }
@@ -78,18 +79,20 @@ class MapKeeper {
 
   RAGGEDMM_DEVICE void prepare_operand(const Tile& tile, int role) {
     const Problem& problem = params_.problem;
-    const bool is_left = role == kLeftMap;
+    const bool is_left = !Config::kIsQuantized && role == kLeftMap;
     const Matrix& right = Config::has_up(problem) && role == kUpMap ? problem.up : problem.right;
     const Matrix& listed = is_left ? problem.left : right;
     if (listed.list == nullptr) return;
     const Matrix own = listed.of(tile.group);
     const bool is_k_major = (is_left ? Config::kLeft : Config::kRight) == Major::kK;
     const uint32_t side = is_left ? problem.rows_of(tile.group) : tile.columns;
-    const uint32_t inner = is_k_major ? tile.depth : side;
+    const uint32_t depth = Config::kMethod == Method::kExpandNibbles ? tile.depth / 2 : tile.depth;
+    const uint32_t inner = is_k_major ? depth : side;
     const uint32_t outer = is_k_major ? side : tile.depth;
     const int64_t stride = is_left == is_k_major ? own.row_stride : own.column_stride;
     point(is_left ? params_.left : params_.right, tma::Address{own.data}, tma::Extent<0>{inner},
-          tma::Extent<1>{outer}, tma::Stride<1>{pitch_of(outer, stride, Config::kDType)});
+          tma::Extent<1>{outer},
+          tma::Stride<1>{pitch_of(outer, stride, Config::kIsQuantized ? DType::kUInt8 : Config::kDType)});
   }
 
   // See kClipExtent.

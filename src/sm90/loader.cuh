@@ -36,7 +36,8 @@ class Loader {
     // Rows past the tile's end are loaded with the rest of their box. They only reach sums that are dropped.
     const uint32_t left_boxes = Config::gathers(params_) ? 0 : Config::left_boxes(tile.rows);
     const int strips = (has_strip(tile, 0) ? 1 : 0) + (has_strip(tile, 1) ? 1 : 0);
-    const uint32_t loaded_bytes = strips * Config::kStripBytes + left_boxes * Config::kLeftBoxBytes;
+    const uint32_t loaded_bytes =
+        strips * Config::kStripBytes + Config::kLeftPanels * left_boxes * Config::kLeftBoxBytes;
     const int32_t left_slab =
         Config::kRaggedDepth ? tile.first_k : Config::slab_in(params_.problem.left, tile);
 
@@ -48,12 +49,12 @@ class Loader {
     maps_.next();
     int32_t k = -Config::leading_zeros(tile);
 #pragma unroll 1
-    for (int32_t blocks_left = blocks; blocks_left > 0; --blocks_left, k += kBlockDepth) {
+    for (int32_t blocks_left = blocks; blocks_left > 0; --blocks_left, k += Config::kStageDepth) {
       const auto stage = ring_.acquire(Config::stage_bytes(tile.rows));
       const isa::SharedAddress to = isa::shared_address(shared_.pool) + stage.offset;
       isa::Barrier& full = shared_.ring.full[stage.slot];
       isa::arrive_expecting(full, loaded_bytes);
-      if (early_stages_ > 0) {
+      if (!Config::kIsQuantized && early_stages_ > 0) {
         --early_stages_;
       } else {
         load_strips(tile, k, to, full);
@@ -61,11 +62,18 @@ class Loader {
       // The blocks of a cluster take turns, and each box goes to all of them.
 #pragma unroll 1
       for (uint32_t box = Config::Cluster::rank(); box < left_boxes; box += Config::kClusterSize) {
-        load_left(to + Config::kLeftOffset + box * Config::kLeftBoxBytes,
-                  box_at<Config::kLeft>(first_row + box * Config::kLeftBoxRows, k, left_slab), full);
+#pragma unroll
+        for (int panel = 0; panel < Config::kLeftPanels; ++panel) {
+          load_left(to + Config::kLeftOffset + (panel * left_boxes + box) * Config::kLeftBoxBytes,
+                    box_at<Config::kLeft>(first_row + box * Config::kLeftBoxRows, k + panel * kBlockDepth,
+                                          left_slab),
+                    full);
+        }
       }
       if (blocks_left == lookahead + 1) isa::arrive(shared_.tile_wanted);
     }
+    if constexpr (Config::kHasResultStages)
+      isa::arrive(shared_.ring.full[ring_.acquire(Config::result_stage_bytes(tile.rows)).slot]);
   }
 
  private:
@@ -81,15 +89,16 @@ class Loader {
     return {row_or_column, k, slab};
   }
 
-  [[nodiscard]] RAGGEDMM_DEVICE bool has_strip(const Tile& tile, int warpgroup) const {
-    return Config::strip_column(params_.problem, tile, warpgroup) < tile.columns;
+  [[nodiscard]] RAGGEDMM_DEVICE bool has_strip(const Tile& tile, int strip) const {
+    return strip < Config::kStrips && Config::strip_column(params_.problem, tile, strip) < tile.columns;
   }
 
   RAGGEDMM_DEVICE void load_strips(const Tile& tile, int32_t k, isa::SharedAddress to,
                                    isa::Barrier& full) const {
     const int32_t slab = Config::kRaggedDepth ? tile.first_k : Config::slab_in(params_.problem.right, tile);
+    if constexpr (Config::kMethod == Method::kExpandNibbles) k >>= 1;
 #pragma unroll
-    for (int strip = 0; strip < kWarpgroups; ++strip) {
+    for (int strip = 0; strip < Config::kStrips; ++strip) {
       if (!has_strip(tile, strip)) continue;
       isa::load_box(to + strip * Config::kStripBytes, maps_.right(strip),
                     box_at<Config::kRight>(Config::strip_column(params_.problem, tile, strip), k, slab), full,

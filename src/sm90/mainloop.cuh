@@ -40,10 +40,23 @@ class OperandDescriptor {
   uint32_t low_;
 };
 
+// For a warpgroup that has no part in a tile: keeps the ring turning.
+template <class Config, class Meanwhile>
+RAGGEDMM_DEVICE void skip_stages(const Tile& tile, typename Config::Ring::Consumer& ring,
+                                 const Meanwhile& meanwhile) {
+#pragma unroll 1
+  for (int32_t block = Config::block_count(tile); block > 0; --block) {
+    ring.wait(Config::stage_bytes(tile.rows));
+    isa::sync_warp();
+    ring.template release<0>();
+    meanwhile(block == 1);
+  }
+}
+
 template <class Config>
 class Mainloop {
  public:
-  RAGGEDMM_DEVICE Mainloop(Config::Shared& shared, int warpgroup)
+  RAGGEDMM_DEVICE Mainloop(const Params& /*params*/, Config::Shared& shared, int warpgroup)
       : ring_(shared.ring),
         strip_(isa::shared_address(shared.pool) + warpgroup * Config::kStripBytes),
         rows_(isa::shared_address(shared.pool) + Config::kLeftOffset) {}
@@ -73,16 +86,9 @@ class Mainloop {
     ring_.template release<0>();
   }
 
-  // For a strip that lies past the last column: keeps the ring turning.
   template <class Meanwhile>
   RAGGEDMM_DEVICE void skip(const Tile& tile, const Meanwhile& meanwhile) {
-#pragma unroll 1
-    for (int32_t block = Config::block_count(tile); block > 0; --block) {
-      ring_.wait(Config::stage_bytes(tile.rows));
-      isa::sync_warp();
-      ring_.template release<0>();
-      meanwhile(block == 1);
-    }
+    skip_stages<Config>(tile, ring_, meanwhile);
   }
 
  private:

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/problem.hpp"
+#include "core/quantized.hpp"
 #include "core/schedule.hpp"
 #include "core/steps.hpp"
 #include "core/tensor_map.hpp"
@@ -55,6 +56,14 @@ struct Params {
 struct FusedParams : Params {
   ActivationStep step;
   const int32_t* left_rows;  // if not null, the row of `left` that each row of the product takes
+};
+
+struct QuantizedParams : Params {
+  OperandScales scales;
+  bool are_scales_skewed;  // some row of the weights' one-byte scales is not aligned to 4 bytes
+  // For a fused product, whose `out` takes the activations' codes.
+  Activation activation;
+  Matrix out_scales;
 };
 
 }  // namespace raggedmm::sm90

@@ -4,14 +4,16 @@ if(NOT TARGET GTest::gmock)
   return()
 endif()
 
-add_executable(host_tests c_interface_test.cpp choice_test.cpp layer_test.cpp schedule_test.cpp tensor_map_test.cpp)
+add_executable(host_tests
+  c_interface_test.cpp choice_test.cpp layer_test.cpp quantized_test.cpp schedule_test.cpp tensor_map_test.cpp)
 target_compile_options(host_tests PRIVATE ${warnings})
 target_link_libraries(host_tests PRIVATE raggedmm raggedmm_host GTest::gmock GTest::gtest_main)
 
 if(CMAKE_CUDA_COMPILER_LOADED)
   set(src "${PROJECT_SOURCE_DIR}/src")
   add_executable(allocation_tests
-    allocation_test.cpp ${src}/runtime/gpu.cpp ${src}/runtime/gpu_steps.cpp ${src}/runtime/send_bytes.cpp)
+    allocation_test.cpp ${src}/runtime/gpu.cpp ${src}/runtime/gpu_quantize.cpp ${src}/runtime/gpu_steps.cpp
+    ${src}/runtime/send_bytes.cpp)
   target_include_directories(allocation_tests SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
   target_compile_options(allocation_tests PRIVATE ${warnings})
   target_link_libraries(allocation_tests PRIVATE raggedmm_api GTest::gtest_main)

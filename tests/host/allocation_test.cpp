@@ -5,11 +5,13 @@
 #include <atomic>
 #include <cstdlib>
 #include <cstring>
+#include <thread>
 #include <vector>
 
 #include "call.hpp"
 #include "moe/kernels.hpp"
 #include "portable/write_bytes.hpp"
+#include "quantize/kernels.hpp"
 #include "runtime/cuda.hpp"
 #include "runtime/device.hpp"
 
@@ -58,6 +60,19 @@ const void* moe::gather_kernel(DType /*dtype*/) { return nullptr; }
 const void* moe::combine_kernel(DType /*dtype*/) { return nullptr; }
 const void* moe::dot_kernel(DType /*dtype*/) { return nullptr; }
 const void* moe::activation_kernel(DType /*dtype*/) { return nullptr; }
+
+const void* quantized::partial_maxima_kernel(DType /*dtype*/) { return nullptr; }
+const void* quantized::tensor_scale_kernel() { return nullptr; }
+const void* quantized::quantize_kernel(DType /*dtype*/, Format /*format*/) { return nullptr; }
+const void* quantized::dequantize_kernel(DType /*dtype*/) { return nullptr; }
+const void* quantized::prepare_kernel() { return nullptr; }
+const void* quantized::swizzle_kernel() { return nullptr; }
+template <int kCapacity>
+const void* quantized::transform_kernel() {
+  return address(kCapacity);
+}
+template const void* quantized::transform_kernel<quantized::kShortList>();
+template const void* quantized::transform_kernel<quantized::kLongList>();
 
 namespace runtime {
 
@@ -108,6 +123,24 @@ TEST(Allocations, AreCounted) {
   EXPECT_GT(when_warm([] { EXPECT_EQ(list_of(1, 100, 8, 8).size(), 100); }).allocations, 0);
 }
 
+TEST(Allocations, NoneForSwizzlesEvenInAThreadsFirstCall) {
+  std::vector<Tensor> scales = list_of(10, 800, 130, 5);
+  for (Tensor& each : scales) each.dtype = RAGGEDMM_UINT8;
+  const Tensor pointers = gpu_tensor(1, {800}, RAGGEDMM_INT64);
+  const Tensor buffer = gpu_tensor(2, {int64_t{800} * 2048}, RAGGEDMM_UINT8);
+  const Tensor offs = gpu_tensor(3, {3}, RAGGEDMM_INT32);
+  const Tensor out = gpu_tensor(4, {4096}, RAGGEDMM_UINT8);
+  std::thread([&] {
+    const Counts before{allocations, launches};
+    const TransformArgs args{0, RAGGEDMM_NVFP4_SCALES, 800, scales.data(), &pointers, &buffer};
+    const size_t bytes = transformed_bytes(args);
+    transform_and_load_data_ptrs_on_device(args);
+    swizzle_scales(scales[0], &offs, out);
+    EXPECT_EQ((Counts{allocations - before.allocations, launches - before.launches}), (Counts{0, 2}));
+    EXPECT_EQ(bytes, buffer.shape[0]);
+  }).join();
+}
+
 TEST(Allocations, NoneForStackedTensors) {
   const Call decode = Call::forward(8, 16, 256, 256);
   const Call train = Call::weight_gradient(8, 65536, 2048, 2048);
@@ -150,7 +183,7 @@ TEST(Allocations, NoneForTheLayerWhoseSortClearsTheTileCounters) {
   const LayerCall train(8192, 8, 128, 2048, 768);
   EXPECT_EQ(when_warm([&] { moe_experts(single.args); }), (Counts{0, 3}));
   EXPECT_EQ(when_warm([&] { moe_experts(decode.args); }), (Counts{0, 4}));
-  EXPECT_EQ(when_warm([&] { moe_experts(train.args); }), (Counts{0, 6}));
+  EXPECT_EQ(when_warm([&] { moe_experts(train.args); }), (Counts{0, 5}));
   EXPECT_EQ(when_warm([&] { layer_backward(train.args, train.gradients); }), (Counts{0, 10}));
 }
 

@@ -19,7 +19,7 @@ using testing::HasSubstr;
 TEST(CInterface, RefusesMalformedArguments) {
   using Change = std::function<void(Call&, GroupedMmArgs&)>;
   const std::vector<std::tuple<Change, const char*>> cases = {
-      {[](auto&, auto& args) { args.struct_size = 0; }, "args->struct_size is 0, expected 112"},
+      {[](auto&, auto& args) { args.struct_size = 0; }, "args->struct_size is 0, expected 128"},
       {[](auto& call, auto&) { call.tuning.struct_size = 8; }, "tuning->struct_size is 8, expected 48"},
       {[](auto&, auto& args) { args.mat_b = nullptr; }, "mat_b is NULL, expected a tensor"},
       {[](auto& call, auto& args) { args.counts = &call.offs; }, "offs and counts are both given"},

@@ -56,8 +56,9 @@ TEST(Choice, ReachesEveryVariantAndNeverExceedsACapOnSms) {
       }
     }
   }
-  EXPECT_EQ(reached.size(), std::ranges::count(kVariants, Fusion::kNone,
-                                               [](const Variant& each) { return each.geometry.fusion; }));
+  EXPECT_EQ(reached.size(), std::ranges::count_if(kVariants, [](const Variant& each) {
+              return each.geometry.fusion == Fusion::kNone && each.geometry.method == sm90::Method::kPlain;
+            }));
 }
 
 TEST(Choice, GivesEachCacheHintToItsOwnOperandWhenTheProblemIsTransposed) {

@@ -22,7 +22,7 @@ using testing::HasSubstr;
 TEST(Layer, RefusesMalformedArguments) {
   const std::vector<std::tuple<std::function<void(LayerCall&)>, const char*>> cases = {
       {[](auto& call) { call.args.experts = nullptr; }, "experts is NULL, expected a struct"},
-      {[](auto& call) { call.experts.struct_size = 8; }, "experts->struct_size is 8, expected 80"},
+      {[](auto& call) { call.experts.struct_size = 8; }, "experts->struct_size is 8, expected 104"},
       {[](auto& call) { call.experts.down = nullptr; }, "down is NULL, expected a tensor"},
       {[](auto& call) { call.args.topk_ids = nullptr; }, "topk_ids is NULL, expected a tensor"},
       {[](auto& call) { call.args.offs = &call.ids; }, "topk_ids is given with offs or counts"},
@@ -91,7 +91,9 @@ TEST(Layer, ReachesEveryFusedVariant) {
     }
   }
   for (const runtime::Variant& variant : runtime::kVariants)
-    EXPECT_EQ(reached.contains(variant.name), variant.geometry.fusion != Fusion::kNone) << variant.name;
+    EXPECT_EQ(reached.contains(variant.name),
+              variant.geometry.fusion != Fusion::kNone && !variant.geometry.is_tall())
+        << variant.name;
 }
 
 TEST(Layer, ItsWorkspaceGrowsInProportionToTheTokens) {

@@ -2,7 +2,7 @@ import pytest
 import raggedmm
 import torch
 
-pytest.register_assert_rewrite("harness")
+pytest.register_assert_rewrite("harness", "layer_harness", "quantized_harness")
 
 NO_GPU = "needs a Hopper GPU"
 HAS_GPU = (

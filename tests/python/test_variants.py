@@ -6,7 +6,7 @@ import itertools
 import pytest
 import raggedmm
 import torch
-from harness import FUSED_VARIANTS, PLAIN_VARIANTS, Product, assert_same, placed
+from harness import FUSED_VARIANTS, PLAIN_VARIANTS, QUANTIZED_VARIANTS, Product, assert_same, placed
 from raggedmm import Tuning
 
 pytestmark = pytest.mark.gpu
@@ -69,7 +69,12 @@ def test_the_fp32_variant(form, max_sms):
 
 
 def test_no_variant_escapes_these_tests():
-    assert set(raggedmm.variants()) == {*PLAIN_VARIANTS, *FUSED_VARIANTS, "portable_fp32"}
+    assert set(raggedmm.variants()) == {
+        *PLAIN_VARIANTS,
+        *FUSED_VARIANTS,
+        *QUANTIZED_VARIANTS,
+        "portable_fp32",
+    }
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

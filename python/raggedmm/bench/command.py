@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import track
 
 import raggedmm
-from raggedmm.bench import contenders, host_cost, layer_contenders, lists, report, workloads
+from raggedmm.bench import contenders, host_cost, layer_contenders, lists, quantized, report, workloads
 from raggedmm.bench.layer_measure import compare_fusions, measure_layer
 from raggedmm.bench.measure import WrongResultError, measure, summarise
 from raggedmm.bench.timing import measure_rates
@@ -33,6 +33,7 @@ _COMPARISONS = {
     "host": ("Host cost of a call", host_cost.comparisons),
     "lists": ("GPU time with lists", lists.comparisons),
     "fusions": ("GPU time of the layer with each fusion", compare_fusions),
+    "quantized": ("GPU time with quantized operands", quantized.comparisons),
 }
 _QUICK_LAYERS = ("deepseek-v3-ep8", "gpt-oss-20b", "qwen3-30b-a3b")
 
@@ -43,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source.add_argument(
         "--suite",
         choices=("standard", "other", "layer", *_COMPARISONS),
-        help="six real layers' products; six more; the first six whole; host costs; lists; or fusions",
+        help="six real layers' products; six more; the first six whole; or what the name says",
     )
     source.add_argument("--quick", action="store_true", help="three layers of the standard suite")
     source.add_argument("--workloads", type=Path, metavar="FILE", help="JSON: see docs/performance.md")

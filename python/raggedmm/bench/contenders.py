@@ -104,7 +104,7 @@ class Padding:
         return padded.flatten(0, -2)[self.places]
 
 
-def _writing_into(out: Tensor, call: Callable[[], object]) -> Callable[[], Tensor]:
+def writing_into(out: Tensor, call: Callable[[], object]) -> Callable[[], Tensor]:
     def run() -> Tensor:
         call()
         return out
@@ -112,23 +112,37 @@ def _writing_into(out: Tensor, call: Callable[[], object]) -> Callable[[], Tenso
     return run
 
 
+def contiguous_layout(operands: Operands) -> tuple[Padding, Tensor]:
+    """DeepGEMM's groups of whole tiles, and each row's group."""
+    sizes = operands.case.sizes
+    padding = Padding(sizes, [aligned(size) for size in sizes], operands.offs.device)
+    return padding, padding.pad(padding.group_of_row.int(), fill=-1)
+
+
+def masked_layout(operands: Operands) -> tuple[Padding, Tensor, int]:
+    """DeepGEMM's slabs, their counts, and the typical count."""
+    sizes = operands.case.sizes
+    padding = Padding(sizes, [aligned(max(sizes))] * len(sizes), operands.offs.device)
+    return padding, padding.sizes.int(), -(-sum(sizes) // len(sizes))
+
+
 def _deep_gemm_contiguous(operands: Operands) -> Contender:
     """Groups padded to 128 rows, which is done beforehand and not timed."""
     _require_deep_gemm_dtype(operands)
-    capacities = [aligned(size) for size in operands.case.sizes]
-    padding = Padding(operands.case.sizes, capacities, operands.offs.device)
+    padding, groups = contiguous_layout(operands)
     if operands.case.work == "weight_grad":
+        capacities = [aligned(size) for size in operands.case.sizes]
         # Its one form of this product takes sizes from the host, and adds to an FP32 output.
         left, right = padding.pad(operands.mat_a.mT), padding.pad(operands.mat_b)
         sums = left.new_zeros(operands.out_shape, dtype=torch.float32)
         on_device = operands.offs.new_tensor(capacities)
         add = deep_gemm().k_grouped_bf16_gemm_tn_contiguous
-        return Contender(_writing_into(sums, lambda: add(left, right, sums, capacities, on_device, sums)))
-    rows, groups = padding.pad(operands.mat_a), padding.pad(padding.group_of_row.int(), fill=-1)
+        return Contender(writing_into(sums, lambda: add(left, right, sums, capacities, on_device, sums)))
+    rows = padding.pad(operands.mat_a)
     out = rows.new_empty((padding.rows, operands.out_shape[1]))
     multiply = deep_gemm().m_grouped_bf16_gemm_nt_contiguous
     weights = operands.mat_b.mT
-    return Contender(_writing_into(out, lambda: multiply(rows, weights, out, groups)), padding.unpad)
+    return Contender(writing_into(out, lambda: multiply(rows, weights, out, groups)), padding.unpad)
 
 
 def _deep_gemm_masked(operands: Operands) -> Contender:
@@ -136,13 +150,9 @@ def _deep_gemm_masked(operands: Operands) -> Contender:
     _require_deep_gemm_dtype(operands)
     if operands.case.work != "forward":
         raise UnsuitableError("it has the forward product only")
-    sizes = operands.case.sizes
-    capacity, typical = aligned(max(sizes)), -(-sum(sizes) // len(sizes))
-    padding = Padding(operands.case.sizes, [capacity] * len(sizes), operands.offs.device)
-    slabs = padding.pad(operands.mat_a).unflatten(0, (len(sizes), capacity))
-    out = slabs.new_empty((len(sizes), capacity, operands.out_shape[1]))
+    padding, counts, typical = masked_layout(operands)
+    slabs = padding.pad(operands.mat_a).unflatten(0, (len(counts), -1))
+    out = slabs.new_empty((*slabs.shape[:2], operands.out_shape[1]))
     multiply = deep_gemm().m_grouped_bf16_gemm_nt_masked
-    weights, counts = operands.mat_b.mT, padding.sizes.int()
-    return Contender(
-        _writing_into(out, lambda: multiply(slabs, weights, out, counts, typical)), padding.unpad
-    )
+    weights = operands.mat_b.mT
+    return Contender(writing_into(out, lambda: multiply(slabs, weights, out, counts, typical)), padding.unpad)

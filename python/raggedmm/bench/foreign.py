@@ -31,6 +31,7 @@ class _Args(ctypes.Structure):
         ("unused", c_int64 * 4),
         ("stream", c_void_p),
         ("counts", c_int64 * 2),
+        ("scales", c_void_p * 2),
     )
 
 

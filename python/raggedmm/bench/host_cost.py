@@ -27,6 +27,12 @@ def comparisons(dtype: torch.dtype, device: torch.device, rounds: int) -> Iterat
     yield Comparison("grouped_mm from Python", _host_seconds(in_python, rounds))
     in_c = {OURS: foreign.c_grouped_mm(x, w, out, offs), "an empty launch": foreign.empty_launch()}
     yield Comparison("The C call", _host_seconds(in_c, rounds))
+    scales = [torch.zeros((256, 8), dtype=torch.uint8, device=device) for _ in range(64)]
+    transforms: dict[str, Call] = {
+        OURS: lambda: raggedmm.transform_and_load_data_ptrs_on_device("mxfp8_rowwise", scales),
+        "load_data_ptrs_on_device": lambda: raggedmm.load_data_ptrs_on_device(scales),
+    }
+    yield Comparison("Swizzling and loading 64 scales", _host_seconds(transforms, rounds))
     for length in _LIST_LENGTHS:
         yield from _list_comparisons(x, length, rounds)
 

@@ -1,7 +1,6 @@
 """Measures one case of the whole layer: beside its peers, or beside itself with fewer fusions."""
 
 import itertools
-import statistics
 from collections.abc import Iterator
 
 import torch
@@ -12,7 +11,14 @@ from raggedmm.bench import layer_contenders, workloads
 from raggedmm.bench.contenders import OURS
 from raggedmm.bench.layer_contenders import Forward
 from raggedmm.bench.layer_operands import LayerOperands
-from raggedmm.bench.measure import Comparison, Result, WrongResultError, floor_seconds, suitable_peers
+from raggedmm.bench.measure import (
+    Comparison,
+    Result,
+    WrongResultError,
+    floor_seconds,
+    suitable_peers,
+    with_geometric_mean,
+)
 from raggedmm.bench.timing import Call, Rates, median_seconds
 from raggedmm.bench.workloads import LayerCase
 
@@ -41,29 +47,26 @@ def measure_layer(
         else {}
     )
     return Result(
-        case, _seconds(operands, forwards, rounds), floor_seconds(case, dtype, rates), skipped, kept
+        case, layer_seconds(operands, forwards, rounds), floor_seconds(case, dtype, rates), skipped, kept
     )
 
 
 def compare_fusions(dtype: torch.dtype, device: torch.device, rounds: int) -> Iterator[Comparison]:
+    def compare(case: object) -> Comparison:
+        assert isinstance(case, LayerCase)
+        operands = LayerOperands(case, dtype, device)
+        tunings = {OURS: None, **_FUSIONS}
+        forwards = {
+            name: _checked(operands, layer_contenders.ours(operands, tuning))
+            for name, tuning in tunings.items()
+        }
+        return Comparison(
+            f"{case.name}, {case.regime}, {case.work}", layer_seconds(operands, forwards, rounds)
+        )
+
     cases = workloads.cases_of(workloads.standard_workloads(), workloads.LAYER_WORKS, None, False)
     for (work, regime), members in itertools.groupby(cases, lambda case: (case.work, case.regime)):
-        each = []
-        for case in members:
-            assert isinstance(case, LayerCase)
-            operands = LayerOperands(case, dtype, device)
-            tunings = {OURS: None, **_FUSIONS}
-            forwards = {
-                name: _checked(operands, layer_contenders.ours(operands, tuning))
-                for name, tuning in tunings.items()
-            }
-            each.append(Comparison(f"{case.name}, {regime}, {work}", _seconds(operands, forwards, rounds)))
-            yield each[-1]
-            torch.cuda.empty_cache()
-        means = {
-            name: statistics.geometric_mean(one.seconds[name] for one in each) for name in each[0].seconds
-        }
-        yield Comparison(f"Geometric mean, {regime}, {work}", means)
+        yield from with_geometric_mean(f"{regime}, {work}", map(compare, members))
 
 
 def _results(operands: LayerOperands, forward: Forward, turn: int) -> tuple[Tensor, ...]:
@@ -80,7 +83,7 @@ def _checked(operands: LayerOperands, forward: Forward) -> Forward:
     return forward
 
 
-def _seconds(operands: LayerOperands, forwards: dict[str, Forward], rounds: int) -> dict[str, float]:
+def layer_seconds(operands: LayerOperands, forwards: dict[str, Forward], rounds: int) -> dict[str, float]:
     def timed(forward: Forward) -> Call:
         turns = itertools.cycle(range(len(operands.routings)))
 

@@ -38,12 +38,12 @@ class LayerOperands:
         gate, up = pre.chunk(2, dim=-1)
         return functional.silu(gate) * up
 
-    def are_right(self, results: tuple[Tensor, ...]) -> bool:
+    def are_right(self, results: tuple[Tensor, ...], tolerance: float = 2**-5) -> bool:
         """Whether each row is near FP32's, for the first routing: the output, and a step's gradients."""
         for result, reference in zip(results, self._references, strict=True):
             sizes = torch.linalg.vector_norm(reference, dim=-1, dtype=torch.float32)
             errors = torch.linalg.vector_norm(result.detach() - reference, dim=-1, dtype=torch.float32)
-            if not (errors <= 2**-5 * (sizes + sizes.mean() / 2)).all():
+            if not (errors <= tolerance * (sizes + sizes.mean() / 2)).all():
                 return False
         return True
 

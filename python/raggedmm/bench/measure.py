@@ -1,7 +1,7 @@
 """Measures one case, and sums up many."""
 
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -57,10 +57,24 @@ class Summary:
 
 @dataclass(frozen=True)
 class Comparison:
-    """Times that have no floor: host costs, lists and fusions."""
+    """Times that have no floor: host costs, lists, fusions and quantized work."""
 
     name: str
     seconds: dict[str, float]  # by contender
+
+
+def with_geometric_mean(label: str, comparisons: Iterable[Comparison]) -> Iterator[Comparison]:
+    """Each of them, and then the mean of every contender that ran them all."""
+    seen = []
+    for each in comparisons:
+        seen.append(each.seconds)
+        yield each
+        torch.cuda.empty_cache()  # the memory of finished graphs is not reused otherwise
+    names = [name for name in seen[0] if all(name in each for each in seen)]
+    yield Comparison(
+        f"Geometric mean, {label}",
+        {name: statistics.geometric_mean(each[name] for each in seen) for name in names},
+    )
 
 
 def measure(case: Case, dtype: torch.dtype, device: torch.device, rates: Rates, rounds: int) -> Result:

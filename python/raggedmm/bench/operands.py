@@ -1,7 +1,7 @@
 """A case's random operands, and the check of a result against them."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -43,6 +43,12 @@ class Operands:
                 yield self.mat_a[:, start:end], self.mat_b[start:end], out[group]
             elif end > start:
                 yield self.mat_a[start:end], self.mat_b[group], out[start:end]
+
+    def expect(self, rows: Tensor, weights_of: Callable[[int], Tensor]) -> None:
+        """Checks a forward case's results against other values from now on, such as dequantized ones."""
+        for group, (start, end) in enumerate(itertools.pairwise([0, *self.ends])):
+            if end > start:
+                torch.mm(rows[start:end].float(), weights_of(group), out=self._reference[start:end])
 
     def is_right(self, result: Tensor) -> bool:
         depth = max(self.case.sizes) if self.case.work == "weight_grad" else self.mat_a.shape[1]

@@ -1,0 +1,172 @@
+// A quantized matrix, and the steps that make, read and rearrange one. Each back end has a function for each.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "core/codes.hpp"
+#include "core/format.hpp"
+#include "core/problem.hpp"
+#include "core/steps.hpp"
+
+namespace raggedmm {
+
+// Rows and columns are those of the matrix as it is stored, so blocks run along the columns.
+struct Scales {
+  Format format = Format::kNone;
+  bool is_prepared = false;
+  int32_t first_row = 0;  // of the codes, if they are the lower part of a matrix
+  Matrix blocks;          // its stride is zero in a dimension that one scale spans
+  Matrix global;          // for NVFP4: one element for each group
+
+  // Where in blocks.of(group) an element's scale lies.
+  [[nodiscard]] RAGGEDMM_HOST_DEVICE int64_t offset(const Matrix& own, int32_t group, uint32_t row,
+                                                    uint32_t column) const {
+    const int column_bits = format == Format::kNvFp4 ? 4 : 5;
+    return own.offset(group, (first_row + row) >> (format == Format::kFp8Squares ? 7 : 0),
+                      column >> (has_byte_scales(format) ? column_bits : 7));
+  }
+
+  [[nodiscard]] RAGGEDMM_HOST_DEVICE float of_block(int32_t group, int32_t row, int32_t column) const {
+    const Matrix own = blocks.of(group);
+    const int64_t at = offset(own, group, row, column);
+    if (has_fp32_scales(format)) return static_cast<const float*>(own.data)[at];
+    const uint32_t code = static_cast<const uint8_t*>(own.data)[at];
+    return format == Format::kNvFp4 ? from_e4m3(code) : from_e8m0(code);
+  }
+
+  [[nodiscard]] RAGGEDMM_HOST_DEVICE float of_group(int32_t group) const {
+    const Matrix own = global.of(group);
+    return own.data == nullptr ? 1 : static_cast<const float*>(own.data)[own.offset(group, 0, 0)];
+  }
+};
+
+// Those of a product's operands.
+struct OperandScales {
+  Scales left, right, up;
+};
+
+struct QuantizedMatrix {
+  Matrix codes;  // in bytes; or plain values, if there is no format
+  Scales scales;
+
+  // Before any scale.
+  [[nodiscard]] RAGGEDMM_HOST_DEVICE float code_at(int32_t group, int32_t row, uint32_t column) const {
+    const Matrix own = codes.of(group);
+    const auto byte = [&](uint32_t index) -> uint32_t {
+      return static_cast<const uint8_t*>(own.data)[own.offset(group, row, index)];
+    };
+    if (!has_nibbles(scales.format)) return from_e4m3(byte(column));
+    const uint32_t index = column / 2;
+    if (!scales.is_prepared) return from_e2m1(byte(index) >> column % 2 * 4);
+    const uint32_t first = index / kPreparedRunBytes * kPreparedRunBytes + index % 4 * 4 + column % 2 * 2;
+    return from_e2m1(byte_of_prepared(byte(first) | byte(first + 1) << 8, static_cast<int>(index / 4 % 4)));
+  }
+};
+
+struct Extents {
+  int32_t groups = 1;
+  int32_t rows = 0;
+  int32_t columns = 0;
+
+  [[nodiscard]] RAGGEDMM_HOST_DEVICE int32_t all_rows() const { return groups * rows; }
+  [[nodiscard]] bool is_empty() const { return groups == 0 || rows == 0 || columns == 0; }
+};
+
+struct QuantizeStep {
+  Extents extents;
+  Matrix values;
+  DType dtype = DType::kBFloat16;
+  QuantizedMatrix result;  // with dense rows of codes
+  bool floors = false;     // MX scales
+  bool has_global_scale = false;
+  GroupSizes counts;  // if it has data, each group's later rows count as zeros
+  // If it has a row_of_pair, the rows are tokens, and each one's result goes to the rows of its pairs.
+  Routing routing;
+  // For a tensor's scale on a GPU: [groups], and [groups, partial_maxima_in_group()].
+  TensorScale* tensor_scales = nullptr;
+  float* partial_maxima = nullptr;
+  uint32_t* error_word = nullptr;
+
+  [[nodiscard]] RAGGEDMM_HOST_DEVICE Format format() const { return result.scales.format; }
+  [[nodiscard]] RAGGEDMM_HOST_DEVICE bool finds_tensor_scale() const {
+    return has_tensor_scale(format()) && !has_global_scale;
+  }
+  [[nodiscard]] RAGGEDMM_HOST_DEVICE int32_t partial_maxima_in_group() const {
+    constexpr int32_t kBlocksThatFill = 2048;
+    return std::clamp(ceil_div(extents.rows, 8), 1,
+                      std::max(kBlocksThatFill / std::max(extents.groups, 1), 1));
+  }
+
+  [[nodiscard]] RAGGEDMM_HOST_DEVICE bool is_counted(int32_t group, int32_t row) const {
+    return counts.data == nullptr || row < counts[group];
+  }
+
+  // Calls visit(row) for each row of the result that this one goes to.
+  template <class Visitor>
+  RAGGEDMM_HOST_DEVICE void for_each_place(int32_t row, const Visitor& visit) const {
+    if (routing.row_of_pair == nullptr) {
+      visit(row);
+      return;
+    }
+    for (int32_t slot = 0; slot < routing.top_k; ++slot) {
+      if (const int32_t place = routing.row_of_pair[row * routing.top_k + slot]; routing.has(place))
+        visit(place);
+    }
+  }
+
+  [[nodiscard]] RAGGEDMM_HOST_DEVICE bool bears_on_tensor_scale(int32_t group, int32_t row) const {
+    bool has_place = false;
+    for_each_place(row, [&](int32_t /*place*/) { has_place = true; });
+    return has_place && is_counted(group, row);
+  }
+
+  [[nodiscard]] RAGGEDMM_HOST_DEVICE TensorScale given_tensor_scale(int32_t group) const {
+    const float scale = result.scales.of_group(group);
+    return {scale, 1 / scale};
+  }
+
+  RAGGEDMM_HOST_DEVICE void store_tensor_scale(int32_t group, float scale) const {
+    const Matrix& to = format() == Format::kNvFp4 ? result.scales.global : result.scales.blocks;
+    static_cast<float*>(to.data)[to.offset(group, 0, 0)] = scale;
+  }
+
+  template <Format kFormat>
+  RAGGEDMM_HOST_DEVICE void store_scale(int32_t group, int32_t row, uint32_t column,
+                                        BlockScale<kFormat> scale) const {
+    if constexpr (kFormat != Format::kFp8Tensor) {
+      const Matrix& to = result.scales.blocks;
+      const int64_t at =
+          to.offset(group, row / block_rows(kFormat),
+                    block_columns(kFormat) == 0 ? 0 : column / std::max(block_columns(kFormat), 1));
+      using Element = std::conditional_t<has_fp32_scales(kFormat), uint32_t, uint8_t>;
+      static_cast<Element*>(to.data)[at] = static_cast<Element>(scale.bits());
+    }
+  }
+};
+
+// values = code * the block's scale * the group's, in FP32, and rounded once.
+struct DequantizeStep {
+  Extents extents;
+  QuantizedMatrix source;
+  Matrix values;
+  DType dtype = DType::kBFloat16;
+};
+
+// The columns are bytes of 4-bit codes, in whole runs.
+struct PrepareStep {
+  Extents extents;
+  Matrix stored, prepared;
+
+  RAGGEDMM_HOST_DEVICE void prepare_word(int32_t group, int32_t row, int32_t word) const {
+    uint32_t bits = 0;
+    for (int pair = 0; pair < 4; ++pair) {
+      const int32_t byte = word / 4 * kPreparedRunBytes + pair * 4 + word % 4;
+      bits |= prepared_bits(static_cast<const uint8_t*>(stored.data)[stored.offset(group, row, byte)], pair);
+    }
+    for (int byte = 0; byte < 4; ++byte)
+      static_cast<uint8_t*>(prepared.data)[prepared.offset(group, row, 4 * word + byte)] = bits >> 8 * byte;
+  }
+};
+
+}  // namespace raggedmm

@@ -1,0 +1,64 @@
+// The caller's description of a quantized operand, checked against its codes.
+#pragma once
+
+#include <cstdint>
+
+#include "core/quantized.hpp"
+#include "core/tensor_lists.hpp"
+#include "raggedmm/raggedmm.h"
+
+namespace raggedmm {
+
+struct ScaleNames {
+  const char *scales, *scale, *global_scale;
+};
+
+// kNone for a null pointer.
+Format format_of(const char* name, const raggedmm_scales* scales);
+Format checked_format(const char* name, int64_t value);
+
+// A Stack's scales. Without any, it stands for those of a plain operand.
+class StackScales {
+ public:
+  StackScales() = default;
+  // `codes` must be alike. They are transposed if the blocks run down their columns.
+  StackScales(const ScaleNames& names, const raggedmm_scales* scales, const Stack& codes,
+              bool are_transposed);
+
+  [[nodiscard]] Format format() const { return format_; }
+  // The elements in a row of this many codes.
+  [[nodiscard]] int64_t elements_in(int32_t codes) const {
+    return has_nibbles(format_) ? 2 * int64_t{codes} : codes;
+  }
+
+  // One value, or one for each group.
+  void require_global_scale_for(int32_t groups) const;
+
+  // A list fills two tables, of which `up` has its own.
+  [[nodiscard]] Scales scales(bool is_up = false, int32_t first_row = 0) const;
+
+  template <class Visitor>
+  void for_each(const Visitor& visit) const {
+    for (int32_t i = 0; format_ != Format::kNone && i < std::max(count_, 1); ++i) {
+      visit(scale(i));
+      if (format_ == Format::kNvFp4) visit(global_scale(i));
+    }
+  }
+
+ private:
+  [[nodiscard]] Argument scale(int32_t index) const;
+  [[nodiscard]] Argument global_scale(int32_t index) const;
+  [[nodiscard]] Matrix blocks_of(const raggedmm_tensor& scale) const;
+  void require_fitting(const Argument& scale, const Argument& codes, int32_t rows, int32_t columns) const;
+
+  ScaleNames names_{};
+  const raggedmm_scales* given_ = nullptr;
+  Format format_ = Format::kNone;
+  int32_t count_ = 0;  // zero unless it is a list
+  int rank_ = 2;       // of each tensor of codes
+};
+
+// `left` is kNone for plain values of `dtype`.
+void require_pair(const char* left_name, Format left, DType dtype, const char* right_name, Format right);
+
+}  // namespace raggedmm

@@ -1,0 +1,38 @@
+// From values to codes, a word at a time.
+#pragma once
+
+#include <cstdint>
+
+#include "core/codes.hpp"
+#include "isa/math.cuh"
+#include "isa/narrow_floats.cuh"
+
+namespace raggedmm::device {
+
+template <Format kFormat>
+inline constexpr int kCodesInWord = has_nibbles(kFormat) ? 8 : 4;
+
+// The codes of value(0), value(1) and so on.
+template <Format kFormat, class Value>
+RAGGEDMM_DEVICE uint32_t encode_word(const BlockScale<kFormat>& scale, const Value& value) {
+  const auto divided = [&](int i) { return scale.divide(value(i)); };
+  uint32_t word = 0;
+  if constexpr (has_nibbles(kFormat)) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) word += to_e2m1(divided(i)) << 4 * i;
+  } else {
+    word = isa::round_to_e4m3(divided(0), divided(1), divided(2), divided(3));
+  }
+  return scale.is_nan() ? 0 : word;
+}
+
+// Every lane gets the greatest value in its own run of kLanes lanes, or NaN if that has one.
+template <int kLanes>
+RAGGEDMM_DEVICE float largest_over_lanes(float value) {
+#pragma unroll
+  for (int distance = kLanes / 2; distance > 0; distance /= 2)
+    value = isa::max_or_nan(value, isa::shuffle_xor(value, distance));
+  return value;
+}
+
+}  // namespace raggedmm::device

@@ -1,0 +1,44 @@
+// Conversions of 8-bit floats, and arithmetic on pairs of BF16.
+#pragma once
+
+#include <cstdint>
+
+#include "isa/threads.cuh"
+
+namespace raggedmm::isa {
+
+// To the nearest, saturating. The first value is in the lowest byte.
+RAGGEDMM_DEVICE uint32_t round_to_e4m3(float first, float second, float third, float fourth) {
+  uint32_t codes = 0;
+  asm("{.reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, "
+      "%3;"
+      "mov.b32 %0, {low, high};}"
+      : "=r"(codes)
+      : "f"(first), "f"(second), "f"(third), "f"(fourth));
+  return codes;
+}
+
+// Two codes, in one half of a word, as a pair of BF16. It is exact.
+RAGGEDMM_DEVICE uint32_t widen_e4m3_pair(uint32_t word, int half) {
+  uint16_t codes[2] = {};
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(codes[0]), "=h"(codes[1]) : "r"(word));
+  uint32_t pair = 0;
+  asm("{.reg .b32 halves; .reg .f16 low, high; .reg .f32 first, second; cvt.rn.f16x2.e4m3x2 halves, %1;"
+      "mov.b32 {low, high}, halves; cvt.f32.f16 first, low; cvt.f32.f16 second, high;"
+      "cvt.rn.bf16x2.f32 %0, second, first;}"
+      : "=r"(pair)
+      : "h"(codes[half]));
+  return pair;
+}
+
+// Both values of `pair` times one half of `factors`. Subnormal values are kept.
+template <int kHalf>
+RAGGEDMM_DEVICE uint32_t multiply_pair(uint32_t pair, uint32_t factors) {
+  asm("{.reg .b16 half<2>; .reg .b32 both; mov.b32 {half0, half1}, %1; mov.b32 both, {half%2, half%2};"
+      "mul.rn.bf16x2 %0, %0, both;}"
+      : "+r"(pair)
+      : "r"(factors), "n"(kHalf));
+  return pair;
+}
+
+}  // namespace raggedmm::isa

@@ -1,0 +1,135 @@
+// The consumers: two warpgroups that take each tile through a mainloop and an epilogue.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "device/static_switch.cuh"
+#include "sm90/config.cuh"
+#include "sm90/expanding_mainloop.cuh"
+#include "sm90/fp8_mainloop.cuh"
+#include "sm90/handover_epilogue.cuh"
+#include "sm90/listed_maps.cuh"
+#include "sm90/mainloop.cuh"
+#include "sm90/narrow_epilogue.cuh"
+#include "sm90/tall_epilogues.cuh"
+#include "sm90/wide_epilogue.cuh"
+
+namespace raggedmm::sm90 {
+
+template <class Config, class Loop, class Epilogue>
+RAGGEDMM_DEVICE void compute_tiles(const typename Config::Params& params, typename Config::Shared& shared,
+                                   int warp) {
+  const Problem& problem = params.problem;
+  const int warpgroup = warp / 4;
+  typename Config::Queue queue(shared.queue);
+  Loop mainloop(params, shared, warpgroup);
+  Epilogue epilogue(params, shared, warp);
+  const auto meanwhile = [&](bool is_last_block) { epilogue.advance(is_last_block); };
+  TileMaps<Config> maps(params, shared);
+  // The slot of the last tile's map will be rewritten for a later tile.
+  const auto free_old_map = [&] {
+    if (problem.out.list != nullptr) epilogue.drain();
+  };
+
+  for (Tile tile = queue.pop_as_warp(); tile.rows > 0; tile = queue.pop_as_warp()) {
+    maps.next();
+    const Strip strip{maps.out(), Config::slab_in(problem.out, tile),
+                      Config::strip_column(problem, tile, warpgroup), tile.first_row, tile.rows};
+    if (tile.depth == 0) epilogue.advance(true);
+    if (strip.column >= tile.columns) {
+      mainloop.skip(tile, meanwhile);
+      free_old_map();
+      epilogue.accept_nothing(strip);
+      continue;
+    }
+    const Bias<Config> bias(Config::has_up(problem) && warpgroup == 1 ? problem.up_bias : problem.bias,
+                            problem.bias_dtype, tile, strip.column);
+    // The MMA's N is an immediate, so each height has its own loop. The sums must not outlive the branch:
+    // ptxas would copy them, and spill.
+    constexpr int kStep = Epilogue::kRowStep;
+    const auto steps = static_cast<int>(ceil_div<uint32_t>(tile.rows, kStep));
+    device::static_switch<1, Config::kMaxRows / kStep + 1>(steps, [&](auto step_count) {
+      float sums[decltype(step_count)::value * kStep / 2] = {};
+      mainloop.multiply(tile, sums, meanwhile);
+      free_old_map();
+      epilogue.accept(tile, strip, sums, bias);
+    });
+  }
+  epilogue.advance(true);
+  epilogue.drain();  // shared memory must outlive the stores
+}
+
+template <class Config>
+RAGGEDMM_DEVICE void compute_tall_tiles(const QuantizedParams& params, typename Config::Shared& shared,
+                                        int warp) {
+  constexpr bool kIsFused = Config::kFusion != Fusion::kNone;
+  typename Config::Queue queue(shared.queue);
+  typename Config::Ring::Consumer ring(shared.ring);
+  TallMainloop<Config> mainloop(params, shared, ring, warp / 4);
+  std::conditional_t<kIsFused, QuantizingEpilogue<Config>, TallEpilogue<Config>> epilogue(params, shared,
+                                                                                          ring, warp);
+
+  for (Tile tile = queue.pop_as_warp(); tile.rows > 0; tile = queue.pop_as_warp()) {
+    const int parts = Parts<Config>::count(params.problem, tile, warp / 4);
+    if (parts == 0) {
+      epilogue.drain();
+      mainloop.skip(tile);
+      epilogue.accept_nothing(tile);
+      continue;
+    }
+    device::static_switch<kIsFused ? 2 : 1, 3>(parts, [&](auto count) {
+      float sums[decltype(count)::value][kPartSums] = {};
+      mainloop.multiply(tile, sums, [&] { epilogue.drain(); });
+      epilogue.accept(tile, sums);
+    });
+  }
+  epilogue.drain();  // shared memory must outlive the stores
+}
+
+template <class Config, class Loop>
+RAGGEDMM_DEVICE void compute_and_store(const typename Config::Params& params, typename Config::Shared& shared,
+                                       int warp) {
+  if (params.store_path == StorePath::kNarrow) {
+    compute_tiles<Config, Loop, NarrowEpilogue<Config>>(params, shared, warp);
+  } else {
+    compute_tiles<Config, Loop, WideEpilogue<Config>>(params, shared, warp);
+  }
+}
+
+template <class Config, class Expander>
+RAGGEDMM_DEVICE void expand_tiles(const QuantizedParams& params, typename Config::Shared& shared, int warp) {
+  compute_and_store<Config, ExpandingMainloop<Config, Expander>>(params, shared, warp);
+}
+
+template <class Config, Format kFormat>
+RAGGEDMM_DEVICE void expand_nibbles(const QuantizedParams& params, typename Config::Shared& shared,
+                                    int warp) {
+  params.scales.right.is_prepared
+      ? expand_tiles<Config, NibbleExpander<Config, kFormat, true>>(params, shared, warp)
+      : expand_tiles<Config, NibbleExpander<Config, kFormat, false>>(params, shared, warp);
+}
+
+template <class Config>
+RAGGEDMM_DEVICE void consume(const typename Config::Params& params, typename Config::Shared& shared,
+                             int warp) {
+  if constexpr (Config::kMethod == Method::kTallFp8) {
+    compute_tall_tiles<Config>(params, shared, warp);
+  } else if constexpr (Config::kMethod == Method::kFp8) {
+    compute_and_store<Config, Fp8Mainloop<Config>>(params, shared, warp);
+  } else if constexpr (Config::kMethod == Method::kExpandBytes) {
+    params.scales.right.format == Format::kMxFp8
+        ? expand_tiles<Config, ByteExpander<Config, true>>(params, shared, warp)
+        : expand_tiles<Config, ByteExpander<Config, false>>(params, shared, warp);
+  } else if constexpr (Config::kMethod == Method::kExpandNibbles) {
+    params.scales.right.format == Format::kMxFp4
+        ? expand_nibbles<Config, Format::kMxFp4>(params, shared, warp)
+        : expand_nibbles<Config, Format::kNvFp4>(params, shared, warp);
+  } else if constexpr (Config::kHasFinishers) {
+    compute_tiles<Config, Mainloop<Config>, HandoverEpilogue<Config>>(params, shared, warp);
+  } else {
+    compute_and_store<Config, Mainloop<Config>>(params, shared, warp);
+  }
+}
+
+}  // namespace raggedmm::sm90

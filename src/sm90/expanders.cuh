@@ -1,0 +1,212 @@
+// What turns a strip's codes into the registers of an MMA's A. A thread has two of the strip's columns, 8
+// apart, and of each 16 elements of the reduction, those at 2t, 2t + 1, 2t + 8 and 2t + 9, where t is its
+// lane modulo 4.
+//
+// An expander is made for each stage, and expands what belongs to one panel of `left` at a time.
+#pragma once
+
+#include <cstdint>
+
+#include "device/expand.cuh"
+#include "isa/math.cuh"
+#include "isa/narrow_floats.cuh"
+#include "sm90/epilogue.cuh"
+#include "sm90/scaler.cuh"
+
+namespace raggedmm::sm90 {
+
+// For each of a panel's four MMAs: the first two elements of either column, and then the other two.
+struct Fragments {
+  uint32_t of_step[4][4];
+
+  // Each column has a factor for each step, two to a word.
+  RAGGEDMM_DEVICE void multiply(const uint32_t (&factors)[2][2]) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const int step = i / 4 * 2;
+      of_step[step][i % 4] = isa::multiply_pair<0>(of_step[step][i % 4], factors[i % 2][i / 4]);
+      of_step[step + 1][i % 4] = isa::multiply_pair<1>(of_step[step + 1][i % 4], factors[i % 2][i / 4]);
+    }
+  }
+
+  // By two of each column's four E8M0 scales.
+  RAGGEDMM_DEVICE void multiply_by_e8m0(const uint32_t (&scales)[2], int half) {
+    uint32_t factors[2][2];
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      factors[i % 2][i / 2] = device::expand_e8m0(isa::byte_of(scales[i % 2], 2 * half + i / 2)) * 0x10001;
+    multiply(factors);
+  }
+};
+
+// The words of scales for a thread's two columns.
+template <class Config, bool kMayBeSkewed>
+class ColumnScales {
+ public:
+  RAGGEDMM_DEVICE ColumnScales(const QuantizedParams& params, Config::Shared& shared, int warpgroup)
+      : params_(params),
+        ring_(shared.scales),
+        place_(Config::ScaleRing::place_of(warpgroup * kMmaRows + column_of_sum(0))) {}
+
+  // Columns that are 8 apart have the same skew.
+  RAGGEDMM_DEVICE void begin_tile(const Tile& tile, int32_t strip_column) {
+    if (!kMayBeSkewed || !params_.are_scales_skewed) return;
+    skew_bits_ =
+        8 * skew_of(params_.scales.right.blocks.of(tile.group), tile.group, strip_column + column_of_sum(0));
+    read<1>(&last_);
+  }
+
+  template <int kLines>
+  RAGGEDMM_DEVICE void next(uint32_t (&lines)[kLines][2]) {
+    kMayBeSkewed&& params_.are_scales_skewed ? read_skewed(lines) : read<kLines>(lines);
+  }
+
+  RAGGEDMM_DEVICE void end_tile() { ring_.end_tile(); }
+
+ private:
+  using Ring = Config::ScaleRing;
+
+  template <int kLines>
+  RAGGEDMM_DEVICE void read(uint32_t (*lines)[2]) {
+    const uint32_t* own = ring_.wait() + place_;
+#pragma unroll
+    for (int i = 0; i < 2 * kLines; ++i)
+      lines[i / 2][i % 2] = own[i / 2 * Ring::kLineWords + Ring::place_of(i % 2 * 8)];
+    ring_.advance(kLines);
+  }
+
+  template <int kLines>
+  RAGGEDMM_DEVICE void read_skewed(uint32_t (&lines)[kLines][2]) {
+#pragma unroll
+    for (auto& words : lines) {
+      uint32_t later[2];
+      read<1>(&later);
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        words[i] = isa::shift_pair_right(last_[i], later[i], skew_bits_);
+        last_[i] = later[i];
+      }
+    }
+  }
+
+  const QuantizedParams& params_;
+  Ring::Reader ring_;
+  uint32_t place_;
+  uint32_t skew_bits_ = 0;
+  uint32_t last_[2] = {};
+};
+
+// MXFP4 and NVFP4.
+template <class Config, Format kFormat, bool kIsPrepared>
+class NibbleExpander {
+ public:
+  using Scales = ColumnScales<Config, !kIsPrepared>;
+  static constexpr int kLinesInStage = lines_in_stage<Config>(kFormat);
+  static constexpr bool kScalesSums = false;
+  // An E4M3 scale times 2^126 would overflow, so NVFP4's sums come out this much too small.
+  static constexpr int kMissingBits = kFormat == Format::kNvFp4 ? 7 : 0;
+
+  RAGGEDMM_DEVICE NibbleExpander(const uint8_t* strip, Scales& scales) : strip_(strip) {
+    if constexpr (kIsPrepared) {
+      const uint32_t lane = isa::lane_index();
+      const uint32_t own = swizzled<kLineBytes>(thread_in_warpgroup() / isa::kWarpSize * 16 + lane % 16,
+                                                lane / 16 * kPreparedRunBytes);
+#pragma unroll
+      for (int panel = 0; panel < Config::kLeftPanels; ++panel)
+        isa::load_matrices(words_[panel], isa::shared_address(strip) + (own ^ panel * 2 * kPreparedRunBytes));
+    }
+    scales.next(scales_);
+    if constexpr (kFormat == Format::kMxFp4) {
+      uint32_t all = 0;
+#pragma unroll
+      for (const auto& words : scales_) all |= words[0] | words[1];
+      are_large_ = isa::ballot((all & 0x8080'8080) != 0) != 0;
+    }
+  }
+
+  RAGGEDMM_DEVICE void expand(int panel, Fragments& fragments) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int run = i / 2;
+      const int column = i % 2;
+      struct alignas(kPreparedRunBytes) Run {
+        uint32_t words[4];
+      } stored{};
+      if constexpr (!kIsPrepared)
+        stored = *reinterpret_cast<const Run*>(
+            strip_ + swizzled<kLineBytes>(column_of_sum(0), (2 * panel + run) * kPreparedRunBytes) +
+            column * 8 * kLineBytes);
+#pragma unroll
+      for (int pair = 0; pair < 4; ++pair) {
+        fragments.of_step[2 * run + pair / 2][pair % 2 * 2 + column] =
+            kIsPrepared ? device::expand_prepared(words_[panel][i], pair)
+                        : device::expand_stored(isa::byte_of(stored.words[pair], isa::lane_index() % 4));
+      }
+    }
+    scale(panel, fragments);
+  }
+
+ private:
+  static constexpr int kLineBytes = Config::kStripLineBytes;
+
+  RAGGEDMM_DEVICE void scale(int panel, Fragments& fragments) const {
+    uint32_t factors[2][2];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      uint32_t& factor = factors[i % 2][i / 2];
+      if constexpr (kFormat == Format::kNvFp4) {
+        factor = isa::multiply_pair<0>(isa::widen_e4m3_pair(scales_[panel][i % 2], i / 2),
+                                       device::pair_of_powers(126 - kMissingBits));
+      } else {
+        // Scales up to 1 take 2^126 into their exponent. Larger ones, which weights seldom have, need two
+        // steps.
+        const uint32_t code =
+            isa::byte_of(are_large_ ? 0x7F7F'7F7F : scales_[panel / 2][i % 2], panel % 2 * 2 + i / 2);
+        factor = code * device::pair_of_powers(1 - 127) + device::pair_of_powers(126 - 127);
+      }
+    }
+    fragments.multiply(factors);
+    if (kFormat == Format::kMxFp4 && are_large_) fragments.multiply_by_e8m0(scales_[panel / 2], panel % 2);
+  }
+
+  const uint8_t* strip_;
+  uint32_t words_[Config::kLeftPanels][4] =
+      {};  // for each panel: its first run of either column, and then its second
+  uint32_t scales_[kLinesInStage][2] = {};
+  bool are_large_ = false;
+};
+
+// MXFP8, or any format with FP32 scales.
+template <class Config, bool kIsMx>
+class ByteExpander {
+ public:
+  using Scales = ColumnScales<Config, kIsMx>;
+  static constexpr int kLinesInStage = 1;
+  static constexpr bool kScalesSums = !kIsMx;
+  static constexpr int kMissingBits = 0;
+
+  RAGGEDMM_DEVICE ByteExpander(const uint8_t* strip, Scales& scales) : strip_(strip) { scales.next(scales_); }
+
+  RAGGEDMM_DEVICE void expand(int panel, Fragments& fragments) const {
+#pragma unroll
+    for (int step = 0; step < 4; ++step) {
+      const uint8_t* own =
+          strip_ + swizzled(column_of_sum(0), (4 * panel + step) * 16) + isa::lane_index() % 4 * 2;
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        fragments.of_step[step][i] = isa::widen_e4m3_pair(
+            *reinterpret_cast<const uint16_t*>(own + i % 2 * 8 * kSwizzleBytes + i / 2 * 8), 0);
+    }
+    if constexpr (kIsMx) fragments.multiply_by_e8m0(scales_[0], panel);
+  }
+
+  [[nodiscard]] RAGGEDMM_DEVICE float scale_of_sum(int index) const {
+    return float_of(scales_[0][index / 2 % 2]);
+  }
+
+ private:
+  const uint8_t* strip_;
+  uint32_t scales_[1][2] = {};
+};
+
+}  // namespace raggedmm::sm90

@@ -1,0 +1,170 @@
+// Quantized operands: the bit tricks that expand them, the choice of kernels, and what only C can get wrong.
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <array>
+#include <cstddef>
+#include <functional>
+#include <set>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "call.hpp"
+#include "device/expand.cuh"
+#include "raggedmm/raggedmm.hpp"
+#include "runtime/variants.hpp"
+
+namespace raggedmm {
+namespace {
+
+using testing::HasSubstr;
+
+std::array<uint32_t, 2> bits_after_scaling(uint32_t pair) {
+  return {bits_of(float_of(pair << 16) * 0x1p126F), bits_of(float_of(pair & 0xFFFF0000) * 0x1p126F)};
+}
+
+std::array<uint32_t, 2> bits_of_codes(uint32_t byte) {
+  constexpr std::array kValues = {0.0F, 0.5F, 1.0F, 1.5F, 2.0F, 3.0F, 4.0F, 6.0F};
+  const auto of = [&](uint32_t code) { return bits_of(code < 8 ? kValues[code] : -kValues[code - 8]); };
+  return {of(byte % 16), of(byte / 16)};
+}
+
+TEST(Expand, GivesEveryPairOfCodesWhateverItsNeighbours) {
+  for (uint32_t byte = 0; byte < 256; ++byte) {
+    ASSERT_EQ(bits_after_scaling(device::expand_stored(byte)), bits_of_codes(byte));
+    for (uint32_t other = 0; other < 256; ++other) {
+      for (int pair = 0; pair < 4; ++pair) {
+        uint32_t word = 0;
+        for (int each = 0; each < 4; ++each) word |= prepared_bits(each == pair ? byte : other, each);
+        ASSERT_EQ(bits_after_scaling(device::expand_prepared(word, pair)), bits_of_codes(byte));
+      }
+    }
+  }
+}
+
+// Four groups, 256 by 256.
+struct QuantizedCall : Call {
+  Tensor scale_a, scale_b;
+  Quantization of_a{sizeof(Quantization), RAGGEDMM_FP8_1X128, 0, &scale_a};
+  Quantization of_b{sizeof(Quantization), 0, 0, &scale_b};
+  GroupedMmArgs all = args();
+
+  QuantizedCall(int64_t rows, raggedmm_format format)
+      : Call(forward(4, rows, 256, 256)),
+        scale_a(gpu_tensor(5, {rows, 2}, RAGGEDMM_FLOAT32)),
+        scale_b(gpu_tensor(6, {4, 256, 8}, RAGGEDMM_FLOAT8_E8M0)) {
+    of_b.format = format;
+    all.scales_b = &of_b;
+    b.dtype = RAGGEDMM_FLOAT8_E4M3;
+    if (format == RAGGEDMM_MXFP4) b = transposed(gpu_tensor(2, {4, 256, 128}, RAGGEDMM_UINT8));
+    if (format != RAGGEDMM_FP8_128X128) return;
+    a.dtype = RAGGEDMM_FLOAT8_E4M3;
+    all.scales_a = &of_a;
+    scale_b = gpu_tensor(6, {4, 2, 2}, RAGGEDMM_FLOAT32);
+  }
+};
+
+TEST(Quantized, ReachesEveryUnfusedVariant) {
+  std::set<std::string> reached;
+  for (const int64_t rows : {4, 200, 8192}) {
+    for (const raggedmm_format format : {RAGGEDMM_FP8_128X128, RAGGEDMM_MXFP8, RAGGEDMM_MXFP4})
+      reached.insert(plan_grouped_mm(QuantizedCall(rows, format).all).variant);
+  }
+  for (const runtime::Variant& variant : runtime::kVariants) {
+    const bool is_expected =
+        variant.geometry.method != sm90::Method::kPlain && variant.geometry.fusion == Fusion::kNone;
+    EXPECT_EQ(reached.contains(variant.name), is_expected) << variant.name;
+  }
+}
+
+TEST(Quantized, RefusesMalformedScales) {
+  using Change = std::function<void(QuantizedCall&)>;
+  const std::vector<std::tuple<Change, const char*>> cases = {
+      {[](auto& call) { call.of_b.struct_size = 8; }, "scales_b->struct_size is 8, expected 32"},
+      {[](auto& call) { call.of_b.format = 8; }, "scales_b has format 8, expected a raggedmm_format"},
+      {[](auto& call) { call.of_b.scale = nullptr; }, "mat_b's scale is NULL"},
+      {[](auto& call) { call.of_b.global_scale = &call.scale_a; }, "global_scale is given for fp8_128x128"},
+      {[](auto& call) { call.of_b.is_prepared = 1; }, "expected that only of 4-bit formats"},
+      {[](auto& call) { call.scale_b.shape[1] = 1; },
+       "mat_b's scale has shape [4, 1, 2], expected [4, 2, 2]"},
+      {[](auto& call) { call.scale_a.rank = 1; }, "mat_a's scale has shape [8], expected [8, 2]"},
+      {[](auto& call) { call.scale_a.dtype = RAGGEDMM_BFLOAT16; }, "has dtype bfloat16, expected float32"},
+      {[](auto& call) { call.scale_a.device = 1; }, "mat_a's scale is on cuda:1"},
+      {[](auto& call) { call.scale_a.data = call.out.data; }, "overlaps mat_a's scale"},
+      {[](auto& call) { call.b.dtype = RAGGEDMM_UINT8; }, "mat_b has dtype uint8, expected float8_e4m3fn"},
+      {[](auto& call) { call.all.scales_a = call.all.scales_b = nullptr; }, "mat_a has dtype float8_e4m3fn"},
+  };
+  for (const auto& [change, message] : cases) {
+    QuantizedCall call(8, RAGGEDMM_FP8_128X128);
+    change(call);
+    EXPECT_EQ(raggedmm_grouped_mm(&call.all), RAGGEDMM_INVALID_ARGUMENT) << message;
+    EXPECT_THAT(raggedmm_last_error(), HasSubstr(message));
+  }
+}
+
+TEST(Quantized, OnlyPreparedWeightsNeedAlignedScales) {
+  QuantizedCall call(8, RAGGEDMM_MXFP4);
+  call.scale_b.strides[1] = 10;
+  EXPECT_EQ(plan_grouped_mm(call.all).copy_b, 0);
+  call.of_b.is_prepared = 1;
+  EXPECT_EQ(plan_grouped_mm(call.all).copy_b, 1);
+  EXPECT_EQ(raggedmm_grouped_mm(&call.all), RAGGEDMM_UNSUPPORTED_LAYOUT);
+}
+
+TEST(Quantized, ABackwardPassRefusesQuantizedWeights) {
+  LayerCall call(8, 2, 4, 256, 256);
+  const Tensor scale = gpu_tensor(20, {4}, RAGGEDMM_FLOAT32);
+  const Quantization scales{sizeof scales, RAGGEDMM_FP8_TENSOR, 0, &scale};
+  call.down.dtype = RAGGEDMM_FLOAT8_E4M3;
+  call.experts.down_scales = &scales;
+  EXPECT_NO_THROW(plan_layer(call.args));
+  EXPECT_EQ(raggedmm_layer_backward(&call.args, &call.gradients), RAGGEDMM_INVALID_ARGUMENT);
+  EXPECT_THAT(raggedmm_last_error(), HasSubstr("down is quantized, expected a dequantized copy"));
+}
+
+TEST(Quantized, StructsFromBeforeTheirFieldsAreNotReadPastTheirEnds) {
+  Plan plan{.struct_size = sizeof plan};
+  const auto* nowhere = static_cast<const Quantization*>(address(8));
+  const Call call = Call::forward(4, 8, 64, 64);
+  GroupedMmArgs args = call.args();
+  args.struct_size = 112;
+  args.scales_a = args.scales_b = nowhere;
+  EXPECT_EQ(raggedmm_grouped_mm_plan(&args, &plan), RAGGEDMM_OK);
+
+  LayerCall layer(8, 2, 4, 64, 64);
+  layer.experts.struct_size = 80;
+  layer.experts.gate_up_scales = layer.experts.down_scales = nowhere;
+  layer.args.struct_size = 136;
+  layer.args.activation_format = -1;
+  EXPECT_EQ(raggedmm_layer_plan(&layer.args, nullptr, &plan), RAGGEDMM_OK);
+}
+
+TEST(Quantized, QuantizesPreparesAndMultipliesOnTheCpu) {
+  std::array<float, 32> values{};
+  values[3] = -24;
+  std::array<uint8_t, 16> codes{};
+  std::array<uint8_t, 16> prepared{};
+  uint8_t byte = 0;
+  const Tensor from = dense_tensor(values.data(), RAGGEDMM_FLOAT32, {1, 1, 32}, RAGGEDMM_CPU);
+  const Tensor data = dense_tensor(codes.data(), RAGGEDMM_UINT8, {1, 1, 16}, RAGGEDMM_CPU);
+  const Tensor scale = dense_tensor(&byte, RAGGEDMM_FLOAT8_E8M0, {1, 1, 1}, RAGGEDMM_CPU);
+  Quantization scales{sizeof scales, RAGGEDMM_MXFP4, 0, &scale};
+  quantize({.values = &from, .data = &data, .scales = &scales});
+  EXPECT_EQ(std::tuple(codes[1], byte), std::tuple(0xF0, 129));
+
+  const Tensor weights = dense_tensor(prepared.data(), RAGGEDMM_UINT8, {1, 1, 16}, RAGGEDMM_CPU);
+  prepare(data, weights);
+  scales.is_prepared = 1;
+  std::array<uint16_t, 32> row{};
+  row[3] = 0x4000;  // 2
+  float sum = 0;
+  const Tensor a = dense_tensor(row.data(), RAGGEDMM_BFLOAT16, {1, 1, 32}, RAGGEDMM_CPU);
+  const Tensor b = transposed(weights);
+  const Tensor out = dense_tensor(&sum, RAGGEDMM_FLOAT32, {1, 1, 1}, RAGGEDMM_CPU);
+  grouped_mm({.mat_a = &a, .mat_b = &b, .out = &out, .scales_b = &scales});
+  EXPECT_EQ(sum, -48);
+}
+
+}  // namespace
+}  // namespace raggedmm

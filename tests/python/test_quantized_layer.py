@@ -1,0 +1,253 @@
+"""The experts layer with quantized weights, against the same steps taken one at a time."""
+
+import dataclasses
+import re
+from dataclasses import dataclass
+
+import pytest
+import raggedmm
+import torch
+from harness import NAN, assert_same
+from layer_harness import TOLERANCES, Layer, activate, assert_rows_close, poison_free_memory
+from quantized_harness import FORMATS, FP8_PAIRS, PAIRS, exact_quantized
+from raggedmm import QuantizedTensor, Tuning, quantize
+from test_layer import ACTIVATIONS
+from test_layer_gpu import kernels_of
+
+BF16 = torch.bfloat16
+BLOCK_FP8 = FP8_PAIRS[0]
+
+
+@dataclass(frozen=True)
+class QuantizedLayer(Layer):
+    hidden: int = 160
+    features: int = 192
+    pair: tuple = BLOCK_FP8
+    is_prepared: bool = False
+
+    def call(self, device):
+        """The function and its keywords, with weights whose scales differ from row to row."""
+        layer = dataclasses.replace(self, is_list=False)
+        function, keywords = layer.arguments(layer.leaves(layer.values()[0], device))
+
+        def quantized(weights):
+            sizes = 0.5 + torch.arange(weights.shape[1], device=device)[:, None] / weights.shape[1]
+            stored = quantize(weights * sizes, self.pair[1])
+            stored = stored.prepare() if self.is_prepared else stored
+            return list(stored) if self.is_list else stored
+
+        gate_up = keywords["gate_up"]
+        keywords["gate_up"] = (
+            tuple(map(quantized, gate_up)) if isinstance(gate_up, tuple) else quantized(gate_up)
+        )
+        return function, keywords | {"down": quantized(keywords["down"]), "activation_format": self.pair[0]}
+
+    def result(self, device):
+        function, keywords = self.call(device)
+        poison_free_memory(device)
+        return function(**keywords)
+
+
+def dequantized(keywords):
+    def values(weights):
+        if isinstance(weights, QuantizedTensor):
+            return weights.dequantize()
+        return type(weights)(values(each) for each in weights)
+
+    return (
+        keywords
+        | {name: values(keywords[name]) for name in ("gate_up", "down")}
+        | {"activation_format": None}
+    )
+
+
+def by_steps(layer, keywords):
+    """From quantize and grouped_mm, on the rows that are not skipped."""
+    x, ids = keywords["x"], layer.ids().to(keywords["x"].device)
+    token, slot = ((ids >= 0) & (ids < layer.experts)).nonzero(as_tuple=True)
+    order = ids[token, slot].argsort(stable=True)
+    token, slot = token[order], slot[order]
+    counts = ids[token, slot].bincount(minlength=layer.experts)
+    weights = keywords["row_weights"][:, None] if layer.size_kind else keywords["topk_weights"]
+    weights = weights[token, slot, None]
+
+    def project(rows, name):
+        rows = quantize(rows, layer.pair[0]) if layer.pair[0] else rows
+        return raggedmm.grouped_mm(rows, keywords[name].mT, counts=counts, bias=keywords[f"{name}_bias"])
+
+    pre = project((x[token] * weights).to(BF16) if layer.weight_on_input else x[token], "gate_up").float()
+    rows = project(activate("relu2", pre, None).to(BF16), "down").float()
+    terms = torch.zeros((*ids.shape, layer.hidden), device=x.device)
+    terms[token, slot] = rows if layer.weight_on_input else rows * weights
+    return terms.sum(1)
+
+
+@pytest.mark.parametrize("pair", PAIRS, ids=str)
+def test_the_layer_is_its_steps(pair, device):
+    """Squared ReLU is exact, and a sum of two has one order, so the bits are the same."""
+    for fields in (
+        {},
+        {"tokens": 400, "bias_dtype": torch.float32, "is_prepared": True},
+        {"tokens": 1, "routing": "skewed", "experts": 40},
+        {"weight_on_input": True},
+        {"size_kind": "counts"},
+        {"size_kind": "offs list", "weight_on_input": True},
+    ):
+        layer = QuantizedLayer(pair=pair, activation="relu2", **fields)
+        function, keywords = layer.call(device)
+        poison_free_memory(device)
+        assert_same(function(**keywords), by_steps(layer, keywords))
+
+
+@pytest.mark.parametrize(
+    "pair", [BLOCK_FP8, FP8_PAIRS[1], (None, "mxfp4"), (None, "nvfp4"), (None, "fp8_128x128")], ids=str
+)
+def test_every_variant_of_the_layer_is_near_that_with_dequantized_weights(pair, device):
+    for fields in (
+        *ACTIVATIONS.values(),
+        {"order": "interleaved", "activation": "gpt_oss", "bias_dtype": BF16},
+        {"order": "up_first", "tokens": 400},
+        {"order": "two tensors", "is_list": True, "tokens": 400},
+        {"x_layout": "misaligned"},
+        {"tokens": 0},
+        {"routing": "all skipped"},
+    ):
+        function, keywords = QuantizedLayer(pair=pair, **fields).call(device)
+        assert_rows_close(
+            function(**keywords), function(**dequantized(keywords)), 0.12 if pair[0] else TOLERANCES[BF16]
+        )
+
+
+def test_some_weights_may_be_plain(device):
+    function, keywords = QuantizedLayer(pair=(None, "mxfp4"), order="two tensors").call(device)
+    plain = dequantized(keywords)
+    for mixed in ({"down": keywords["down"]}, {"gate_up": (plain["gate_up"][0], keywords["gate_up"][1])}):
+        assert_rows_close(function(**plain | mixed), function(**plain), TOLERANCES[BF16])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("activation", [name for name in ACTIVATIONS if name not in ("callable", "relu2")])
+def test_quantizing_in_the_epilogue_gives_the_bits_of_the_separate_kernels(activation):
+    for fields in (
+        {"features": 128},
+        {"features": 448, "order": "up_first", "hidden": 1184},
+        {"features": 320, "order": "two tensors", "is_list": True},
+        {"features": 64, "tokens": 3, "experts": 40},
+    ):
+        layer = QuantizedLayer(**{"tokens": 700} | fields | ACTIVATIONS[activation])
+        function, keywords = layer.call("cuda")
+        expected = function(**keywords | {"tuning": Tuning(fuse_activation=False)})
+        for max_sms in (2, None):
+            poison_free_memory("cuda")
+            assert_same(
+                function(**keywords | {"tuning": Tuning(fuse_activation=True, max_sms=max_sms)}), expected
+            )
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_large_groups_quantize_in_the_epilogue():
+    function, keywords = QuantizedLayer(tokens=700).call("cuda")
+    assert len(kernels_of(lambda: function(**keywords))) == 5
+    assert len(kernels_of(lambda: function(**keywords | {"tuning": Tuning(fuse_activation=False)}))) == 7
+
+
+@pytest.mark.parametrize("pair", PAIRS, ids=str)
+def test_a_nan_stays_in_its_token(pair, device):
+    function, keywords = QuantizedLayer(pair=pair, tokens=300, routing="skewed").call(device)
+    keywords["x"][7, 3] = NAN
+    assert function(**keywords).isnan().any(1).nonzero().tolist() == [[7]]
+
+
+@pytest.mark.parametrize("pair", [BLOCK_FP8, ("mxfp4", "mxfp4"), (None, "nvfp4")], ids=str)
+def test_a_token_has_the_same_bits_in_any_batch(pair, device):
+    function, keywords = QuantizedLayer(pair=pair, tokens=400).call(device)
+    expected = function(**keywords)
+    for tokens in (1, 9):
+        first = {name: keywords[name][:tokens] for name in ("x", "topk_ids", "topk_weights")}
+        assert_same(function(**keywords | first), expected[:tokens])
+
+
+@pytest.mark.parametrize(
+    "fields", [{}, {"is_callable": True}, {"is_list": True, "size_kind": "offs"}], ids=str
+)
+@pytest.mark.parametrize("pair", [BLOCK_FP8, *[(None, format) for format in FORMATS]], ids=str)
+def test_gradients_pass_through_frozen_weights(pair, fields, device):
+    layer = QuantizedLayer(pair=pair, bias_dtype=torch.float32, is_prepared=True, routing="skewed", **fields)
+    function, keywords = layer.call(device)
+    names = ("x", "row_weights" if layer.size_kind else "topk_weights", "gate_up_bias", "down_bias")
+    leaves = [keywords[name].requires_grad_() for name in names]
+    grad = layer.values()[1].to(device, BF16)
+    actual, expected = (
+        torch.autograd.grad(function(**each), leaves, grad) for each in (keywords, dequantized(keywords))
+    )
+    for name, found, wanted in zip(names, actual, expected, strict=True):
+        assert_rows_close(found, wanted, 0.12 if pair[0] else TOLERANCES[BF16], name)
+
+
+def test_autocast_leaves_the_scales_alone(device):
+    function, keywords = QuantizedLayer().call(device)
+    with torch.autocast(device, BF16):
+        actual = function(**keywords | {"x": keywords["x"].float()})
+    assert_same(actual, function(**keywords))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "fields", [{}, {"pair": (None, "mxfp4"), "is_list": True}, {"is_callable": True}], ids=str
+)
+def test_compile(fields, device):
+    function, keywords = QuantizedLayer(**fields).call(device)
+    x = keywords["x"].requires_grad_()
+    actual, expected = (
+        each(**keywords) for each in (torch.compile(function, fullgraph=True, backend="aot_eager"), function)
+    )
+    assert_same(actual, expected)
+    assert_same(*[torch.autograd.grad(each.sum(), x)[0] for each in (actual, expected)])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fields", [{}, {"tokens": 700}, {"pair": ("nvfp4", "nvfp4")}], ids=str)
+def test_a_graph_replays_with_new_routing(fields):
+    function, keywords = QuantizedLayer(routing="skewed", **fields).call("cuda")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = function(**keywords)
+    for lowest, highest in [(0, 5), (1, 2), (-3, 10)]:
+        keywords["topk_ids"].random_(lowest, highest)
+        graph.replay()
+        assert_same(captured, function(**keywords))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_forward_pass_dequantizes_no_weights(format):
+    function, keywords = QuantizedLayer(4, hidden=1056, features=544, pair=(None, format)).call("cuda")
+    keywords["x"].requires_grad_()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    function(**keywords)
+    assert torch.cuda.memory_stats()["requested_bytes.all.peak"] - before < keywords["down"].data.nbytes / 10
+
+
+def test_bad_input_gets_a_message(device):
+    function, keywords = QuantizedLayer().call(device)
+    for changes, message in [
+        (
+            {"activation_format": "fp8_row"},
+            "activation_format is fp8_row and gate_up is fp8_128x128, expected",
+        ),
+        ({"activation_format": "int8"}, "activation_format is 'int8', expected one of"),
+        ({"down": keywords["down"].dequantize()}, "activation_format is fp8_1x128 and down is not quantized"),
+        (
+            {"x": keywords["x"].float()},
+            "x is float32 and gate_up is fp8_128x128, expected bfloat16 by any format",
+        ),
+        ({"down": keywords["down"].mT}, "down has blocks that do not run along the reduction"),
+        (
+            {"down": exact_quantized("fp8_128x128", 5, 160, 128).to(device)},
+            "expected each expert's to be [2I, H] = [256, 160]",
+        ),
+    ]:
+        with pytest.raises(ValueError, match=re.escape(message)):
+            function(**keywords | changes)
