@@ -95,9 +95,9 @@ def readable_codes(matrix: Tensor) -> Tensor:
     return matrix if _is_readable(matrix, False) else _with_aligned_rows(matrix)
 
 
-def readable_scales(scale: Tensor) -> Tensor:
-    """One-byte scales are read fastest, and those of prepared weights only, from rows of whole words."""
-    if scale.itemsize > 1 or _is_readable(scale, False, alignment=4):
+def readable_scales(scale: Tensor, alignment: int = 4) -> Tensor:
+    """The one-byte scales of prepared weights need rows of whole words. Rows of 16 bytes are read fastest."""
+    if scale.itemsize > 1 or _is_readable(scale, False, alignment):
         return scale
     return _with_aligned_rows(scale.view(torch.uint8)).view(scale.dtype)
 

@@ -112,7 +112,7 @@ class QuantizedTensor:
             data, is_prepared = _conversions.prepared(data), True
         return self._with(
             readable_codes(data),
-            readable_scales(self._trimmed_scale()),
+            readable_scales(self._trimmed_scale(), alignment=16),
             self.global_scale,
             is_prepared,
             self.is_transposed,

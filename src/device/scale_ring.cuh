@@ -13,18 +13,13 @@
 
 namespace raggedmm::device {
 
-inline constexpr int kScaleRingBytes = 17 * 1024;
-
-// A line has kRows places, and 8 more for what all rows share.
-template <int kRows, int kConsumerWarps>
+template <int kRows, int kConsumerWarps, bool kRowsAreOnM, uint32_t kSlots>
 class ScaleRing {
  public:
-  static constexpr uint32_t kSlots = 4;
-  static constexpr uint32_t kChunkLines = 1024 / kRows;
-  static constexpr uint32_t kLineWords = kRows + 8;
+  static constexpr uint32_t kChunkLines = 8;
 
   struct Storage {
-    alignas(16) uint32_t lines[kSlots * kChunkLines][kLineWords];
+    alignas(16) uint32_t words[kSlots * kChunkLines * kRows];
     isa::Barrier full[kSlots];
     isa::Barrier empty[kSlots];
 
@@ -34,45 +29,62 @@ class ScaleRing {
       isa::init(empty[thread], kConsumerWarps);
     }
   };
-  static_assert(sizeof(Storage::lines) <= kScaleRingBytes);
 
-  // Rows 2t, 2t + 1, 2t + 8 and 2t + 9 of each 16 are neighbours: a thread's sums need just those.
-  static RAGGEDMM_DEVICE constexpr uint32_t place_of(uint32_t row) {
-    return row / 16 * 16 + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2;
+  // A word lies at the sum of its line's place and its row's. What a thread needs together is side by side.
+  // With the rows on the MMA's M, that is four lines of a row. On its N, it is rows 2t, 2t + 1, 2t + 8 and
+  // 2t + 9 of each 16.
+  static RAGGEDMM_DEVICE constexpr uint32_t place_of_line(uint32_t line) {
+    return kRowsAreOnM ? line / 4 * 4 * kRows + line % 4 : line * kRows;
+  }
+  static RAGGEDMM_DEVICE constexpr uint32_t place_of_row(uint32_t row) {
+    return kRowsAreOnM ? 4 * row : row / 16 * 16 + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2;
   }
 
-  // One warp. A lane has one line of each chunk, and every kRowStep-th row of it.
+  // A lane's share of a chunk: kWords lines of every kRowStep-th row.
+  template <uint32_t kWordsAtOnce>
+  struct Share {
+    static constexpr uint32_t kWords = kWordsAtOnce;
+    static_assert(kWords == 1 || (kWords == 4 && kRowsAreOnM));
+    static constexpr uint32_t kLanesInRow = kChunkLines / kWords;
+    static constexpr int kRowStep = isa::kWarpSize / kLanesInRow;
+
+    uint32_t line;          // the first, among the tile's
+    isa::SharedAddress at;  // that line's place
+
+    static RAGGEDMM_DEVICE uint32_t first_row() { return isa::lane_index() / kLanesInRow; }
+
+    // Fills its part of `rows` rows from `first` on. `from` has its own first one, of which `bytes` exist.
+    RAGGEDMM_DEVICE void copy_rows(uint32_t first, int32_t rows, const uint8_t* from, int64_t pitch,
+                                   uint32_t bytes) const {
+      isa::SharedAddress to = at + place_of_row(first + first_row()) * sizeof(uint32_t);
+#pragma unroll 1
+      for (rows -= static_cast<int32_t>(first_row()); rows > 0; rows -= 32) {
+#pragma unroll
+        for (int row = 0; row < 32; row += kRowStep) {
+          if (row < rows) isa::copy_words<kWords>(to + place_of_row(row) * sizeof(uint32_t), from, bytes);
+          from += kRowStep * pitch;
+          isa::pin(from);
+        }
+        to += place_of_row(32) * sizeof(uint32_t);
+      }
+    }
+  };
+
+  // One warp.
   class Writer {
    public:
-    static constexpr int kRowStep = isa::kWarpSize / kChunkLines;
-
     explicit RAGGEDMM_DEVICE Writer(Storage& storage) : storage_(storage) {}
 
-    static RAGGEDMM_DEVICE uint32_t own_row() { return isa::lane_index() / kChunkLines; }
-
-    // Calls fill(word, line) for this lane's lines among a tile's.
-    template <class Fill>
+    // Calls fill(share) for each of this lane's shares of a tile's lines.
+    template <uint32_t kWords, class Fill>
     RAGGEDMM_DEVICE void write(uint32_t lines, const Fill& fill) {
 #pragma unroll 1
       for (uint32_t first = 0; first < lines; first += kChunkLines, ++turn_.count) {
-        const uint32_t own = isa::lane_index() % kChunkLines;
+        const uint32_t own = isa::lane_index() % Share<kWords>::kLanesInRow * kWords;
+        const uint32_t* at = storage_.words + place_of_line(turn_.slot() * kChunkLines + own);
         isa::wait(storage_.empty[turn_.slot()], turn_.parity() ^ 1);
-        if (first + own < lines)
-          fill(first + own, isa::shared_address(storage_.lines[turn_.slot() * kChunkLines + own]));
+        if (first + own < lines) fill(Share<kWords>{first + own, isa::shared_address(at)});
         isa::arrive_after_thread_copies(storage_.full[turn_.slot()]);
-      }
-    }
-
-    // Fills this lane's places among `rows`. `from` is its own first row's word, of which `bytes` exist.
-    static RAGGEDMM_DEVICE void copy_rows(isa::SharedAddress line, const uint8_t* from, int64_t pitch,
-                                          int32_t rows, uint32_t bytes) {
-      line += place_of(own_row()) * sizeof(uint32_t);
-#pragma unroll 1
-      for (rows -= static_cast<int32_t>(own_row()); rows > 0; rows -= 32, line += 32 * sizeof(uint32_t)) {
-#pragma unroll
-        for (int row = 0; row < 32; row += kRowStep, from += kRowStep * pitch) {
-          if (row < rows) isa::copy_word(line + place_of(row) * sizeof(uint32_t), from, bytes);
-        }
       }
     }
 
@@ -86,9 +98,10 @@ class ScaleRing {
    public:
     explicit RAGGEDMM_DEVICE Reader(Storage& storage) : storage_(storage) {}
 
+    // Returns the next line's place.
     RAGGEDMM_DEVICE const uint32_t* wait() {
       if (line_ % kChunkLines == 0) isa::wait(storage_.full[chunk().slot()], chunk().parity());
-      return storage_.lines[line_ % (kSlots * kChunkLines)];
+      return storage_.words + place_of_line(line_ % (kSlots * kChunkLines));
     }
 
     // Once `lines` have been read, which lie in one chunk.

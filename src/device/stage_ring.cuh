@@ -18,95 +18,92 @@ namespace raggedmm::device {
 template <uint32_t kPoolBytes, int kClusterSize, int kConsumerWarps, int kMaxProducers>
 class StageRing {
  public:
-  static constexpr uint32_t kSlots = 16;
+  static constexpr uint32_t kSlots = 16;  // more than the pool has stages of any size
+
+  struct Slot {
+    isa::Barrier full;
+    isa::Barrier empty;
+    uint32_t bytes_held[kMaxProducers];  // each producer's own record
+  };
 
   struct Barriers {
-    isa::Barrier full[kSlots];
-    isa::Barrier empty[kSlots];
-    uint32_t bytes_held[kMaxProducers][kSlots];  // each producer's own record
+    Slot slots[kSlots];
 
     RAGGEDMM_DEVICE void init(uint32_t thread, int producer_threads) {
       if (thread >= kSlots) return;
-      isa::init(full[thread], producer_threads);
-      isa::init(empty[thread], kConsumerWarps * kClusterSize);
+      isa::init(slots[thread].full, producer_threads);
+      isa::init(slots[thread].empty, kConsumerWarps * kClusterSize);
     }
   };
 
-  using Ticket = Turn<kSlots>;
-
   struct Stage {
     uint32_t offset;  // in the pool
-    uint32_t slot;
+    isa::Barrier& full;
   };
 
   // One thread, or a warp in step. Every producer acquires every stage, and fills its own part.
   class Producer {
    public:
-    RAGGEDMM_DEVICE Producer(Barriers& barriers, int index)
-        : barriers_(barriers), bytes_held_(barriers.bytes_held[index]) {}
+    RAGGEDMM_DEVICE Producer(Barriers& barriers, int index) : slots_(barriers.slots), index_(index) {}
 
     // Waits until the whole cluster has finished with the next `bytes` of the pool: at most half of it.
     RAGGEDMM_DEVICE Stage acquire(uint32_t bytes) {
-      const uint32_t offset = place(end_, bytes);
-      const uint32_t held = bytes + (offset == end_ ? 0 : kPoolBytes - end_);
-      for (; free_bytes_ < held || next_.count - oldest_.count == kSlots; ++oldest_.count) {
-        free_bytes_ += bytes_held_[oldest_.slot()];
-        isa::wait(barriers_.empty[oldest_.slot()], oldest_.parity());
+      const bool fits = end_ + bytes <= kPoolBytes;
+      const uint32_t offset = fits ? end_ : 0;
+      const uint32_t held = bytes + (fits ? 0 : kPoolBytes - end_);
+      for (free_bytes_ -= static_cast<int32_t>(held); free_bytes_ < 0; ++oldest_.count) {
+        Slot& oldest = slots_[oldest_.slot()];
+        free_bytes_ += static_cast<int32_t>(oldest.bytes_held[index_]);
+        isa::wait(oldest.empty, oldest_.parity());
       }
-      const Stage stage{offset, next_.slot()};
-      bytes_held_[stage.slot] = held;
-      free_bytes_ -= held;
+      Slot& own = slots_[next_.slot()];
+      own.bytes_held[index_] = held;
       end_ = offset + bytes;
       ++next_.count;
-      return stage;
+      return {offset, own.full};
     }
 
    private:
-    Barriers& barriers_;
-    uint32_t* bytes_held_;
+    Slot* slots_;
+    int index_;
     Turn<kSlots> next_;
     Turn<kSlots> oldest_;
     uint32_t end_ = 0;
-    uint32_t free_bytes_ = kPoolBytes;
+    int32_t free_bytes_ = kPoolBytes;
   };
 
   // Whole warps.
   class Consumer {
    public:
-    explicit RAGGEDMM_DEVICE Consumer(Barriers& barriers) : barriers_(barriers) {}
+    explicit RAGGEDMM_DEVICE Consumer(Barriers& barriers) : slots_(barriers.slots) {}
 
     // Waits for the next stage's loads, and returns its offset in the pool.
-    RAGGEDMM_DEVICE uint32_t wait(uint32_t bytes) {
-      const uint32_t offset = place(end_, bytes);
-      isa::wait(barriers_.full[next_.slot()], next_.parity());
+    RAGGEDMM_DEVICE uint32_t wait(uint32_t bytes, bool is_known_full = false) {
+      const uint32_t offset = end_ + bytes <= kPoolBytes ? end_ : 0;
+      if (!is_known_full) isa::wait(slots_[next_.slot()].full, next_.parity());
       end_ = offset + bytes;
       ++next_.count;
       return offset;
     }
 
+    // A barrier answers slowly while MMAs run, so it can pay to ask early.
+    [[nodiscard]] RAGGEDMM_DEVICE bool is_next_full() const {
+      return isa::is_complete(slots_[next_.slot()].full, next_.parity());
+    }
+
     // Gives back the latest stage waited for (0), or the one before it (1).
     template <uint32_t kAge>
     RAGGEDMM_DEVICE void release() {
-      release({next_.count - 1 - kAge});
-    }
-
-    // For a stage that is kept longer.
-    [[nodiscard]] RAGGEDMM_DEVICE Ticket latest() const { return {next_.count - 1}; }
-    RAGGEDMM_DEVICE void release(Ticket ticket) {
+      const Turn<kSlots> turn{next_.count - 1 - kAge};
       const int lane = isa::lane_index();
-      Cluster<kClusterSize>::arrive(barriers_.empty[ticket.slot()], lane % kClusterSize, lane < kClusterSize);
+      Cluster<kClusterSize>::arrive(slots_[turn.slot()].empty, lane % kClusterSize, lane < kClusterSize);
     }
 
    private:
-    Barriers& barriers_;
+    Slot* slots_;
     Turn<kSlots> next_;
     uint32_t end_ = 0;
   };
-
- private:
-  static RAGGEDMM_DEVICE uint32_t place(uint32_t previous_end, uint32_t bytes) {
-    return previous_end + bytes <= kPoolBytes ? previous_end : 0;
-  }
 };
 
 }  // namespace raggedmm::device

@@ -9,6 +9,10 @@
 namespace raggedmm::isa {
 
 RAGGEDMM_DEVICE float multiply_add(float a, float b, float sum) { return __fmaf_rn(a, b, sum); }
+// The result is clamped to [0, 1].
+RAGGEDMM_DEVICE float multiply_add_within_unit(float a, float b, float sum) {
+  return __saturatef(__fmaf_rn(a, b, sum));
+}
 RAGGEDMM_DEVICE float erf(float x) { return erff(x); }
 
 RAGGEDMM_DEVICE float exp2(float x) {
@@ -33,6 +37,10 @@ RAGGEDMM_DEVICE float max_or_nan(float a, float b) {
 
 RAGGEDMM_DEVICE uint32_t byte_of(uint32_t word, uint32_t index) {
   return __byte_perm(word, 0, 0x4440 + index);
+}
+// Two of a word's bytes, each in the low bits of a half.
+RAGGEDMM_DEVICE uint32_t bytes_as_halves(uint32_t word, int pair) {
+  return __byte_perm(word, 0, 0x4140 + 0x0202 * pair);
 }
 
 // The low word of the two, shifted as one.

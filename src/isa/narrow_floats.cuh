@@ -1,8 +1,9 @@
-// Conversions of 8-bit floats, and arithmetic on pairs of BF16.
+// Conversions of 8-bit floats, and arithmetic on pairs of 16-bit ones.
 #pragma once
 
 #include <cstdint>
 
+#include "core/dtype.hpp"
 #include "isa/threads.cuh"
 
 namespace raggedmm::isa {
@@ -29,6 +30,17 @@ RAGGEDMM_DEVICE uint32_t widen_e4m3_pair(uint32_t word, int half) {
       : "=r"(pair)
       : "h"(codes[half]));
   return pair;
+}
+
+// In each half, the greater magnitude or NaN, with any sign.
+template <DType kDType>
+RAGGEDMM_DEVICE uint32_t larger_of_pairs(uint32_t first, uint32_t second) {
+  if constexpr (kDType == DType::kBFloat16) {
+    asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(first) : "r"(second));
+  } else {
+    asm("max.NaN.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(first) : "r"(second));
+  }
+  return first;
 }
 
 // Both values of `pair` times one half of `factors`. Subnormal values are kept.

@@ -16,10 +16,20 @@ RAGGEDMM_DEVICE void copy_or_zero(SharedAddress to, const void* from, bool reads
       : "memory");
 }
 
-// Copies the first `bytes` of an aligned word, and writes zeros for the rest.
-RAGGEDMM_DEVICE void copy_word(SharedAddress to, const void* from, uint32_t bytes) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+// Copies the first `bytes` of kWords words, which are aligned together, and writes zeros for the rest.
+template <uint32_t kWords>
+RAGGEDMM_DEVICE void copy_words(SharedAddress to, const void* from, uint32_t bytes) {
+  if constexpr (kWords == 4) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
+                 : "memory");
+  } else {
+    static_assert(kWords == 1);
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+  }
 }
+
+// Keeps a running address, where the compiler would rather multiply each one out.
+RAGGEDMM_DEVICE void pin(const uint8_t*& address) { asm volatile("" : "+l"(address)); }
 
 RAGGEDMM_DEVICE void wait_for_thread_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 

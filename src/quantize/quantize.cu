@@ -20,18 +20,35 @@ class Piece {
   RAGGEDMM_DEVICE Piece(const QuantizeStep& step, const Place& place) {
     const int32_t columns = step.is_counted(place.group, place.row) ? step.extents.columns : 0;
     const int64_t row_offset = step.values.offset(place.group, place.row, 0);
+    const Vector* first = &Vector::at(step.values, row_offset + place.column);
+    if (step.values.column_stride == 1 && place.column + kPiece <= columns &&
+        reinterpret_cast<uintptr_t>(first) % sizeof(Vector) == 0) {
+#pragma unroll
+      for (int i = 0; i < kPiece / kInVector; ++i) vectors_[i] = first[i];
+      return;
+    }
 #pragma unroll
     for (int i = 0; i < kPiece / kInVector; ++i)
-      vectors_[i] = Vector::load(step.values, row_offset, place.column + i * kInVector, columns);
+      vectors_[i] = place.column >= columns
+                        ? Vector{}
+                        : Vector::load(step.values, row_offset, place.column + i * kInVector, columns);
   }
 
   RAGGEDMM_DEVICE float operator[](int index) const { return vectors_[index / kInVector][index % kInVector]; }
 
   [[nodiscard]] RAGGEDMM_DEVICE float largest() const {
-    float found = 0;
+    if constexpr (kDType == DType::kFloat32) {
+      float found = 0;
 #pragma unroll
-    for (int i = 0; i < kPiece; ++i) found = isa::max_or_nan(found, std::fabs((*this)[i]));
-    return found;
+      for (int i = 0; i < kPiece; ++i) found = isa::max_or_nan(found, std::fabs((*this)[i]));
+      return found;
+    } else {
+      device::Packed<kDType, 2> found{vectors_[0].words[0]};
+#pragma unroll
+      for (int i = 1; i < kPiece / 2; ++i)
+        found.words[0] = isa::larger_of_pairs<kDType>(found.words[0], vectors_[i / 4].words[i % 4]);
+      return isa::max_or_nan(std::fabs(found[0]), std::fabs(found[1]));
+    }
   }
 
   [[nodiscard]] RAGGEDMM_DEVICE float largest_finite() const {
@@ -103,7 +120,7 @@ RAGGEDMM_DEVICE void begin(const QuantizeStep& step) {
 }
 
 template <DType kDType>
-__global__ void __launch_bounds__(kThreads) partial_maxima(const __grid_constant__ QuantizeStep step) {
+__global__ void __launch_bounds__(kThreads, 4) partial_maxima(const __grid_constant__ QuantizeStep step) {
   begin(step);
   const int32_t blocks = step.partial_maxima_in_group();
   const int32_t group = isa::block_index() / blocks;
@@ -171,9 +188,11 @@ __global__ void __launch_bounds__(kThreads) small_blocks(const __grid_constant__
 
 // A scale's elements fill a block of threads. Each keeps its first pieces, and reads any others twice.
 template <DType kDType, Format kFormat>
-__global__ void __launch_bounds__(kThreads) large_blocks(const __grid_constant__ QuantizeStep step) {
+__global__ void __launch_bounds__(kThreads, size_of(kDType) == 2 ? 4 : 2)
+    large_blocks(const __grid_constant__ QuantizeStep step) {
   constexpr int kKept = 8 / size_of(kDType);
   constexpr bool kIsSquare = kFormat == Format::kFp8Squares;
+  constexpr bool kKeepsAll = kIsSquare && kKept * kThreads * kPiece == kFp8Block * kFp8Block;
   begin(step);
   const Extents& extents = step.extents;
   const uint32_t bands = blocks_in(extents.rows, block_rows(kFormat));
@@ -200,7 +219,7 @@ __global__ void __launch_bounds__(kThreads) large_blocks(const __grid_constant__
     for (int i = 0; i < kKept; ++i) {
       if (own(i) < pieces) kept[i] = {step, place(own(i))};
     }
-    for (int i = kKept; own(i) < pieces; ++i)
+    for (int i = kKept; !kKeepsAll && own(i) < pieces; ++i)
       largest = isa::max_or_nan(largest, Piece<kDType>(step, place(own(i))).largest());
 #pragma unroll
     for (const Piece<kDType>& piece : kept) largest = isa::max_or_nan(largest, piece.largest());
@@ -210,7 +229,7 @@ __global__ void __launch_bounds__(kThreads) large_blocks(const __grid_constant__
     for (int i = 0; i < kKept; ++i) {
       if (own(i) < pieces) write(step, place(own(i)), kept[i], scale, own(i) == 0);
     }
-    for (int i = kKept; own(i) < pieces; ++i)
+    for (int i = kKept; !kKeepsAll && own(i) < pieces; ++i)
       write(step, place(own(i)), Piece<kDType>(step, place(own(i))), scale, false);
   }
 }

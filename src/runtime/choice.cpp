@@ -30,8 +30,8 @@ bool streams_weights(const Shape& shape) {
   return shape.split != Split::kDepth && !has_mean_rows_over(shape, 16);
 }
 
-int32_t columns_in_block(const Problem& problem, const Geometry& geometry) {
-  return (problem.has_up ? 1 : geometry.strips()) * geometry.strip_columns();
+int32_t columns_in_block(const Problem& problem) {
+  return (problem.has_up ? 1 : sm90::kStrips) * sm90::kStripColumns;
 }
 
 Method method_of(const Problem& problem) {
@@ -102,10 +102,12 @@ bool is_paired(const Request& request, const Geometry& operands) {
   constexpr int64_t kMaxDeepRows = 32;  // of the kernel for 4-bit weights whose tiles are short
   const Shape& shape = request.problem.shape;
   if (request.fusion == Fusion::kGradient) return true;
-  if (operands.dtype == DType::kFloat32 || request.tuning.max_sms == 1 || must_gather(request)) return false;
+  if (operands.dtype == DType::kFloat32 || operands.method == Method::kFp8 || request.tuning.max_sms == 1 ||
+      must_gather(request))
+    return false;
   if (operands.method == Method::kExpandNibbles) return has_mean_rows_over(shape, kMaxDeepRows);
   // Sharing `left` between two blocks pays as soon as it is a fair part of the traffic.
-  return !streams_weights(shape) && shape.columns > columns_in_block(request.problem, operands);
+  return !streams_weights(shape) && shape.columns > columns_in_block(request.problem);
 }
 
 int best_variant(const Request& request, const Geometry& operands) {
@@ -183,12 +185,12 @@ void choose_cache_hints(const Request& request, Choice& choice) {
 }
 
 int32_t max_blocks(const Request& request, const Choice& choice) {
-  constexpr int32_t kMaxListBlocks =
-      160;  // above any Hopper's SMs; it bounds the slots before the GPU is known
-  const int cluster_size = kVariants.at(choice.variant).geometry.cluster_size;
+  constexpr int32_t kMaxSms = 160;  // above any Hopper's; it bounds a list's slots before the GPU is known
+  const Geometry& geometry = kVariants.at(choice.variant).geometry;
+  const int cluster_size = geometry.cluster_size;
+  const int32_t list_blocks = request.problem.has_lists() ? kMaxSms * geometry.blocks_per_sm() : 0;
   double clusters = std::max(max_tile_count(request.problem, choice.tile_shape), 1.0);
-  for (const int32_t cap :
-       {request.tuning.max_sms, request.problem.has_lists() ? kMaxListBlocks : 0, 1 << 20}) {
+  for (const int32_t cap : {request.tuning.max_sms, list_blocks, 1 << 20}) {
     if (cap > 0)
       clusters = std::min<double>(clusters, cap / cluster_size);  // NOLINT(bugprone-integer-division)
   }
@@ -217,8 +219,8 @@ Choice choose(const Request& request) {
     const Geometry& geometry = variant.geometry;
     choice.store_path = request.fusion == Fusion::kNone ? store_path_of(problem) : sm90::StorePath::kNarrow;
     const int row_step = geometry.row_step(choice.store_path == sm90::StorePath::kNarrow);
-    choice.tile_shape = {geometry.max_rows(), row_step,
-                         geometry.cluster_size * columns_in_block(problem, geometry), band};
+    choice.tile_shape = {geometry.max_rows(), row_step, geometry.cluster_size * columns_in_block(problem),
+                         band};
     choice.draws_tiles = draws_tiles(request);
     choice.are_scales_skewed = scale_layout_of(request.scales.right, problem.shape) == ScaleLayout::kSkewed;
     choose_cache_hints(request, choice);
@@ -257,8 +259,7 @@ DequantizeStep expand_left(Request& request, const Matrix& expanded) {
 }
 
 bool has_tall_groups(const Request& request) {
-  constexpr int64_t kMaxShortRows = 96;
-  return request.tuning.max_sms != 1 && has_mean_rows_over(request.problem.shape, kMaxShortRows);
+  return request.tuning.max_sms != 1 && !streams_weights(request.problem.shape);
 }
 
 bool can_fuse(const Request& request) {
@@ -300,7 +301,8 @@ bool is_served_by(const Request& request, const char* variant) {
 int grid_size(const Choice& choice, int sm_count) {
   const Variant& variant = kVariants.at(choice.variant);
   const int cluster_size = variant.geometry.cluster_size;
-  const int resident = variant.is_fp32() ? sm_count * portable::kFp32BlocksPerSm : sm_count;
+  const int resident =
+      variant.is_fp32() ? sm_count * portable::kFp32BlocksPerSm : sm_count * variant.geometry.blocks_per_sm();
   return std::min(choice.max_blocks, std::max(resident / cluster_size, 1) * cluster_size);
 }
 

@@ -146,7 +146,7 @@ int32_t first_unreadable(const Problem& problem, Side side) {
 TensorMapSpec operand_map_spec(const Problem& problem, Side side, const sm90::Geometry& geometry) {
   const bool is_left = side == Side::kLeft;
   const Major major = is_left ? geometry.left : geometry.right;
-  const int box_lines = is_left ? geometry.left_box_rows() : geometry.strip_columns();
+  const int box_lines = is_left ? geometry.left_box_rows() : sm90::kStripColumns;
   const bool is_list = operand_of(problem, side).list != nullptr;
   const Layout layout =
       is_list ? pattern_layout(dtype_of(problem, side)) : operand_layout(problem, side, major, 0);

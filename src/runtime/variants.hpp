@@ -59,13 +59,13 @@ inline constexpr std::array kVariants = [] {
       Variant{"sm90_fp16_nn_activation_pair", {kFloat16, kK, kMN, false, 2, kActivation}},
       Variant{"sm90_fp16_nn_gradient_pair", {kFloat16, kK, kMN, false, 2, kGradient}},
       Variant{"sm90_fp8_single", {kBFloat16, kK, kK, false, 1, kNone, kFp8}},
-      Variant{"sm90_fp8_pair", {kBFloat16, kK, kK, false, 2, kNone, kFp8}},
       Variant{"sm90_fp8_tall_pair", {kBFloat16, kK, kK, false, 2, kNone, kTallFp8}},
       Variant{"sm90_fp8_tall_activation_pair", {kBFloat16, kK, kK, false, 2, kActivation, kTallFp8}},
       Variant{"sm90_w8a16_single", {kBFloat16, kK, kK, false, 1, kNone, kExpandBytes}},
       Variant{"sm90_w8a16_pair", {kBFloat16, kK, kK, false, 2, kNone, kExpandBytes}},
       Variant{"sm90_w4a16_single", {kBFloat16, kK, kK, false, 1, kNone, kExpandNibbles}},
       Variant{"sm90_w4a16_pair", {kBFloat16, kK, kK, false, 2, kNone, kExpandNibbles}},
+      Variant{"sm90_fp8_x1", {kBFloat16, kK, kK, false, 2, kNone, kTallFp8, 1}},
   };
 }();
 

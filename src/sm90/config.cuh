@@ -9,6 +9,7 @@
 #include "core/host_device.hpp"
 #include "core/schedule.hpp"
 #include "device/cluster.cuh"
+#include "device/maxima_exchange.cuh"
 #include "device/scale_ring.cuh"
 #include "device/stage_ring.cuh"
 #include "device/tile_queue.cuh"
@@ -35,12 +36,15 @@ struct Config {
   static constexpr bool kRaggedDepth = kGeometry.ragged_depth;
   static constexpr int kNarrowRowStep = kGeometry.row_step(true);
   static constexpr int kWideRowStep = kGeometry.row_step(false);
+  static constexpr int kBlocksPerSm = kGeometry.blocks_per_sm();
+  static constexpr int kX = kGeometry.x;
   static constexpr int kClusterSize = kGeometry.cluster_size;
   static constexpr int kMaxRows = kGeometry.max_rows();
   static constexpr Fusion kFusion = kGeometry.fusion;
   static constexpr bool kCanGather = kGeometry.can_gather();
   static constexpr Method kMethod = kGeometry.method;
   static constexpr bool kIsQuantized = kMethod != Method::kPlain;
+  static constexpr bool kQuantizes = kIsQuantized && kFusion != Fusion::kNone;  // its result
   static constexpr bool kExpands = kGeometry.expands();
   static constexpr int kStageDepth = kGeometry.stage_depth();
 
@@ -52,8 +56,11 @@ struct Config {
   //   | activation  | consumers | loader, scheduler, keeper or finisher, finisher  | gatherers, if single |
   //   | gradient    | consumers | loader, scheduler, keeper                        | finishers            |
   //   | quantized   | consumers | loader, scheduler, keeper, scaler                |                      |
+  //
+  // A tall tile has one more warpgroup of consumers before the others.
   static constexpr bool kHasFinishers = kFusion != Fusion::kNone && !kIsQuantized;
   static constexpr bool kHasFourthWarpgroup = kGeometry.has_fourth_warpgroup();
+  static constexpr int kWarpgroups = kGeometry.warpgroups();
   static constexpr int kConsumerWarps = 4 * kWarpgroups;
   static constexpr int kLoaderWarp = kConsumerWarps;
   static constexpr int kSchedulerWarp = kConsumerWarps + 1;
@@ -66,18 +73,19 @@ struct Config {
     return 4;
   }
   static constexpr int kThreads = (kWarpgroups + (kHasFourthWarpgroup ? 2 : 1)) * isa::kWarpgroupSize;
-  static constexpr int kQuantizedRegisters = kGeometry.is_tall() ? 232 : 224;
+  // The registers of one thread from each warpgroup, together. The launch gives each a multiple of 8.
+  static constexpr int kRegisters =
+      64 * 1024 / kBlocksPerSm / kThreads / 8 * 8 * (kThreads / isa::kWarpgroupSize);
+  static constexpr int kQuantizedRegisters = kGeometry.is_tall() ? 152 : kBlocksPerSm == 2 ? 96 : 224;
   // A consumer has a tile's sums, and the last tile's at half their size. One that stores them needs more.
   static constexpr int kConsumerRegisters =
       kIsQuantized ? kQuantizedRegisters : kMaxRows / 2 + kMaxRows / 4 + (kHasFinishers ? 24 : 40);
   static constexpr int kProducerRegisters = kIsQuantized
-                                                ? 504 - kWarpgroups * kQuantizedRegisters
+                                                ? kRegisters - kWarpgroups * kQuantizedRegisters
                                                 : std::array<int, 3>{40, 72, 56}[static_cast<int>(kFusion)];
-  static constexpr int kFourthRegisters = 512 - kWarpgroups * kConsumerRegisters - kProducerRegisters;
+  static constexpr int kFourthRegisters = kRegisters - kWarpgroups * kConsumerRegisters - kProducerRegisters;
 
   // A stage holds the strips of `right`, and then each panel of `left`, with as many boxes as the tile needs.
-  static constexpr int kStrips = kGeometry.strips();
-  static constexpr int kStripColumns = kGeometry.strip_columns();
   static constexpr int kStripLineBytes = kGeometry.strip_line_bytes();
   static constexpr int kStripBytes = kStripColumns * kStripLineBytes;
   static constexpr int kLeftOffset = kStrips * kStripBytes;
@@ -93,22 +101,24 @@ struct Config {
   static RAGGEDMM_HOST_DEVICE constexpr uint32_t stage_bytes(uint32_t rows) {
     return kLeftOffset + kLeftPanels * panel_bytes(rows);
   }
-  // See TallEpilogue.
-  static constexpr bool kHasResultStages = kGeometry.is_tall() && kFusion == Fusion::kNone;
-  static RAGGEDMM_DEVICE uint32_t result_stage_bytes(int32_t rows) {
-    return (rows > kWarpgroups * kMmaRows ? 3 : 1) * kConsumerWarps * kStagingBytes;
-  }
 
-  static constexpr int kStagingBuffers = kHasFinishers || kGeometry.is_tall() ? 4 : 2;
+  static constexpr int kStagingBuffers = kGeometry.staging_buffers();
   static constexpr int kStagingBytes = kGeometry.staging_bytes();
   static constexpr int kNarrowStagedRows = kGeometry.staged_rows(kDType);
   static constexpr int kWideStagedRows = kGeometry.staged_rows(DType::kFloat32);
 
-  static constexpr int kMaxSharedBytes = 227 * 1024;
-  static constexpr int kBookkeepingBytes = 1024;
-  static constexpr int kPoolBytes = kMaxSharedBytes - kBookkeepingBytes -
-                                    kWarpgroups * kStagingBuffers * kStagingBytes -
-                                    (kIsQuantized ? device::kScaleRingBytes : 0);
+  // FP8 has a scale for each row, and for each strip. Expanding has one for each column.
+  using ScaleRing = device::ScaleRing<kExpands ? kStrips * kStripColumns : kMaxRows + 8, kConsumerWarps,
+                                      kMethod != Method::kFp8, kGeometry.scale_chunks()>;
+  using Exchange = device::MaximaExchange<kConsumerWarps>;
+
+  static constexpr int kMaxSharedBytes = (228 / kBlocksPerSm - 1) * 1024;
+  static constexpr int kBookkeepingBytes =
+      round_up<int>(1024 + (kIsQuantized ? sizeof(ScaleRing::Storage::words) : 0) +
+                        (kQuantizes ? sizeof(typename Exchange::Storage) : 0),
+                    1024);
+  static constexpr int kPoolBytes =
+      kMaxSharedBytes - kBookkeepingBytes - kWarpgroups * kStagingBuffers * kStagingBytes;
 
   using Params = std::conditional_t<kIsQuantized, QuantizedParams,
                                     std::conditional_t<kHasFinishers, FusedParams, sm90::Params>>;
@@ -116,8 +126,6 @@ struct Config {
   using Cluster = device::Cluster<kClusterSize>;
   using Ring = device::StageRing<kPoolBytes, kClusterSize, kConsumerWarps, 1 + kGatherers>;
   using Queue = device::TileQueue<kClusterSize>;
-  static constexpr int kScaledRows = kExpands ? kStrips * kStripColumns : kMaxRows;
-  using ScaleRing = device::ScaleRing<kIsQuantized ? kScaledRows : 128, kConsumerWarps>;
 
   struct Shared {
     uint8_t pool[kPoolBytes];
@@ -128,6 +136,7 @@ struct Config {
     isa::Barrier maps_ready[kMapSets];
     isa::Barrier chunk_full[kStagingBuffers], chunk_empty[kStagingBuffers];
     std::conditional_t<kIsQuantized, typename ScaleRing::Storage, std::monostate> scales;
+    std::conditional_t<kQuantizes, typename Exchange::Storage, std::monostate> exchange;
   };
 
   static RAGGEDMM_DEVICE bool gathers(const Params& params) {
@@ -135,8 +144,10 @@ struct Config {
     return false;
   }
 
+  static constexpr bool kMayStartEarly =
+      !kHasFinishers && !kIsQuantized && kClusterSize == 1 && kLeft == Major::kK;
   static RAGGEDMM_DEVICE bool starts_early(const Params& params) {
-    return !kHasFinishers && !kIsQuantized && kClusterSize == 1 && kLeft == Major::kK && params.starts_early;
+    return kMayStartEarly && params.starts_early;
   }
 
   // Whether the second strip has the first one's columns, from `up`.
@@ -165,13 +176,14 @@ struct Config {
   }
 
   static_assert(size_of(kDType) * kBlockDepth == kSwizzleBytes);
-  static_assert(kMaxRows % kLeftBoxRows == 0 && (kLeftBoxRows % kNarrowRowStep == 0 || kGeometry.is_tall()));
+  static_assert(kMaxRows % kLeftBoxRows == 0 && kLeftBoxRows % kNarrowRowStep == 0);
   static_assert(kMaxRows % kNarrowStagedRows == 0 && kWideRowStep % kWideStagedRows == 0);
   static_assert(!kRaggedDepth || (kLeft == Major::kMN && kRight == Major::kMN), "TMA cannot split a line");
   static_assert(kPoolBytes % 1024 == 0 && kLeftBoxBytes % 1024 == 0, "the swizzle repeats every 1024 bytes");
-  static_assert(kPoolBytes >= (kExpands ? 3 : 4) * stage_bytes(kMaxRows));
+  static_assert(kPoolBytes >= (kExpands ? 2 : 4) * stage_bytes(kMaxRows));
+  static_assert(kPoolBytes < Ring::kSlots * stage_bytes(1));
   static_assert(sizeof(Shared) <= kMaxSharedBytes);
-  static_assert((kWarpgroups * kConsumerRegisters + kProducerRegisters) * isa::kWarpgroupSize <= 64 * 1024);
+  static_assert(kWarpgroups * kConsumerRegisters + kProducerRegisters <= kRegisters);
 };
 
 }  // namespace raggedmm::sm90

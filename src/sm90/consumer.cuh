@@ -1,4 +1,4 @@
-// The consumers: two warpgroups that take each tile through a mainloop and an epilogue.
+// The consumers: the warpgroups that take each tile through a mainloop and an epilogue.
 #pragma once
 
 #include <cstdint>
@@ -63,26 +63,19 @@ RAGGEDMM_DEVICE void compute_tiles(const typename Config::Params& params, typena
 template <class Config>
 RAGGEDMM_DEVICE void compute_tall_tiles(const QuantizedParams& params, typename Config::Shared& shared,
                                         int warp) {
-  constexpr bool kIsFused = Config::kFusion != Fusion::kNone;
   typename Config::Queue queue(shared.queue);
-  typename Config::Ring::Consumer ring(shared.ring);
-  TallMainloop<Config> mainloop(params, shared, ring, warp / 4);
-  std::conditional_t<kIsFused, QuantizingEpilogue<Config>, TallEpilogue<Config>> epilogue(params, shared,
-                                                                                          ring, warp);
+  TallMainloop<Config> mainloop(params, shared, warp / 4);
+  std::conditional_t<Config::kQuantizes, QuantizingEpilogue<Config>, TallEpilogue<Config>> epilogue(
+      params, shared, warp);
 
   for (Tile tile = queue.pop_as_warp(); tile.rows > 0; tile = queue.pop_as_warp()) {
-    const int parts = Parts<Config>::count(params.problem, tile, warp / 4);
-    if (parts == 0) {
-      epilogue.drain();
+    if (warp / 4 * kMmaRows >= tile.rows || Config::strip_column(params.problem, tile, 0) >= tile.columns) {
       mainloop.skip(tile);
-      epilogue.accept_nothing(tile);
       continue;
     }
-    device::static_switch<kIsFused ? 2 : 1, 3>(parts, [&](auto count) {
-      float sums[decltype(count)::value][kPartSums] = {};
-      mainloop.multiply(tile, sums, [&] { epilogue.drain(); });
-      epilogue.accept(tile, sums);
-    });
+    TallSums sums = {};
+    mainloop.multiply(tile, sums);
+    epilogue.accept(tile, sums);
   }
   epilogue.drain();  // shared memory must outlive the stores
 }

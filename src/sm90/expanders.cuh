@@ -5,6 +5,7 @@
 // An expander is made for each stage, and expands what belongs to one panel of `left` at a time.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "device/expand.cuh"
@@ -19,23 +20,26 @@ namespace raggedmm::sm90 {
 struct Fragments {
   uint32_t of_step[4][4];
 
-  // Each column has a factor for each step, two to a word.
-  RAGGEDMM_DEVICE void multiply(const uint32_t (&factors)[2][2]) {
+  // A factor serves kSteps steps. pair_of(column, i) has the column's factors 2i and 2i + 1.
+  template <int kSteps, class PairOf>
+  RAGGEDMM_DEVICE void multiply(const PairOf& pair_of) {
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const int step = i / 4 * 2;
-      of_step[step][i % 4] = isa::multiply_pair<0>(of_step[step][i % 4], factors[i % 2][i / 4]);
-      of_step[step + 1][i % 4] = isa::multiply_pair<1>(of_step[step + 1][i % 4], factors[i % 2][i / 4]);
+    for (int i = 0; i < 16; ++i) {
+      const int factor = i / 4 / kSteps;
+      const uint32_t pair = pair_of(i % 2, factor / 2);
+      uint32_t& own = of_step[i / 4][i % 4];
+      own = factor % 2 == 0 ? isa::multiply_pair<0>(own, pair) : isa::multiply_pair<1>(own, pair);
     }
   }
 
   // By two of each column's four E8M0 scales.
   RAGGEDMM_DEVICE void multiply_by_e8m0(const uint32_t (&scales)[2], int half) {
-    uint32_t factors[2][2];
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      factors[i % 2][i / 2] = device::expand_e8m0(isa::byte_of(scales[i % 2], 2 * half + i / 2)) * 0x10001;
-    multiply(factors);
+    multiply<2>([&](int column, int /*pair*/) {
+      const auto factor = [&](int i) {
+        return device::expand_e8m0(isa::byte_of(scales[column], 2 * half + i));
+      };
+      return isa::low_halves(factor(0), factor(1));
+    });
   }
 };
 
@@ -46,7 +50,7 @@ class ColumnScales {
   RAGGEDMM_DEVICE ColumnScales(const QuantizedParams& params, Config::Shared& shared, int warpgroup)
       : params_(params),
         ring_(shared.scales),
-        place_(Config::ScaleRing::place_of(warpgroup * kMmaRows + column_of_sum(0))) {}
+        place_(Ring::place_of_row(warpgroup * kMmaRows + column_of_sum(0))) {}
 
   // Columns that are 8 apart have the same skew.
   RAGGEDMM_DEVICE void begin_tile(const Tile& tile, int32_t strip_column) {
@@ -58,7 +62,11 @@ class ColumnScales {
 
   template <int kLines>
   RAGGEDMM_DEVICE void next(uint32_t (&lines)[kLines][2]) {
-    kMayBeSkewed&& params_.are_scales_skewed ? read_skewed(lines) : read<kLines>(lines);
+    if (kMayBeSkewed && params_.are_scales_skewed) {
+      read_skewed(lines);
+    } else {
+      read<kLines>(lines);
+    }
   }
 
   RAGGEDMM_DEVICE void end_tile() { ring_.end_tile(); }
@@ -68,10 +76,16 @@ class ColumnScales {
 
   template <int kLines>
   RAGGEDMM_DEVICE void read(uint32_t (*lines)[2]) {
+    struct alignas(kLines * sizeof(uint32_t)) Words {
+      uint32_t of_line[kLines];
+    };
     const uint32_t* own = ring_.wait() + place_;
 #pragma unroll
-    for (int i = 0; i < 2 * kLines; ++i)
-      lines[i / 2][i % 2] = own[i / 2 * Ring::kLineWords + Ring::place_of(i % 2 * 8)];
+    for (int column = 0; column < 2; ++column) {
+      const Words words = *reinterpret_cast<const Words*>(own + Ring::place_of_row(8 * column));
+#pragma unroll
+      for (int i = 0; i < kLines; ++i) lines[i][column] = words.of_line[i];
+    }
     ring_.advance(kLines);
   }
 
@@ -106,15 +120,9 @@ class NibbleExpander {
   // An E4M3 scale times 2^126 would overflow, so NVFP4's sums come out this much too small.
   static constexpr int kMissingBits = kFormat == Format::kNvFp4 ? 7 : 0;
 
-  RAGGEDMM_DEVICE NibbleExpander(const uint8_t* strip, Scales& scales) : strip_(strip) {
-    if constexpr (kIsPrepared) {
-      const uint32_t lane = isa::lane_index();
-      const uint32_t own = swizzled<kLineBytes>(thread_in_warpgroup() / isa::kWarpSize * 16 + lane % 16,
-                                                lane / 16 * kPreparedRunBytes);
-#pragma unroll
-      for (int panel = 0; panel < Config::kLeftPanels; ++panel)
-        isa::load_matrices(words_[panel], isa::shared_address(strip) + (own ^ panel * 2 * kPreparedRunBytes));
-    }
+  RAGGEDMM_DEVICE NibbleExpander(const uint8_t* strip, Scales& scales) : strip_(strip), source_(scales) {
+    load_words(0);
+    load_words(1);
     scales.next(scales_);
     if constexpr (kFormat == Format::kMxFp4) {
       uint32_t all = 0;
@@ -124,7 +132,8 @@ class NibbleExpander {
     }
   }
 
-  RAGGEDMM_DEVICE void expand(int panel, Fragments& fragments) const {
+  RAGGEDMM_DEVICE void expand(int panel, Fragments& fragments) {
+    if (kLinesInStage > kHeldLines && panel == kHeldLines) source_.next(scales_);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int run = i / 2;
@@ -139,40 +148,49 @@ class NibbleExpander {
 #pragma unroll
       for (int pair = 0; pair < 4; ++pair) {
         fragments.of_step[2 * run + pair / 2][pair % 2 * 2 + column] =
-            kIsPrepared ? device::expand_prepared(words_[panel][i], pair)
+            kIsPrepared ? device::expand_prepared(words_[panel % 2][i], pair)
                         : device::expand_stored(isa::byte_of(stored.words[pair], isa::lane_index() % 4));
       }
     }
+    load_words(panel + 2);
     scale(panel, fragments);
   }
 
  private:
   static constexpr int kLineBytes = Config::kStripLineBytes;
+  static constexpr int kHeldLines = std::min(kLinesInStage, 2);  // more would spill
+
+  RAGGEDMM_DEVICE void load_words(int panel) {
+    if (!kIsPrepared || panel >= Config::kLeftPanels) return;
+    const uint32_t lane = isa::lane_index();
+    const uint32_t own = swizzled<kLineBytes>(thread_in_warpgroup() / isa::kWarpSize * 16 + lane % 16,
+                                              lane / 16 * kPreparedRunBytes);
+    isa::load_matrices(words_[panel % 2],
+                       isa::shared_address(strip_) + (own ^ panel * 2 * kPreparedRunBytes));
+  }
 
   RAGGEDMM_DEVICE void scale(int panel, Fragments& fragments) const {
-    uint32_t factors[2][2];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      uint32_t& factor = factors[i % 2][i / 2];
-      if constexpr (kFormat == Format::kNvFp4) {
-        factor = isa::multiply_pair<0>(isa::widen_e4m3_pair(scales_[panel][i % 2], i / 2),
-                                       device::pair_of_powers(126 - kMissingBits));
-      } else {
-        // Scales up to 1 take 2^126 into their exponent. Larger ones, which weights seldom have, need two
-        // steps.
-        const uint32_t code =
-            isa::byte_of(are_large_ ? 0x7F7F'7F7F : scales_[panel / 2][i % 2], panel % 2 * 2 + i / 2);
-        factor = code * device::pair_of_powers(1 - 127) + device::pair_of_powers(126 - 127);
-      }
+    if constexpr (kFormat == Format::kNvFp4) {
+      fragments.multiply<1>([&](int column, int pair) {
+        return isa::multiply_pair<0>(isa::widen_e4m3_pair(scales_[panel % kHeldLines][column], pair),
+                                     device::pair_of_powers(126 - kMissingBits));
+      });
+    } else {
+      // Scales up to 1 take 2^126 into their exponent. Larger ones, which weights seldom have, need two
+      // steps.
+      fragments.multiply<2>([&](int column, int /*pair*/) {
+        const uint32_t codes = are_large_ ? 0x7F7F'7F7F : scales_[panel / 2][column];
+        return (isa::bytes_as_halves(codes, panel % 2) << 7) + device::pair_of_powers(126 - 127);
+      });
+      if (are_large_) fragments.multiply_by_e8m0(scales_[panel / 2], panel % 2);
     }
-    fragments.multiply(factors);
-    if (kFormat == Format::kMxFp4 && are_large_) fragments.multiply_by_e8m0(scales_[panel / 2], panel % 2);
   }
 
   const uint8_t* strip_;
-  uint32_t words_[Config::kLeftPanels][4] =
-      {};  // for each panel: its first run of either column, and then its second
-  uint32_t scales_[kLinesInStage][2] = {};
+  Scales& source_;
+  // For two panels: the first run of either column, and then the second.
+  uint32_t words_[2][4] = {};
+  uint32_t scales_[kHeldLines][2] = {};
   bool are_large_ = false;
 };
 

@@ -38,11 +38,8 @@ class ExpandingMainloop {
 #pragma unroll 1
     do {
       const uint32_t stage = ring_.wait(stage_bytes);
-      const Expander expander(strip_ + stage, scales_);
-      start_panel<!Expander::kScalesSums>(target, expander, 0, stage);
-#pragma unroll
-      for (int panel = 1; panel < Config::kLeftPanels; ++panel)
-        start_panel<true>(target, expander, panel, stage + panel * panel_bytes);
+      Expander expander(strip_ + stage, scales_);
+      start_stage(target, expander, stage, panel_bytes);
       meanwhile(--stages_left == 0);
       // With MMAs in flight round the loop, ptxas would keep every height's fragments alive at once.
       isa::wgmma_wait<0>();
@@ -74,19 +71,27 @@ class ExpandingMainloop {
   }
 
  private:
-  template <bool kAdds, int kCount>
-  RAGGEDMM_DEVICE void start_panel(float (&sums)[kCount], const Expander& expander, int panel,
-                                   uint32_t offset) const {
-    Fragments fragments;
-    expander.expand(panel, fragments);
+  template <int kCount>
+  RAGGEDMM_DEVICE void start_stage(float (&sums)[kCount], Expander& expander, uint32_t offset,
+                                   uint32_t panel_bytes) const {
 #pragma unroll
-    for (auto& each : fragments.of_step) isa::pin(each);
-    isa::wgmma_fence();
-    isa::wgmma_from_registers<kAdds>(sums, fragments.of_step[0], rows_.at(offset, 0));
+    for (int panel = 0; panel < Config::kLeftPanels; ++panel, offset += panel_bytes) {
+      if (panel > 1) isa::wgmma_wait<1>();  // which frees the fragments of the last but one
+      Fragments fragments;
+      expander.expand(panel, fragments);
 #pragma unroll
-    for (int step = 1; step < kMmasPerBlock; ++step)
-      isa::wgmma_from_registers<true>(sums, fragments.of_step[step], rows_.at(offset, step));
-    isa::wgmma_commit();
+      for (auto& each : fragments.of_step) isa::pin(each);
+      isa::wgmma_fence();
+#pragma unroll
+      for (int step = 0; step < kMmasPerBlock; ++step) {
+        if (Expander::kScalesSums && panel == 0 && step == 0) {
+          isa::wgmma_from_registers<false>(sums, fragments.of_step[step], rows_.at(offset, step));
+        } else {
+          isa::wgmma_from_registers<true>(sums, fragments.of_step[step], rows_.at(offset, step));
+        }
+      }
+      isa::wgmma_commit();
+    }
   }
 
   const QuantizedParams& params_;

@@ -53,13 +53,13 @@ class Finisher {
   static constexpr bool kIsGated = kCurve != Curve::kReluSquared;
   static constexpr int kChunkRows = Config::kNarrowStagedRows;
   static constexpr int kThreads = kWarps * isa::kWarpSize;
-  static constexpr int kOctetsInLine = Config::kStripColumns / device::kOctet;
+  static constexpr int kOctetsInLine = kStripColumns / device::kOctet;
   static constexpr int kPassRows = kThreads / kOctetsInLine;
   static constexpr int kPasses = kChunkRows / kPassRows;
-  static_assert(Config::kStripColumns == kFeaturesInPartialSum);
+  static_assert(kStripColumns == kFeaturesInPartialSum);
 
   struct Chunk {
-    Octet of_pass[kPasses][kWarpgroups];
+    Octet of_pass[kPasses][kStrips];
   };
 
   static RAGGEDMM_DEVICE int32_t first_line() {
@@ -90,7 +90,7 @@ class Finisher {
     for (int pass = 0; pass < kPasses; ++pass) {
       const uint32_t byte = swizzled(first_line() + pass * kPassRows, octet_in_line() * sizeof(Octet));
 #pragma unroll
-      for (int strip = 0; strip < kWarpgroups; ++strip)
+      for (int strip = 0; strip < kStrips; ++strip)
         chunk.of_pass[pass][strip] =
             reinterpret_cast<const Octet&>(shared_.staging[strip][turn_.slot()][byte]);
     }
@@ -100,7 +100,7 @@ class Finisher {
     return chunk;
   }
 
-  RAGGEDMM_DEVICE void activate(const Tile& tile, int32_t line, const Octet (&pre)[kWarpgroups]) const {
+  RAGGEDMM_DEVICE void activate(const Tile& tile, int32_t line, const Octet (&pre)[kStrips]) const {
     if (!is_inside(tile, line, 0)) return;
     const uint32_t row = tile.first_row + line;
     const bool has_second = is_inside(tile, line, 1);
@@ -130,7 +130,7 @@ class Finisher {
 
   // What the forward pass left, as it lies in memory.
   struct Saved {
-    Pair pre[kWarpgroups];
+    Pair pre[kStrips];
     float row_weight;
   };
 
@@ -149,7 +149,7 @@ class Finisher {
     const uint32_t row = tile.first_row + line;
     if (line < tile.rows && step_.row_weights != nullptr) saved.row_weight = step_.row_weights[row];
 #pragma unroll
-    for (int strip = 0; strip < kWarpgroups; ++strip) {
+    for (int strip = 0; strip < kStrips; ++strip) {
       if (!is_inside(tile, line, strip)) continue;
       const Places pre = places_in(step_.pre, row, column_in(tile, strip));
       saved.pre[strip].gate = *pre.first;
@@ -159,12 +159,12 @@ class Finisher {
   }
 
   // Columns past the edge have sums of zero, as TMA gave them weights of zero.
-  RAGGEDMM_DEVICE void differentiate(const Tile& tile, int32_t line, const Octet (&grad)[kWarpgroups],
+  RAGGEDMM_DEVICE void differentiate(const Tile& tile, int32_t line, const Octet (&grad)[kStrips],
                                      const Saved& saved) const {
     const uint32_t row = tile.first_row + line;
     const bool is_interleaved = kIsGated && step_.pre.are_interleaved();
 #pragma unroll
-    for (int strip = 0; strip < kWarpgroups; ++strip) {
+    for (int strip = 0; strip < kStrips; ++strip) {
       const Pair& pre = saved.pre[strip];
       const auto result = device::differentiate_octet<kCurve>(
           step_.activation, is_interleaved ? pre.separated() : pre, grad[strip], saved.row_weight);

@@ -15,14 +15,13 @@ namespace raggedmm::sm90 {
 // Starts one block's MMAs, which overwrite `product`.
 template <int kCount>
 RAGGEDMM_DEVICE void start_fp8_block(float (&product)[kCount], const OperandDescriptor<Major::kK>& a,
-                                     uint32_t a_offset, const OperandDescriptor<Major::kK>& b,
-                                     uint32_t b_offset) {
+                                     const OperandDescriptor<Major::kK>& b, uint32_t stage) {
   isa::pin(product);
   isa::wgmma_fence();
-  isa::wgmma_e4m3<false>(product, a.at(a_offset, 0), b.at(b_offset, 0));
+  isa::wgmma_e4m3<false>(product, a.at(stage, 0), b.at(stage, 0));
 #pragma unroll
   for (int step = 1; step < kMmasPerBlock; ++step)
-    isa::wgmma_e4m3<true>(product, a.at(a_offset, step), b.at(b_offset, step));
+    isa::wgmma_e4m3<true>(product, a.at(stage, step), b.at(stage, step));
   isa::wgmma_commit();
 }
 
@@ -73,14 +72,15 @@ class Fp8Mainloop {
 #pragma unroll 1
     do {
       const uint32_t stage = ring_.wait(stage_bytes);
-      start_fp8_block(product, strip_, stage, rows_, stage);
+      start_fp8_block(product, strip_, rows_, stage);
       meanwhile(--blocks_left == 0);
 
       struct alignas(16) Four {
         float of_row[4];
       } factors[kCount / 8];
       const auto* line = reinterpret_cast<const float*>(scales_.wait());
-      const float of_square = has_squares ? line[Config::kScaledRows + warpgroup_] : 1;
+      const float of_square =
+          has_squares ? line[Config::ScaleRing::place_of_row(Config::kMaxRows + warpgroup_)] : 1;
 #pragma unroll
       for (int i = 0; i < kCount / 8; ++i) {
         factors[i] = reinterpret_cast<const Four*>(line)[4 * i + isa::lane_index() % 4];

@@ -42,7 +42,7 @@ class Gatherer {
         isa::copy_or_zero(to + pass * kPassRows * kSwizzleBytes, from + uint64_t{sources[pass]} * pitch,
                           k < tile.depth);
       }
-      isa::arrive_after_thread_copies(shared_.ring.full[stage.slot]);
+      isa::arrive_after_thread_copies(stage.full);
     }
   }
 

@@ -1,6 +1,6 @@
 // The Hopper grouped GEMM: persistent, with one branch for each role.
 //
-//   scheduler (a warp of the cluster's first block) --tiles--> loader (a thread) --stages--> 2 warpgroups
+//   scheduler (a warp of the cluster's first block) --tiles--> loader (a thread) --stages--> consumers
 //
 // | Barrier      | Who arrives                          | Who waits         | What it protects             |
 // |--------------|--------------------------------------|-------------------|------------------------------|
@@ -15,6 +15,7 @@
 // | chunk_empty  | finisher warps                       | consumers         | a chunk has been taken       |
 // | scales.full  | the scaler's copies, if quantized    | consumers         | a chunk of scales has landed |
 // | scales.empty | consumer warps                       | the scaler        | it has been read             |
+// | exchange     | a warp's twin, if the result is FP8  | that warp         | its rows' maxima have come   |
 #pragma once
 
 #include <cstdint>
@@ -125,7 +126,7 @@ RAGGEDMM_DEVICE void prefetch_maps(const typename Config::Params& params) {
 }
 
 template <class Config>
-__global__ void __launch_bounds__(Config::kThreads, 1)
+__global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
     gemm_kernel(const __grid_constant__ typename Config::Params params) {
   auto& shared = isa::shared_storage<typename Config::Shared>();
   const int warp = isa::warp_uniform(isa::thread_index() / isa::kWarpSize);
@@ -138,6 +139,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
   shared.queue.init(isa::thread_index(),
                     Config::kConsumerWarps + 1 + gatherers + keepers + finishers + kScalers);
   if constexpr (Config::kIsQuantized) shared.scales.init(isa::thread_index());
+  if constexpr (Config::kQuantizes) shared.exchange.init(isa::thread_index());
   if (Config::kHasFinishers && isa::thread_index() < Config::kStagingBuffers) {
     isa::init(shared.chunk_full[isa::thread_index()], Config::kConsumerWarps);
     isa::init(shared.chunk_empty[isa::thread_index()], finishers);
@@ -148,7 +150,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
     prefetch_maps<Config>(params);
   }
   Config::Cluster::publish_barriers();
-  const bool is_producer = warp / 4 == kWarpgroups;
+  const bool is_producer = warp / 4 == Config::kWarpgroups;
   if (!is_producer || !Config::starts_early(params)) {
     isa::wait_for_previous_kernel();
     isa::let_next_kernel_launch();

@@ -24,7 +24,8 @@ enum class Method : uint8_t {
 inline constexpr int kSwizzleBytes = 128;  // a line of a box in shared memory
 inline constexpr int kBlockDepth = 64;     // the 16-bit values in a line
 inline constexpr int kMmaRows = 64;        // the MMA's M
-inline constexpr int kWarpgroups = 2;      // that multiply, in each block
+inline constexpr int kStrips = 2;          // of a block's columns
+inline constexpr int kStripColumns = kMmaRows;
 
 struct Geometry {
   DType dtype = DType::kBFloat16;  // of all that is 16-bit
@@ -34,6 +35,7 @@ struct Geometry {
   int cluster_size = 1;  // blocks that share the rows of `left`, each with its own columns
   Fusion fusion = Fusion::kNone;
   Method method = Method::kPlain;
+  int x = 0;
 
   [[nodiscard]] constexpr bool is_tall() const { return method == Method::kTallFp8; }
   [[nodiscard]] constexpr bool expands() const { return method >= Method::kExpandBytes; }
@@ -42,9 +44,11 @@ struct Geometry {
     return method == Method::kExpandNibbles && cluster_size == 1;
   }
 
-  // A block's columns are in strips: one for each warpgroup, unless the tile is tall.
-  [[nodiscard]] constexpr int strips() const { return is_tall() && fusion == Fusion::kNone ? 1 : 2; }
-  [[nodiscard]] constexpr int strip_columns() const { return is_tall() ? 2 * kMmaRows : kMmaRows; }
+  // Expanding those is one long chain of instructions, so an SM needs more warps than one block has.
+  [[nodiscard]] constexpr int blocks_per_sm() const { return has_deep_stages() ? 2 : 1; }
+  // Those that multiply. Each has a strip, or 64 rows of a tall tile.
+  [[nodiscard]] constexpr int warpgroups() const { return is_tall() ? 3 : kStrips; }
+
   // One stage's share of the reduction, and its bytes in a line of a strip. `left` has panels of whole lines.
   [[nodiscard]] constexpr int stage_depth() const {
     if (method == Method::kPlain) return kBlockDepth;
@@ -67,8 +71,8 @@ struct Geometry {
   // What the registers allow. A mainloop that scales its products needs room for them beside the sums.
   [[nodiscard]] constexpr int max_rows() const {
     if (method == Method::kPlain) return has_fourth_warpgroup() ? 192 : 256;
-    if (method == Method::kExpandNibbles) return has_deep_stages() ? 64 : 192;
-    return strips() == 1 ? 256 : 128;
+    if (method == Method::kExpandNibbles) return has_deep_stages() ? 32 : 192;
+    return is_tall() ? warpgroups() * kMmaRows : 128;
   }
   // The rows that one TMA load of `left` brings. An MN-major box is one line wide.
   [[nodiscard]] constexpr int left_box_rows() const {
@@ -78,7 +82,7 @@ struct Geometry {
   // Tile heights are multiples of this. The wide epilogue and the expanders are large, and are compiled once
   // for each height.
   [[nodiscard]] constexpr int row_step(bool narrow_store) const {
-    if (is_tall()) return kWarpgroups * kMmaRows;
+    if (is_tall()) return kMmaRows;
     return narrow_store && left == Major::kK && !(expands() && cluster_size > 1) ? 16 : left_box_rows();
   }
   // A buffer in which part of a strip waits to be stored. Small ones leave room for a fifth stage of most
@@ -88,6 +92,13 @@ struct Geometry {
     if (fusion != Fusion::kNone || is_tall()) return 2048;
     return left == Major::kK ? 4096 : 8192;
   }
+  // Of each warpgroup. A tall tile's warps each have one for every strip that they store.
+  [[nodiscard]] constexpr int staging_buffers() const {
+    if (fusion != Fusion::kNone) return 4;
+    return is_tall() ? 4 * kStrips : 2 / blocks_per_sm();
+  }
+  // Where four stages barely fit, the ring of scales is short.
+  [[nodiscard]] constexpr int scale_chunks() const { return is_tall() || has_deep_stages() ? 2 : 4; }
   [[nodiscard]] constexpr int staged_rows(DType out) const {
     return staging_bytes() / (kMmaRows * size_of(out));
   }

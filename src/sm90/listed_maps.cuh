@@ -29,24 +29,22 @@ class TileMaps {
     if (params_.map_slots != nullptr) isa::wait(shared_.maps_ready[turn_.slot()], turn_.parity());
   }
 
-  [[nodiscard]] RAGGEDMM_DEVICE const void* left() const {
+  [[nodiscard]] RAGGEDMM_DEVICE const TensorMap* left() const {
     return pick(kLeftMap, params_.problem.left, params_.left);
   }
-  // The map of `up` is the next one, in a set of slots as in the params. The loader has no registers for
-  // both.
-  [[nodiscard]] RAGGEDMM_DEVICE const void* right(int warpgroup) const {
-    return static_cast<const TensorMap*>(pick(kRightMap, params_.problem.right, params_.right)) +
-           (Config::has_up(params_.problem) ? warpgroup : 0);
+  [[nodiscard]] RAGGEDMM_DEVICE const TensorMap* right() const {
+    return pick(kRightMap, params_.problem.right, params_.right);
   }
-  [[nodiscard]] RAGGEDMM_DEVICE const void* out() const {
+  [[nodiscard]] RAGGEDMM_DEVICE const TensorMap* out() const {
     return pick(kOutMap, params_.problem.out, params_.out);
   }
 
  private:
-  [[nodiscard]] RAGGEDMM_DEVICE const void* pick(Role role, const Matrix& matrix,
-                                                 const TensorMap& constant) const {
+  [[nodiscard]] RAGGEDMM_DEVICE const TensorMap* pick(Role role, const Matrix& matrix,
+                                                      const TensorMap& constant) const {
     if (matrix.list == nullptr) return &constant;
-    return MapSlots{params_.map_slots}.own(static_cast<int>(turn_.slot()) * kMapsInSet + role);
+    return reinterpret_cast<const TensorMap*>(
+        MapSlots{params_.map_slots}.own(static_cast<int>(turn_.slot()) * kMapsInSet + role));
   }
 
   const Params& params_;

@@ -22,66 +22,66 @@ class Loader {
     const uint32_t stage_bytes = Config::stage_bytes(tile.rows);
     const int32_t stages =
         tile.rows == 0 ? 0 : std::min<int32_t>(Config::block_count(tile), Config::kPoolBytes / stage_bytes);
+    const Strips strips = strips_of(tile);
 #pragma unroll 1
     for (; early_stages_ < stages; ++early_stages_) {
-      load_strips(tile, early_stages_ * kBlockDepth,
+      load_strips(strips, early_stages_ * kBlockDepth,
                   isa::shared_address(shared_.pool) + early_stages_ * stage_bytes,
-                  shared_.ring.full[early_stages_]);
+                  shared_.ring.slots[early_stages_].full);
     }
     isa::wait_for_previous_kernel();
     isa::let_next_kernel_launch();
   }
 
   RAGGEDMM_DEVICE void load(const Tile& tile) {
-    // Rows past the tile's end are loaded with the rest of their box. They only reach sums that are dropped.
-    const uint32_t left_boxes = Config::gathers(params_) ? 0 : Config::left_boxes(tile.rows);
-    const int strips = (has_strip(tile, 0) ? 1 : 0) + (has_strip(tile, 1) ? 1 : 0);
-    const uint32_t loaded_bytes =
-        strips * Config::kStripBytes + Config::kLeftPanels * left_boxes * Config::kLeftBoxBytes;
-    const int32_t left_slab =
-        Config::kRaggedDepth ? tile.first_k : Config::slab_in(params_.problem.left, tile);
-
-    const int32_t first_row = Config::kCanGather && params_.problem.left.row_stride == 0 ? 0 : tile.first_row;
-
     const int32_t blocks = Config::block_count(tile);
-    const int32_t lookahead = params_.map_slots == nullptr ? kLookahead : list_lookahead(tile);
+    const int32_t lookahead = lookahead_of(tile);
     if (blocks <= lookahead) isa::arrive(shared_.tile_wanted);
     maps_.next();
+    const Strips strips = strips_of(tile);
+    const Rows rows = rows_of(tile);
+    const uint32_t loaded_bytes =
+        strips.count * Config::kStripBytes + Config::kLeftPanels * rows.boxes * Config::kLeftBoxBytes;
+
     int32_t k = -Config::leading_zeros(tile);
 #pragma unroll 1
     for (int32_t blocks_left = blocks; blocks_left > 0; --blocks_left, k += Config::kStageDepth) {
       const auto stage = ring_.acquire(Config::stage_bytes(tile.rows));
       const isa::SharedAddress to = isa::shared_address(shared_.pool) + stage.offset;
-      isa::Barrier& full = shared_.ring.full[stage.slot];
-      isa::arrive_expecting(full, loaded_bytes);
-      if (!Config::kIsQuantized && early_stages_ > 0) {
+      isa::arrive_expecting(stage.full, loaded_bytes);
+      if (Config::kMayStartEarly && early_stages_ > 0) {
         --early_stages_;
       } else {
-        load_strips(tile, k, to, full);
+        load_strips(strips, k, to, stage.full);
       }
-      // The blocks of a cluster take turns, and each box goes to all of them.
-#pragma unroll 1
-      for (uint32_t box = Config::Cluster::rank(); box < left_boxes; box += Config::kClusterSize) {
-#pragma unroll
-        for (int panel = 0; panel < Config::kLeftPanels; ++panel) {
-          load_left(to + Config::kLeftOffset + (panel * left_boxes + box) * Config::kLeftBoxBytes,
-                    box_at<Config::kLeft>(first_row + box * Config::kLeftBoxRows, k + panel * kBlockDepth,
-                                          left_slab),
-                    full);
-        }
-      }
-      if (blocks_left == lookahead + 1) isa::arrive(shared_.tile_wanted);
+      load_rows(rows, k, to + Config::kLeftOffset, stage.full);
+      isa::arrive(shared_.tile_wanted, blocks_left == lookahead + 1);
     }
-    if constexpr (Config::kHasResultStages)
-      isa::arrive(shared_.ring.full[ring_.acquire(Config::result_stage_bytes(tile.rows)).slot]);
   }
 
  private:
+  // What a tile's loads need is worked out once. Among busy consumers an instruction takes this thread about
+  // seven clocks, so a hundred of them for each stage would starve the tensor cores.
+  struct Strips {
+    const TensorMap* map;
+    int32_t columns[kStrips];
+    int32_t slab, count;
+  };
+  struct Rows {
+    const TensorMap* map;
+    int32_t first, slab;
+    uint32_t boxes;
+  };
+
   // The next tile is drawn this many blocks before it is needed: soon enough to hide the draw, and late
   // enough that it goes to the cluster that will be free first.
-  static constexpr int kLookahead = 3;
-  // With lists its maps must be prepared too, which takes longest while short tiles keep the memory bus full.
-  static RAGGEDMM_DEVICE int list_lookahead(const Tile& tile) { return tile.rows <= 64 ? 32 : 16; }
+  [[nodiscard]] RAGGEDMM_DEVICE int32_t lookahead_of(const Tile& tile) const {
+    const bool is_short = tile.rows <= 64;
+    // With lists its maps must be prepared too, which takes longest while short tiles keep the memory bus
+    // full.
+    if (params_.map_slots != nullptr) return is_short ? 32 : 16;
+    return Config::kIsQuantized && is_short ? 12 : 3;  // and so must its first scales
+  }
 
   template <Major kMajor>
   static RAGGEDMM_DEVICE isa::Coordinates<3> box_at(int32_t row_or_column, int32_t k, int32_t slab) {
@@ -89,28 +89,58 @@ class Loader {
     return {row_or_column, k, slab};
   }
 
-  [[nodiscard]] RAGGEDMM_DEVICE bool has_strip(const Tile& tile, int strip) const {
-    return strip < Config::kStrips && Config::strip_column(params_.problem, tile, strip) < tile.columns;
+  [[nodiscard]] RAGGEDMM_DEVICE Strips strips_of(const Tile& tile) const {
+    const Problem& problem = params_.problem;
+    const int32_t first = Config::strip_column(problem, tile, 0);
+    const int32_t second = Config::strip_column(problem, tile, 1);
+    return {maps_.right(),
+            {first, second},
+            Config::kRaggedDepth ? tile.first_k : Config::slab_in(problem.right, tile),
+            (first < tile.columns ? 1 : 0) + (second < tile.columns ? 1 : 0)};
   }
 
-  RAGGEDMM_DEVICE void load_strips(const Tile& tile, int32_t k, isa::SharedAddress to,
+  // Rows past the tile's end are loaded with the rest of their box. They only reach sums that are dropped.
+  [[nodiscard]] RAGGEDMM_DEVICE Rows rows_of(const Tile& tile) const {
+    const Matrix& left = params_.problem.left;
+    return {maps_.left(), Config::kCanGather && left.row_stride == 0 ? 0 : tile.first_row,
+            Config::kRaggedDepth ? tile.first_k : Config::slab_in(left, tile),
+            Config::gathers(params_) ? 0 : Config::left_boxes(tile.rows)};
+  }
+
+  RAGGEDMM_DEVICE void load_strips(const Strips& strips, int32_t k, isa::SharedAddress to,
                                    isa::Barrier& full) const {
-    const int32_t slab = Config::kRaggedDepth ? tile.first_k : Config::slab_in(params_.problem.right, tile);
     if constexpr (Config::kMethod == Method::kExpandNibbles) k >>= 1;
 #pragma unroll
-    for (int strip = 0; strip < Config::kStrips; ++strip) {
-      if (!has_strip(tile, strip)) continue;
-      isa::load_box(to + strip * Config::kStripBytes, maps_.right(strip),
-                    box_at<Config::kRight>(Config::strip_column(params_.problem, tile, strip), k, slab), full,
-                    params_.right_policy);
+    for (int strip = 0; strip < kStrips; ++strip) {
+      if (strip >= strips.count) break;
+      // The map of `up` is the next one, in a set of slots as in the params.
+      isa::load_box(
+          to + strip * Config::kStripBytes, strips.map + (Config::has_up(params_.problem) ? strip : 0),
+          box_at<Config::kRight>(strips.columns[strip], k, strips.slab), full, params_.right_policy);
     }
   }
 
-  RAGGEDMM_DEVICE void load_left(isa::SharedAddress to, isa::Coordinates<3> from, isa::Barrier& full) const {
-    if constexpr (Config::kClusterSize == 1) {
-      isa::load_box(to, maps_.left(), from, full, params_.left_policy);
-    } else {
-      isa::multicast_box(to, maps_.left(), from, full, params_.left_policy, (1 << Config::kClusterSize) - 1);
+  // The blocks of a cluster take turns, and each box goes to all of them.
+  RAGGEDMM_DEVICE void load_rows(const Rows& rows, int32_t k, isa::SharedAddress to,
+                                 isa::Barrier& full) const {
+    constexpr uint32_t kTurns =
+        ceil_div<uint32_t>(Config::left_boxes(Config::kMaxRows), Config::kClusterSize);
+    constexpr int kUnrolled = Config::kIsQuantized ? kTurns : 1;  // the others have no registers for it
+#pragma unroll kUnrolled
+    for (uint32_t turn = 0; turn < kTurns; ++turn) {
+      const uint32_t box = turn * Config::kClusterSize + Config::Cluster::rank();
+      if (box >= rows.boxes) break;
+#pragma unroll
+      for (int panel = 0; panel < Config::kLeftPanels; ++panel) {
+        const isa::SharedAddress own = to + (panel * rows.boxes + box) * Config::kLeftBoxBytes;
+        const auto from = box_at<Config::kLeft>(rows.first + box * Config::kLeftBoxRows,
+                                                k + panel * kBlockDepth, rows.slab);
+        if constexpr (Config::kClusterSize == 1) {
+          isa::load_box(own, rows.map, from, full, params_.left_policy);
+        } else {
+          isa::multicast_box(own, rows.map, from, full, params_.left_policy, (1 << Config::kClusterSize) - 1);
+        }
+      }
     }
   }
 

@@ -1,10 +1,10 @@
 // The scaler: a warp that fetches a quantized tile's scales from wherever a checkpoint left them. TMA could
 // not: their rows may start at any byte.
 //
-//   | Method    | A line's rows are     | A word is                            | What they share      |
+//   | Method    | A line's rows are     | A word is                            | Two more rows hold   |
 //   |-----------|-----------------------|--------------------------------------|----------------------|
-//   | FP8       | those of the tile     | a block's FP32 scale                 | the weights' scales  |
-//   | expanding | the strips' columns   | that, or four one-byte scales        | nothing              |
+//   | FP8       | those of the tile     | a block's FP32 scale                 | the strips' scales   |
+//   | expanding | the strips' columns   | that, or four one-byte scales        |                      |
 #pragma once
 
 #include <algorithm>
@@ -37,71 +37,91 @@ class Scaler {
     if constexpr (Config::kExpands) {
       const uint32_t lines =
           blocks * lines_in_stage<Config>(params_.scales.right.format) + (params_.are_scales_skewed ? 1 : 0);
-      ring_.write(lines, [&](uint32_t word, isa::SharedAddress line) { copy_columns(tile, word, line); });
+      const Matrix own = params_.scales.right.blocks.of(tile.group);
+      write<Config::kMethod == Method::kExpandNibbles>(
+          lines, !params_.are_scales_skewed && has_quads(own, sizeof(uint8_t)),
+          [&](const auto& share) { copy_columns(tile, own, share); });
     } else {
-      ring_.write(blocks, [&](uint32_t block, isa::SharedAddress line) {
-        copy_tokens(tile, block, line);
-        if (params_.scales.right.format == Format::kFp8Squares) copy_squares(tile, block, line);
-      });
+      write<Config::kMethod == Method::kTallFp8>(
+          blocks, has_quads(params_.scales.left.blocks, sizeof(float)), [&](const auto& share) {
+            const uint32_t words = std::min(blocks - share.line, uint32_t{share.kWords});
+            copy_tokens(tile, share, words);
+            if (params_.scales.right.format == Format::kFp8Squares) copy_squares(tile, share, words);
+          });
     }
   }
 
  private:
-  using Writer = Config::ScaleRing::Writer;
-
-  RAGGEDMM_DEVICE void copy_tokens(const Tile& tile, uint32_t block, isa::SharedAddress line) const {
-    const Matrix& scales = params_.scales.left.blocks;
-    const float* from = static_cast<const float*>(scales.data) +
-                        scales.offset(tile.group, tile.first_row + Writer::own_row(), block);
-    Writer::copy_rows(line, reinterpret_cast<const uint8_t*>(from), scales.row_stride * sizeof(float),
-                      tile.rows, sizeof(float));
+  static RAGGEDMM_DEVICE bool has_quads(const Matrix& scales, int bytes) {
+    return scales.column_stride == 1 &&
+           (reinterpret_cast<uintptr_t>(scales.data) | (scales.group_stride | scales.row_stride) * bytes) %
+                   16 ==
+               0;
   }
 
-  // One for each 64 columns, as `up` may start in the middle of a square.
-  RAGGEDMM_DEVICE void copy_squares(const Tile& tile, uint32_t block, isa::SharedAddress line) const {
-    constexpr uint32_t kInStrip = Config::kStripColumns / kMmaRows;
-    const uint32_t index = Writer::own_row();
-    if (index >= Config::kStrips * kInStrip) return;
+  // Copying four words at a time leaves more issue slots to the consumers.
+  template <bool kWantsQuads, class Fill>
+  RAGGEDMM_DEVICE void write(uint32_t lines, bool has_quads, const Fill& fill) {
+    if constexpr (kWantsQuads) {
+      if (has_quads) return ring_.template write<4>(lines, fill);
+    }
+    ring_.template write<1>(lines, fill);
+  }
+
+  template <class Share>
+  RAGGEDMM_DEVICE void copy_tokens(const Tile& tile, const Share& share, uint32_t words) const {
+    const Matrix& scales = params_.scales.left.blocks;
+    const float* from = static_cast<const float*>(scales.data) +
+                        scales.offset(tile.group, tile.first_row + Share::first_row(), share.line);
+    share.copy_rows(0, tile.rows, reinterpret_cast<const uint8_t*>(from), scales.row_stride * sizeof(float),
+                    (Share::kWords == 1 ? 1 : words) * sizeof(float));
+  }
+
+  template <class Share>
+  RAGGEDMM_DEVICE void copy_squares(const Tile& tile, const Share& share, uint32_t words) const {
+    const uint32_t strip = Share::first_row() / Share::kWords;
+    const uint32_t word = Share::first_row() % Share::kWords;
+    if (strip >= kStrips || word >= words) return;
     const Scales& scales =
-        Config::has_up(params_.problem) && index >= kInStrip ? params_.scales.up : params_.scales.right;
-    const int32_t column =
-        Config::strip_column(params_.problem, tile, index / kInStrip) + index % kInStrip * kMmaRows;
+        Config::has_up(params_.problem) && strip == 1 ? params_.scales.up : params_.scales.right;
+    const uint32_t column =
+        scales.first_row + std::min(Config::strip_column(params_.problem, tile, strip), tile.columns - 1);
     const Matrix own = scales.blocks.of(tile.group);
-    const int64_t offset = own.offset(
-        tile.group, static_cast<uint32_t>(scales.first_row + std::min(column, tile.columns - 1)) / kFp8Block,
-        block);
-    isa::copy_word(line + (Config::kScaledRows + index) * sizeof(float),
-                   static_cast<const float*>(own.data) + offset, sizeof(float));
+    isa::copy_words<1>(
+        share.at + (Config::ScaleRing::place_of_row(Config::kMaxRows + strip) + word) * sizeof(float),
+        static_cast<const float*>(own.data) + own.offset(tile.group, column / kFp8Block, share.line + word),
+        sizeof(float));
   }
 
   // Skewed rows come as the aligned words that hold them. What lies past a row's end becomes zero.
-  RAGGEDMM_DEVICE void copy_columns(const Tile& tile, uint32_t word, isa::SharedAddress line) const {
+  template <class Share>
+  RAGGEDMM_DEVICE void copy_columns(const Tile& tile, const Matrix& own, const Share& share) const {
     const Format format = params_.scales.right.format;
-    const Matrix own = params_.scales.right.blocks.of(tile.group);
 #pragma unroll 1
-    for (int strip = 0; strip < Config::kStrips; ++strip, line += kMmaRows * sizeof(uint32_t)) {
+    for (int strip = 0; strip < kStrips; ++strip) {
       const int32_t first = Config::strip_column(params_.problem, tile, strip);
-      const uint32_t column = first + Writer::own_row();
+      const uint32_t column = first + Share::first_row();
       const auto* from = static_cast<const uint8_t*>(own.data);
       int64_t pitch = own.row_stride;
-      int32_t bytes = sizeof(uint32_t);
+      int32_t bytes = Share::kWords * sizeof(uint32_t);
       if (Config::kMethod == Method::kExpandBytes && has_fp32_scales(format)) {
         const bool is_square = format == Format::kFp8Squares;
-        from += own.offset(tile.group, is_square ? column / kFp8Block : column, word) * sizeof(float);
+        from += own.offset(tile.group, is_square ? column / kFp8Block : column, share.line) * sizeof(float);
         pitch *= is_square ? 0 : sizeof(float);
       } else {
-        const int32_t start =
-            static_cast<int32_t>(word * sizeof(uint32_t) - skew_of(own, tile.group, column));
+        const auto in_stream = static_cast<int32_t>(share.line * sizeof(uint32_t));
+        const int32_t start = in_stream - static_cast<int32_t>(skew_of(own, tile.group, column));
         const int32_t in_row = tile.depth >> (format == Format::kNvFp4 ? 4 : 5);
         bytes = std::clamp(in_row - start, 0, bytes);
-        from += own.offset(tile.group, column, 0) + start - (bytes > 0 ? 0 : word * sizeof(uint32_t));
+        from += own.offset(tile.group, column, 0) + start - (bytes > 0 ? 0 : in_stream);
       }
-      Writer::copy_rows(line, from, pitch, std::min(tile.columns - first, int{kMmaRows}), bytes);
+      share.copy_rows(strip * kStripColumns, std::min(tile.columns - first, int{kStripColumns}), from, pitch,
+                      bytes);
     }
   }
 
   const QuantizedParams& params_;
-  Writer ring_;
+  Config::ScaleRing::Writer ring_;
 };
 
 }  // namespace raggedmm::sm90

@@ -1,14 +1,8 @@
 // The mainloop for FP8 operands and tall tiles. The rows are the MMA's M, so that a thread has only two of
 // them, and needs only two of their scales. Its sums have the bits of Fp8Mainloop's.
 //
-// A warpgroup has up to two parts of a tile, of 64 rows by 128 columns. While it scales one part's product,
-// the other warpgroup has the tensor cores.
-//
-//   256 rows by a strip        fused: 128 rows by gate and up
-//   | 0, first  |              | 0, first | 0, second |
-//   | 1, first  |              | 1, first | 1, second |
-//   | 0, second |
-//   | 1, second |
+// A warpgroup has 64 of the rows, and both strips. Waiting for a block's product and scaling it takes longer
+// than its MMAs, so it takes three warpgroups to keep the tensor cores busy.
 #pragma once
 
 #include <cstdint>
@@ -17,64 +11,24 @@
 
 namespace raggedmm::sm90 {
 
-inline constexpr int kPartSums = kMmaRows * kFp8Block / isa::kWarpgroupSize;
-
-template <class Config>
-struct Parts {
-  static constexpr bool kAreSideBySide = Config::kStrips == 2;
-
-  static RAGGEDMM_DEVICE int32_t first_row(int warpgroup, int part) {
-    return (warpgroup + (kAreSideBySide ? 0 : part * kWarpgroups)) * kMmaRows;
-  }
-  static RAGGEDMM_DEVICE int count(const Problem& problem, const Tile& tile, int warpgroup) {
-    if (Config::strip_column(problem, tile, 0) >= tile.columns || first_row(warpgroup, 0) >= tile.rows)
-      return 0;
-    return first_row(warpgroup, 1) < tile.rows ? 2 : 1;
-  }
-};
+// A thread's sums, strip by strip. The MMA's result is not transposed here, so column_of_sum gives a sum's
+// row, and row_of_sum its column.
+inline constexpr int kSumsInStrip = kMmaRows * kStripColumns / isa::kWarpgroupSize;
+using TallSums = float[kStrips * kSumsInStrip];
 
 template <class Config>
 class TallMainloop {
  public:
-  RAGGEDMM_DEVICE TallMainloop(const QuantizedParams& params, Config::Shared& shared,
-                               Config::Ring::Consumer& ring, int warpgroup)
-      : has_squares_(Own::kAreSideBySide || params.scales.right.format == Format::kFp8Squares),
-        ring_(ring),
+  RAGGEDMM_DEVICE TallMainloop(const QuantizedParams& params, Config::Shared& shared, int warpgroup)
+      : has_squares_(params.scales.right.format == Format::kFp8Squares),
+        ring_(shared.ring),
         scales_(shared.scales),
-        place_(Config::ScaleRing::place_of(Own::first_row(warpgroup, 0) + column_of_sum(0))),
-        rows_(isa::shared_address(shared.pool) + Config::kLeftOffset +
-              Own::first_row(warpgroup, 0) * kSwizzleBytes),
-        strip_(isa::shared_address(shared.pool)) {}
+        place_(ScaleRing::place_of_row(warpgroup * kMmaRows + column_of_sum(0))),
+        rows_(isa::shared_address(shared.pool) + Config::kLeftOffset + warpgroup * kMmaRows * kSwizzleBytes),
+        strips_(isa::shared_address(shared.pool)) {}
 
-  // It calls meanwhile() while the second block's MMAs run.
-  template <int kParts, class Meanwhile>
-  RAGGEDMM_DEVICE void multiply(const Tile& tile, float (&sums)[kParts][kPartSums],
-                                const Meanwhile& meanwhile) {
-    const int32_t blocks = Config::block_count(tile);
-    const uint32_t stage_bytes = Config::stage_bytes(tile.rows);
-    float product[kPartSums] = {};
-#pragma unroll 1
-    for (int32_t block = 0; block < blocks; ++block) {
-      const uint32_t stage = ring_.wait(stage_bytes);
-      const float* line = nullptr;
-#pragma unroll
-      for (int part = 0; part < kParts; ++part) {
-        start_fp8_block(product, rows_, stage + Own::first_row(0, part) * kSwizzleBytes, strip_,
-                        stage + (Own::kAreSideBySide ? part * Config::kStripBytes : 0));
-        if (part == 0 && block == 1) meanwhile();
-        if (part == 0) line = reinterpret_cast<const float*>(scales_.wait());
-        const Factors factors = factors_of(line, part);
-        if (part == kParts - 1) scales_.advance();
-
-        isa::wgmma_wait<0>();
-        isa::pin(product);
-        if (part == kParts - 1) ring_.template release<0>();
-#pragma unroll
-        for (int i = 0; i < kPartSums; ++i)
-          sums[part][i] =
-              isa::multiply_add(product[i], factors.of[i * kSquares / kPartSums][i / 2 % 2], sums[part][i]);
-      }
-    }
+  RAGGEDMM_DEVICE void multiply(const Tile& tile, TallSums& sums) {
+    has_squares_ ? multiply<true>(tile, sums) : multiply<false>(tile, sums);
     scales_.end_tile();
   }
 
@@ -83,34 +37,61 @@ class TallMainloop {
   }
 
  private:
-  using Own = Parts<Config>;
-  static constexpr int kSquares = Own::kAreSideBySide ? 2 : 1;  // that a part's columns may lie in
+  using ScaleRing = Config::ScaleRing;
+  static constexpr int kQuad = 4;  // of lines of scales, which lie side by side
 
-  struct Factors {
-    float of[kSquares][2];
+  struct alignas(2 * sizeof(float)) TwoLines {
+    float at[2];
   };
 
-  [[nodiscard]] RAGGEDMM_DEVICE Factors factors_of(const float* line, int part) const {
-    Factors factors;
+  // Issue slots are scarce here. Unrolled over a quad, the loop spends none on the scales' addresses.
+  template <bool kHasSquares>
+  RAGGEDMM_DEVICE void multiply(const Tile& tile, TallSums& sums) {
+    const uint32_t stage_bytes = Config::stage_bytes(tile.rows);
+    TallSums product = {};
+    bool is_full = false;
+#pragma unroll 1
+    for (int32_t blocks_left = Config::block_count(tile); blocks_left > 0; blocks_left -= kQuad) {
+      const uint32_t* quad = nullptr;
+      TwoLines of_row[2], of_square[kStrips];
 #pragma unroll
-    for (int square = 0; square < kSquares; ++square) {
-      const float of_square =
-          has_squares_ ? line[Config::kScaledRows + (Own::kAreSideBySide ? 2 * part + square : 0)] : 1;
+      for (int line = 0; line < kQuad; ++line) {
+        if (line >= blocks_left) break;
+        start_fp8_block(product, rows_, strips_, ring_.wait(stage_bytes, is_full));
+
+        if (line == 0) quad = scales_.wait();
+        const auto read = [&](uint32_t place) {
+          return *reinterpret_cast<const TwoLines*>(quad + place + line);
+        };
+        float factors[kStrips][2];
 #pragma unroll
-      for (int i = 0; i < 2; ++i)
-        factors.of[square][i] =
-            line[place_ + Config::ScaleRing::place_of(Own::first_row(0, part) + 8 * i)] * of_square;
+        for (int i = 0; i < 2 && line % 2 == 0; ++i) {
+          of_row[i] = read(place_ + ScaleRing::place_of_row(8 * i));
+          if (kHasSquares) of_square[i] = read(ScaleRing::place_of_row(Config::kMaxRows + i));
+        }
+#pragma unroll
+        for (int i = 0; i < 2 * kStrips; ++i)
+          factors[i / 2][i % 2] =
+              of_row[i % 2].at[line % 2] * (kHasSquares ? of_square[i / 2].at[line % 2] : 1);
+        if (line == kQuad - 1) scales_.advance(kQuad);
+        if (Config::kX & 1) is_full = ring_.is_next_full();
+
+        isa::wgmma_wait<0>();
+        isa::pin(product);
+        ring_.template release<0>();
+#pragma unroll
+        for (int i = 0; i < kStrips * kSumsInStrip; ++i)
+          sums[i] = isa::multiply_add(product[i], factors[i / kSumsInStrip][i / 2 % 2], sums[i]);
+      }
+      if (blocks_left < kQuad) scales_.advance(kQuad);
     }
-    isa::pin(factors.of[0]);
-    isa::pin(factors.of[kSquares - 1]);
-    return factors;
   }
 
   bool has_squares_;
-  Config::Ring::Consumer& ring_;
-  Config::ScaleRing::Reader scales_;
-  uint32_t place_;  // of this thread's first row, in a line of scales
-  OperandDescriptor<Major::kK> rows_, strip_;
+  Config::Ring::Consumer ring_;
+  ScaleRing::Reader scales_;
+  uint32_t place_;  // of this thread's first row, among the scales
+  OperandDescriptor<Major::kK> rows_, strips_;
 };
 
 }  // namespace raggedmm::sm90

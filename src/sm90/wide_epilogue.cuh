@@ -61,7 +61,7 @@ class WideEpilogue {
 
   RAGGEDMM_DEVICE void store_boxes(const Strip& strip, isa::SharedAddress buffer) const {
 #pragma unroll
-    for (int box = 0; box < Config::kStripColumns / kBoxColumns; ++box) {
+    for (int box = 0; box < kStripColumns / kBoxColumns; ++box) {
       const isa::Coordinates<5> to = strip.clipped(box * kBoxColumns);
       if (params_.store_path == StorePath::kWideAdd) {
         isa::add_box(strip.map, to, buffer + box * kBoxBytes, params_.out_policy);
@@ -74,15 +74,15 @@ class WideEpilogue {
   // Neighbouring lanes follow the output's smaller stride. Old values are all loaded first, to wait once.
   RAGGEDMM_DEVICE void scatter(const Tile& tile, const Strip& strip, const float* buffer,
                                int first_row) const {
-    constexpr int kPerThread = kScatterRows * Config::kStripColumns / isa::kWarpgroupSize;
+    constexpr int kPerThread = kScatterRows * kStripColumns / isa::kWarpgroupSize;
     const Problem& problem = params_.problem;
     const Matrix own = problem.out.of(tile.group);
     const device::Elements<Config::kDType> out(own.data, problem.out_dtype);
     const auto thread = static_cast<int>(thread_in_warpgroup());
     const bool along_columns = own.column_stride <= own.row_stride;
-    const int row = first_row + (along_columns ? thread / Config::kStripColumns : thread % kScatterRows);
-    const int column = along_columns ? thread % Config::kStripColumns : thread / kScatterRows;
-    const int row_step = along_columns ? isa::kWarpgroupSize / Config::kStripColumns : 0;
+    const int row = first_row + (along_columns ? thread / kStripColumns : thread % kScatterRows);
+    const int column = along_columns ? thread % kStripColumns : thread / kScatterRows;
+    const int row_step = along_columns ? isa::kWarpgroupSize / kStripColumns : 0;
     const int column_step = along_columns ? 0 : isa::kWarpgroupSize / kScatterRows;
     const int64_t first = own.offset(strip.slab, strip.row + row, strip.column + column);
     const int64_t step = own.offset(0, row_step, column_step);

@@ -129,20 +129,22 @@ def fp8_layer(case: LayerCase, device: torch.device, rounds: int) -> dict[str, f
 def quantizing(
     device: torch.device, rounds: int, shape: tuple[int, int] = (32768, 7168)
 ) -> Iterator[Comparison]:
-    """Beside a copy that moves as many bytes. A scale for the whole tensor takes a second read of it."""
+    """Beside a copy's time for as many bytes. A scale for the whole tensor takes a second read of it."""
     x = torch.randn(shape, dtype=_BF16, device=device)
-    source, target = torch.randint(256, (2, 2 * x.nbytes), dtype=torch.uint8, device=device)
+    copy = torch.empty_like(x)
     for format in get_args(FormatName):
         result = raggedmm.quantize(x, format)
         if (result.dequantize() - x).norm(dim=1).max() > 0.2 * shape[1] ** 0.5:
             raise WrongResultError(f"quantize, {format}: raggedmm's result is wrong")
-        reads = 2 if format in ("fp8_tensor", "nvfp4") else 1
-        copied = (reads * x.nbytes + result.data.nbytes + result.scale.nbytes) // 2
+        # Within a graph, the driver's own copy is slower at some sizes than this kernel.
         calls: dict[str, Call] = {
-            OURS: functools.partial(raggedmm.quantize, x, result.format),
-            "a copy": functools.partial(target[:copied].copy_, source[:copied]),
+            OURS: functools.partial(raggedmm.quantize, x, format),
+            "a copy": lambda: torch.neg(x, out=copy),
         }
-        yield Comparison(f"quantize, {format}", median_seconds(calls, device, rounds))
+        seconds = median_seconds(calls, device, rounds)
+        reads = 2 if format in ("fp8_tensor", "nvfp4") else 1
+        seconds["a copy"] *= (reads * x.nbytes + result.data.nbytes + result.scale.nbytes) / (2 * x.nbytes)
+        yield Comparison(f"quantize, {format}", seconds)
 
 
 def _torch_scaled(operands: QuantizedOperands) -> Contender:

@@ -1,0 +1,54 @@
+// Lets a warp and its twin in the other block of a pair agree on the largest magnitudes of their rows.
+#pragma once
+
+#include <cstdint>
+
+#include "core/codes.hpp"
+#include "device/cluster.cuh"
+#include "isa/math.cuh"
+
+namespace raggedmm::device {
+
+template <int kWarps>
+class MaximaExchange {
+  static constexpr int kQuads = isa::kWarpSize / 4;
+  // A twin sends again only once it has this warp's answer, which comes after the last but one was read.
+  static constexpr uint32_t kSlots = 2;
+
+ public:
+  struct Storage {
+    alignas(16) int32_t messages[kWarps][kSlots][kQuads][4];
+    isa::Barrier full[kWarps][kSlots];
+
+    RAGGEDMM_DEVICE void init(uint32_t thread) {
+      if (thread < kWarps * kSlots) isa::init(full[thread / kSlots][thread % kSlots], kQuads);
+    }
+  };
+
+  RAGGEDMM_DEVICE MaximaExchange(Storage& storage, int warp) : storage_(storage), warp_(warp) {}
+
+  // By the whole of both warps. Each four lanes have the same values.
+  RAGGEDMM_DEVICE void take_larger(float (&largest)[2]) {
+    int32_t* message = storage_.messages[warp_][turn_.slot()][isa::lane_index() / 4];
+    isa::Barrier& full = storage_.full[warp_][turn_.slot()];
+    if (isa::lane_index() % 4 == 0) {
+      const int twin = 1 - Cluster<2>::rank();
+      const int32_t words[4] = {static_cast<int32_t>(bits_of(largest[0])),
+                                static_cast<int32_t>(bits_of(largest[1]))};
+      isa::arrive_expecting_in_block(full, sizeof words, twin);
+      isa::send_to_block(message, words, full, twin);
+    }
+    isa::sync_warp();
+    isa::wait(full, turn_.parity());
+#pragma unroll
+    for (int i = 0; i < 2; ++i) largest[i] = isa::max_or_nan(largest[i], float_of(message[i]));
+    ++turn_.count;
+  }
+
+ private:
+  Storage& storage_;
+  int warp_;
+  Turn<kSlots> turn_;
+};
+
+}  // namespace raggedmm::device
