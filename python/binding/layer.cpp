@@ -1,5 +1,7 @@
 #include "layer.hpp"
 
+#include <array>
+
 #include "arguments.hpp"
 #include "calls.hpp"
 
@@ -29,7 +31,7 @@ class Experts {
 
  private:
   Tensors gate_up_, up_, down_, gate_up_bias_, up_bias_, down_bias_;
-  Scales scales_[3];
+  std::array<Scales, 3> scales_;
   raggedmm_experts view_;
 };
 

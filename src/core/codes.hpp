@@ -2,6 +2,7 @@
 // write the same bytes.
 #pragma once
 
+#include <algorithm>
 #include <bit>
 #include <cfloat>
 #include <cmath>
@@ -91,7 +92,7 @@ class BlockScale {
       const uint32_t top = bits_of(has_nibbles(kFormat) ? kMaxE2M1 : kMaxE4M3);
       const uint32_t carry = floors ? 0 : 0x7FFFFF - (top & 0x7FFFFF);
       const auto byte = static_cast<int32_t>(((bits_of(largest) + carry) >> 23) + 127 - (top >> 23));
-      bits_ = is_nan_ ? kE8M0NaN : static_cast<uint32_t>(byte < 0 ? 0 : byte);
+      bits_ = is_nan_ ? kE8M0NaN : static_cast<uint32_t>(std::max(byte, 0));
       multiplier_ = float_of((254 - bits_) << 23);
     }
   }

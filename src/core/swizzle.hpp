@@ -38,8 +38,10 @@ struct ScaleMatrix {
   // Writes one line of each atom of a row block. `to` is that block's start, aligned to 4 bytes.
   RAGGEDMM_HOST_DEVICE void swizzle_line(int32_t row_block, int line, uint8_t* to) const {
     const int64_t row = int64_t{row_block} * kAtomRows + line;
-    auto* words = reinterpret_cast<uint32_t*>(to + line % 32 * 16 + line / 32 * kAtomColumns);
-    for (int32_t first = 0; first < columns; first += kAtomColumns, words += kAtomBytes / sizeof *words) {
+    constexpr int kAtomWords = kAtomBytes / sizeof(uint32_t);
+    const int in_atom = line % 32 * 16 + line / 32 * kAtomColumns;
+    auto* words = reinterpret_cast<uint32_t*>(to + in_atom);
+    for (int32_t first = 0; first < columns; first += kAtomColumns, words += kAtomWords) {
       uint32_t word = 0;
       for (int i = 0; i < kAtomColumns; ++i) {
         if (row < rows && first + i < columns)

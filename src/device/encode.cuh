@@ -10,7 +10,7 @@
 namespace raggedmm::device {
 
 template <Format kFormat>
-inline constexpr int kCodesInWord = has_nibbles(kFormat) ? 8 : 4;
+inline constexpr int kCodesInWord = has_nibbles(kFormat) ? 8 : 4;  // NOLINT(modernize-avoid-c-style-cast)
 
 // As to_e2m1, without the sign, and with floating-point instructions only: those issue twice as fast. The
 // code is linear in the magnitude from 0 to 2, to 4 and to 6, and the sum with 2^23 rounds it.

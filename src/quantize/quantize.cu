@@ -186,51 +186,71 @@ __global__ void __launch_bounds__(kThreads) small_blocks(const __grid_constant__
       });
 }
 
+// The pieces that share a scale: a square, or a row.
+template <Format kFormat>
+class LargeBlock {
+ public:
+  RAGGEDMM_DEVICE LargeBlock(const Extents& extents, int64_t index) : extents_(extents) {
+    const uint32_t bands = blocks_in(extents.rows, block_rows(kFormat));
+    const uint32_t blocks_in_band = blocks_in(extents.columns, block_columns(kFormat));
+    const auto band = static_cast<uint32_t>(kIsSquare ? index / blocks_in_band : index);
+    corner_ = {static_cast<int32_t>(band / bands), static_cast<int32_t>(band % bands * block_rows(kFormat)),
+               static_cast<int32_t>((index - int64_t{band} * blocks_in_band) * kFp8Block)};
+  }
+
+  // A row of no columns still has a scale.
+  [[nodiscard]] RAGGEDMM_DEVICE int32_t pieces() const {
+    return kIsSquare ? std::min(extents_.rows - corner_.row, int{kFp8Block}) * kPiecesInLine
+                     : std::max(ceil_div(extents_.columns, kPiece), 1);
+  }
+
+  [[nodiscard]] RAGGEDMM_DEVICE Place place(uint32_t piece) const {
+    return {corner_.group, corner_.row + static_cast<int32_t>(kIsSquare ? piece / kPiecesInLine : 0),
+            corner_.column + static_cast<int32_t>(kIsSquare ? piece % kPiecesInLine : piece) * kPiece};
+  }
+
+ private:
+  static constexpr bool kIsSquare = kFormat == Format::kFp8Squares;
+  static constexpr int kPiecesInLine = kFp8Block / kPiece;
+
+  const Extents& extents_;
+  Place corner_;
+};
+
 // A scale's elements fill a block of threads. Each keeps its first pieces, and reads any others twice.
 template <DType kDType, Format kFormat>
 __global__ void __launch_bounds__(kThreads, size_of(kDType) == 2 ? 4 : 2)
     large_blocks(const __grid_constant__ QuantizeStep step) {
   constexpr int kKept = 8 / size_of(kDType);
-  constexpr bool kIsSquare = kFormat == Format::kFp8Squares;
-  constexpr bool kKeepsAll = kIsSquare && kKept * kThreads * kPiece == kFp8Block * kFp8Block;
+  constexpr bool kKeepsAll =
+      kFormat == Format::kFp8Squares && kKept * kThreads * kPiece == kFp8Block * kFp8Block;
   begin(step);
   const Extents& extents = step.extents;
-  const uint32_t bands = blocks_in(extents.rows, block_rows(kFormat));
-  const uint32_t blocks_in_band = blocks_in(extents.columns, block_columns(kFormat));
-  const int64_t blocks = int64_t{extents.groups} * bands * blocks_in_band;
-  for (int64_t block = isa::block_index(); block < blocks; block += isa::block_count()) {
-    const auto band = static_cast<uint32_t>(kIsSquare ? block / blocks_in_band : block);
-    const Place corner{static_cast<int32_t>(band / bands),
-                       static_cast<int32_t>(band % bands * block_rows(kFormat)),
-                       static_cast<int32_t>((block - int64_t{band} * blocks_in_band) * kFp8Block)};
-    constexpr int kPiecesInLine = kFp8Block / kPiece;
-    // A row of no columns still has a scale.
-    const int32_t pieces = kIsSquare ? std::min(extents.rows - corner.row, int{kFp8Block}) * kPiecesInLine
-                                     : std::max(ceil_div(extents.columns, kPiece), 1);
-    const auto place = [&](uint32_t index) {
-      return Place{corner.group, corner.row + static_cast<int32_t>(kIsSquare ? index / kPiecesInLine : 0),
-                   corner.column + static_cast<int32_t>(kIsSquare ? index % kPiecesInLine : index) * kPiece};
-    };
+  const int64_t blocks = int64_t{extents.groups} * blocks_in(extents.rows, block_rows(kFormat)) *
+                         blocks_in(extents.columns, block_columns(kFormat));
+  for (int64_t index = isa::block_index(); index < blocks; index += isa::block_count()) {
+    const LargeBlock<kFormat> block(extents, index);
+    const int32_t pieces = block.pieces();
     const auto own = [](int turn) { return turn * isa::block_size() + isa::thread_index(); };
 
     Piece<kDType> kept[kKept] = {};
     float largest = 0;
 #pragma unroll
     for (int i = 0; i < kKept; ++i) {
-      if (own(i) < pieces) kept[i] = {step, place(own(i))};
+      if (own(i) < pieces) kept[i] = {step, block.place(own(i))};
     }
     for (int i = kKept; !kKeepsAll && own(i) < pieces; ++i)
-      largest = isa::max_or_nan(largest, Piece<kDType>(step, place(own(i))).largest());
+      largest = isa::max_or_nan(largest, Piece<kDType>(step, block.place(own(i))).largest());
 #pragma unroll
     for (const Piece<kDType>& piece : kept) largest = isa::max_or_nan(largest, piece.largest());
 
     const BlockScale<kFormat> scale(largest_over_block(largest));
 #pragma unroll
     for (int i = 0; i < kKept; ++i) {
-      if (own(i) < pieces) write(step, place(own(i)), kept[i], scale, own(i) == 0);
+      if (own(i) < pieces) write(step, block.place(own(i)), kept[i], scale, own(i) == 0);
     }
     for (int i = kKept; !kKeepsAll && own(i) < pieces; ++i)
-      write(step, place(own(i)), Piece<kDType>(step, place(own(i))), scale, false);
+      write(step, block.place(own(i)), Piece<kDType>(step, block.place(own(i))), scale, false);
   }
 }
 

@@ -65,7 +65,6 @@ inline constexpr std::array kVariants = [] {
       Variant{"sm90_w8a16_pair", {kBFloat16, kK, kK, false, 2, kNone, kExpandBytes}},
       Variant{"sm90_w4a16_single", {kBFloat16, kK, kK, false, 1, kNone, kExpandNibbles}},
       Variant{"sm90_w4a16_pair", {kBFloat16, kK, kK, false, 2, kNone, kExpandNibbles}},
-      Variant{"sm90_fp8_x1", {kBFloat16, kK, kK, false, 2, kNone, kTallFp8, 1}},
   };
 }();
 

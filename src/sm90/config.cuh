@@ -37,7 +37,6 @@ struct Config {
   static constexpr int kNarrowRowStep = kGeometry.row_step(true);
   static constexpr int kWideRowStep = kGeometry.row_step(false);
   static constexpr int kBlocksPerSm = kGeometry.blocks_per_sm();
-  static constexpr int kX = kGeometry.x;
   static constexpr int kClusterSize = kGeometry.cluster_size;
   static constexpr int kMaxRows = kGeometry.max_rows();
   static constexpr Fusion kFusion = kGeometry.fusion;
@@ -76,7 +75,7 @@ struct Config {
   // The registers of one thread from each warpgroup, together. The launch gives each a multiple of 8.
   static constexpr int kRegisters =
       64 * 1024 / kBlocksPerSm / kThreads / 8 * 8 * (kThreads / isa::kWarpgroupSize);
-  static constexpr int kQuantizedRegisters = kGeometry.is_tall() ? 152 : kBlocksPerSm == 2 ? 96 : 224;
+  static constexpr int kQuantizedRegisters = (kRegisters - 48) / kWarpgroups / 8 * 8;
   // A consumer has a tile's sums, and the last tile's at half their size. One that stores them needs more.
   static constexpr int kConsumerRegisters =
       kIsQuantized ? kQuantizedRegisters : kMaxRows / 2 + kMaxRows / 4 + (kHasFinishers ? 24 : 40);

@@ -26,9 +26,9 @@ struct Fragments {
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
       const int factor = i / 4 / kSteps;
-      const uint32_t pair = pair_of(i % 2, factor / 2);
-      uint32_t& own = of_step[i / 4][i % 4];
-      own = factor % 2 == 0 ? isa::multiply_pair<0>(own, pair) : isa::multiply_pair<1>(own, pair);
+      const uint32_t factors = pair_of(i % 2, factor / 2);
+      uint32_t& pair = of_step[i / 4][i % 4];
+      pair = factor % 2 == 0 ? isa::multiply_pair<0>(pair, factors) : isa::multiply_pair<1>(pair, factors);
     }
   }
 
@@ -177,7 +177,7 @@ class NibbleExpander {
       });
     } else {
       // Scales up to 1 take 2^126 into their exponent. Larger ones, which weights seldom have, need two
-      // steps.
+      // steps. Warps may differ in that, so no MMA may lie within the branch.
       fragments.multiply<2>([&](int column, int /*pair*/) {
         const uint32_t codes = are_large_ ? 0x7F7F'7F7F : scales_[panel / 2][column];
         return (isa::bytes_as_halves(codes, panel % 2) << 7) + device::pair_of_powers(126 - 127);
@@ -208,12 +208,13 @@ class ByteExpander {
   RAGGEDMM_DEVICE void expand(int panel, Fragments& fragments) const {
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
-      const uint8_t* own =
-          strip_ + swizzled(column_of_sum(0), (4 * panel + step) * 16) + isa::lane_index() % 4 * 2;
+      const uint32_t own = swizzled(column_of_sum(0), (4 * panel + step) * 16) + isa::lane_index() % 4 * 2;
 #pragma unroll
-      for (int i = 0; i < 4; ++i)
-        fragments.of_step[step][i] = isa::widen_e4m3_pair(
-            *reinterpret_cast<const uint16_t*>(own + i % 2 * 8 * kSwizzleBytes + i / 2 * 8), 0);
+      for (int i = 0; i < 4; ++i) {
+        const int further = i % 2 * 8 * kSwizzleBytes + i / 2 * 8;
+        fragments.of_step[step][i] =
+            isa::widen_e4m3_pair(*reinterpret_cast<const uint16_t*>(strip_ + own + further), 0);
+      }
     }
     if constexpr (kIsMx) fragments.multiply_by_e8m0(scales_[0], panel);
   }

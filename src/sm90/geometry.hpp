@@ -35,7 +35,6 @@ struct Geometry {
   int cluster_size = 1;  // blocks that share the rows of `left`, each with its own columns
   Fusion fusion = Fusion::kNone;
   Method method = Method::kPlain;
-  int x = 0;
 
   [[nodiscard]] constexpr bool is_tall() const { return method == Method::kTallFp8; }
   [[nodiscard]] constexpr bool expands() const { return method >= Method::kExpandBytes; }
@@ -83,7 +82,7 @@ struct Geometry {
   // for each height.
   [[nodiscard]] constexpr int row_step(bool narrow_store) const {
     if (is_tall()) return kMmaRows;
-    return narrow_store && left == Major::kK && !(expands() && cluster_size > 1) ? 16 : left_box_rows();
+    return narrow_store && left == Major::kK && (!expands() || cluster_size == 1) ? 16 : left_box_rows();
   }
   // A buffer in which part of a strip waits to be stored. Small ones leave room for a fifth stage of most
   // forward tiles. A weight gradient's tiles are all full height, and with small groups it is bound by

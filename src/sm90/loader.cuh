@@ -123,8 +123,7 @@ class Loader {
   // The blocks of a cluster take turns, and each box goes to all of them.
   RAGGEDMM_DEVICE void load_rows(const Rows& rows, int32_t k, isa::SharedAddress to,
                                  isa::Barrier& full) const {
-    constexpr uint32_t kTurns =
-        ceil_div<uint32_t>(Config::left_boxes(Config::kMaxRows), Config::kClusterSize);
+    constexpr auto kTurns = ceil_div<uint32_t>(Config::left_boxes(Config::kMaxRows), Config::kClusterSize);
     constexpr int kUnrolled = Config::kIsQuantized ? kTurns : 1;  // the others have no registers for it
 #pragma unroll kUnrolled
     for (uint32_t turn = 0; turn < kTurns; ++turn) {

@@ -37,11 +37,11 @@ class TallEpilogue {
     drain();
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
-      const float* own = &sums[strip * kSumsInStrip];
+      const int first = strip * kSumsInStrip;
       uint32_t words[kSumsInStrip / 2];
 #pragma unroll
       for (int i = 0; i < kSumsInStrip / 2; ++i)
-        words[i] = isa::round_pair<Config::kDType>(own[2 * i], own[2 * i + 1]);
+        words[i] = isa::round_pair<Config::kDType>(sums[first + 2 * i], sums[first + 2 * i + 1]);
       stage_box(boxes_ + strip * kWarpBoxBytes, words);
     }
     isa::fence_shared_for_async();
@@ -78,7 +78,7 @@ class TallEpilogue {
 #pragma unroll
     for (int i = 0; i < kStrips * kSumsInStrip / 2; ++i) {
       const int index = i / 2 * 4 + i % 2;
-      const float value = isa::shuffle(loaded[i / 8], row_of_sum(index) % isa::kWarpSize);
+      const float value = isa::shuffle(loaded[i / 8], static_cast<int>(row_of_sum(index) % isa::kWarpSize));
       change(sums[index], value);
       change(sums[index + 2], value);
     }

@@ -40,8 +40,28 @@ class TallMainloop {
   using ScaleRing = Config::ScaleRing;
   static constexpr int kQuad = 4;  // of lines of scales, which lie side by side
 
-  struct alignas(2 * sizeof(float)) TwoLines {
-    float at[2];
+  // This thread's scales for two blocks.
+  template <bool kHasSquares>
+  struct Scales {
+    struct alignas(2 * sizeof(float)) TwoLines {
+      float at[2];
+    };
+    TwoLines of_row[2];
+    TwoLines of_square[kStrips];
+
+    RAGGEDMM_DEVICE void read(const uint32_t* line, uint32_t place) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        of_row[i] = reinterpret_cast<const TwoLines&>(line[place + ScaleRing::place_of_row(8 * i)]);
+        if (kHasSquares)
+          of_square[i] =
+              reinterpret_cast<const TwoLines&>(line[ScaleRing::place_of_row(Config::kMaxRows + i)]);
+      }
+    }
+
+    [[nodiscard]] RAGGEDMM_DEVICE float factor(int line, int strip, int row) const {
+      return of_row[row].at[line] * (kHasSquares ? of_square[strip].at[line] : 1);
+    }
   };
 
   // Issue slots are scarce here. Unrolled over a quad, the loop spends none on the scales' addresses.
@@ -53,28 +73,18 @@ class TallMainloop {
 #pragma unroll 1
     for (int32_t blocks_left = Config::block_count(tile); blocks_left > 0; blocks_left -= kQuad) {
       const uint32_t* quad = nullptr;
-      TwoLines of_row[2], of_square[kStrips];
+      Scales<kHasSquares> scales;
 #pragma unroll
       for (int line = 0; line < kQuad; ++line) {
         if (line >= blocks_left) break;
         start_fp8_block(product, rows_, strips_, ring_.wait(stage_bytes, is_full));
 
         if (line == 0) quad = scales_.wait();
-        const auto read = [&](uint32_t place) {
-          return *reinterpret_cast<const TwoLines*>(quad + place + line);
-        };
-        float factors[kStrips][2];
-#pragma unroll
-        for (int i = 0; i < 2 && line % 2 == 0; ++i) {
-          of_row[i] = read(place_ + ScaleRing::place_of_row(8 * i));
-          if (kHasSquares) of_square[i] = read(ScaleRing::place_of_row(Config::kMaxRows + i));
-        }
-#pragma unroll
-        for (int i = 0; i < 2 * kStrips; ++i)
-          factors[i / 2][i % 2] =
-              of_row[i % 2].at[line % 2] * (kHasSquares ? of_square[i / 2].at[line % 2] : 1);
+        if (line % 2 == 0) scales.read(quad + line, place_);
+        const float factors[kStrips][2] = {{scales.factor(line % 2, 0, 0), scales.factor(line % 2, 0, 1)},
+                                           {scales.factor(line % 2, 1, 0), scales.factor(line % 2, 1, 1)}};
         if (line == kQuad - 1) scales_.advance(kQuad);
-        if (Config::kX & 1) is_full = ring_.is_next_full();
+        is_full = ring_.is_next_full();
 
         isa::wgmma_wait<0>();
         isa::pin(product);

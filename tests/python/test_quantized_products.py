@@ -79,6 +79,7 @@ def test_every_way_to_store(pair, device):
 def test_every_height_on_every_grid(variant, pair, is_prepared):
     for max_sms, schedule, fields in [
         (2, "static", {"k": 1184, "bias_dtype": BF16}),
+        (2, "dynamic", {"k": 1824, "layout": "padded"}),  # aligned rows of scales come four words at a time
         (4, "dynamic", {"is_list": True, "k": 96}),
         (None, "dynamic", {"k": 512, "out_dtype": BF16 if "tall" in variant else torch.float32}),
     ]:
