@@ -35,7 +35,7 @@ def assert_rows_close(actual, expected, tolerance, name="result"):
     )
     sizes = expected.norm(dim=1)
     # A row's terms may cancel, the more so if it is short. So it may also err as a typical row may.
-    typical = sizes.mean() * max(0.5, 4 / expected.shape[1])
+    typical = sizes[sizes > 0].mean() * max(0.5, 4 / expected.shape[1])
     allowed = torch.where(sizes > 0, tolerance * (sizes + typical), 0)
     errors = (actual - expected).norm(dim=1)
     wrong = (~(errors <= allowed)).nonzero().flatten().tolist()

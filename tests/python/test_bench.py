@@ -4,9 +4,10 @@ import json
 import re
 
 import pytest
+import raggedmm
 import torch
-from raggedmm.bench import contenders, layer_contenders, workloads
-from raggedmm.bench.measure import Result, summarise
+from raggedmm.bench import contenders, layer_contenders, quantized, workloads
+from raggedmm.bench.measure import Result, WrongResultError, summarise
 from raggedmm.bench.workloads import Case, LayerCase
 from raggedmm.cli import main
 
@@ -48,6 +49,32 @@ def test_host_costs_grow_no_faster_than_the_lists(tmp_path):
     }
     for name in ("load_data_ptrs_on_device,", "grouped_mm, list of", "grouped_mm_list,"):
         assert seconds[f"{name} 6400"] < 4 * 10 * seconds[f"{name} 640"]  # with room for a busy machine
+
+
+def test_each_quantized_comparison_checks_and_times_its_contenders(device):
+    device = torch.device(device)
+    workload = workloads.routed(workloads.SMALL_LAYER, "batch", 64, 0.5)
+    case = next(workload.cases(["forward"]))
+    for seconds, names in [
+        (quantized.block_fp8(case, device, 1), set()),
+        (quantized.row_fp8(case, device, 1), {"torch"} if device.type == "cuda" else set()),
+        (quantized.weights_only("nvfp4", case, device, 1), {"not prepared", "raggedmm in BF16"}),
+        (quantized.fp8_layer(workload.layer_case("layer_forward"), device, 1), {"raggedmm in BF16"}),
+        *[(each.seconds, {"a copy"}) for each in quantized.quantizing(device, 1, (64, 256))],
+    ]:
+        assert names | {"raggedmm"} <= seconds.keys()
+        assert min(seconds.values()) > 0
+
+
+def test_a_wrong_quantized_result_stops_the_run(monkeypatch):
+    right = raggedmm.grouped_mm
+    monkeypatch.setattr(
+        raggedmm, "grouped_mm", lambda *arguments, **keywords: right(*arguments, **keywords) * 1.25
+    )
+    with pytest.raises(WrongResultError, match="mxfp4"):
+        quantized.weights_only(
+            "mxfp4", Case("small", "batch", "forward", 64, 64, (3, 9)), torch.device("cpu"), 1
+        )
 
 
 def test_a_wrong_result_stops_the_run(monkeypatch, capsys):

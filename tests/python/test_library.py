@@ -19,7 +19,7 @@ def output_of(*command):
 
 def test_it_exports_exactly_the_functions_of_its_header():
     declared = re.findall(
-        r"^RAGGEDMM_API .*?(raggedmm_\w+)\(", (ROOT / "include/raggedmm/raggedmm.h").read_text(), re.M
+        r"^RAGGEDMM_API [^(]*?(raggedmm_\w+)\(", (ROOT / "include/raggedmm/raggedmm.h").read_text(), re.M
     )
     exported = output_of("nm", "--dynamic", "--defined-only", "--format=just-symbols", LIBRARY).split()
     assert sorted(exported) == sorted(declared)

@@ -121,7 +121,7 @@ def test_a_poisoned_workspace_of_exactly_the_planned_size_serves_calls_in_a_row(
             return buffers[-1].tensor[0].view(torch.uint8)[cut]
 
         return _native.grouped_mm(
-            x, weights, out, None, sizes, None, False, None, knobs_of(SCHEDULES[1]), workspace_of
+            x, weights, out, None, sizes, None, False, None, knobs_of(SCHEDULES[1]), None, None, workspace_of
         )
 
     for weights in (w, list(w)):
