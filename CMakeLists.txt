@@ -32,6 +32,7 @@ add_library(raggedmm_host STATIC
   src/cpu/quantize.cpp
   src/cpu/steps.cpp
   src/quantize/request.cpp
+  src/runtime/backend.cpp
   src/runtime/choice.cpp
   src/runtime/operands.cpp
   src/runtime/preamble.cpp)

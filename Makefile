@@ -13,7 +13,7 @@ demo: build
 
 test: build
 	build/examples/experts_example
-	@if [ -x build/tests/host/host_tests ]; then for tests in build/tests/host/*_tests; do $$tests --gtest_brief=1 || exit; done; \
+	@if [ -x build/tests/host/host_tests ]; then for tests in build/tests/host/*_tests; do CUDA_VISIBLE_DEVICES= $$tests --gtest_brief=1 || exit; done; \
 	else echo "The C++ tests were skipped: install GoogleTest and GoogleMock (libgmock-dev) to run them."; fi
 	$(BIN)/python -m pytest -q $(PYTEST_FLAGS)
 

@@ -12,7 +12,8 @@ for source in build/variants/sm90_bf16_nt_pair.cu build/variants/sm90_fp16_wgrad
   build/variants/sm90_bf16_nt_activation_single.cu build/variants/sm90_bf16_nn_gradient_pair.cu \
   build/variants/sm90_fp8_single.cu build/variants/sm90_fp8_tall_pair.cu \
   build/variants/sm90_fp8_tall_activation_pair.cu build/variants/sm90_w8a16_pair.cu \
-  build/variants/sm90_w4a16_single.cu \
+  build/variants/sm90_w4a16_single.cu build/variants/portable_bf16_tall.cu \
+  build/variants/portable_quantized_short.cu \
   $(find src tests examples -name '*.cu'); do
   echo "$source" -- -x cuda -std=c++20 --cuda-path="$cuda" --cuda-device-only --cuda-gpu-arch=sm_90a \
     -Wno-unknown-cuda-version -isystem "$cuda/include/cccl" -Isrc -Iinclude

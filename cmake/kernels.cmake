@@ -13,11 +13,27 @@ enable_language(CUDA)
 # CMake before 3.25.2 does not know that nvcc has C++20.
 set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
 set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
-set_target_properties(raggedmm PROPERTIES CUDA_STANDARD 20 CUDA_ARCHITECTURES 90a-real CUDA_RUNTIME_LIBRARY Static)
 if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 13.0)
   message(FATAL_ERROR "raggedmm: nvcc is version ${CMAKE_CUDA_COMPILER_VERSION}, expected 13.0 or later. "
                       "Set CUDACXX to a newer one, or pass -DRAGGEDMM_CUDA=OFF for a CPU-only build.")
 endif()
+
+# Left to itself, nvcc would fuse multiply-adds differently in each kernel, and their bits would differ.
+set(nvcc_flags -fmad=false --expt-relaxed-constexpr -Xptxas=-v -Xcompiler=-fvisibility=hidden,-Wno-psabi)
+function(add_kernels name)
+  add_library(${name} OBJECT)
+  set_target_properties(${name} PROPERTIES CUDA_STANDARD 20 CUDA_ARCHITECTURES "${ARGN}")
+  set_property(TARGET ${name} PROPERTY CUDA_COMPILER_LAUNCHER
+               sh "${PROJECT_SOURCE_DIR}/cmake/check_ptxas.sh" ${CMAKE_CUDA_COMPILER_LAUNCHER})
+  target_include_directories(${name} PRIVATE include src)
+  target_compile_options(${name} PRIVATE ${nvcc_flags})
+  target_compile_definitions(${name} PRIVATE $<$<BOOL:${RAGGEDMM_BOUNDED_WAITS}>:RAGGEDMM_BOUNDED_WAITS>)
+  target_link_libraries(raggedmm PRIVATE ${name})
+endfunction()
+add_kernels(sm90_kernels 90a-real)
+# Code for sm_80 runs on all of 8.x. Later GPUs compile the PTX for sm_90, which waits for the previous kernel.
+add_kernels(portable_kernels 80-real 90)
+set_target_properties(raggedmm PROPERTIES CUDA_RUNTIME_LIBRARY Static CUDA_ARCHITECTURES OFF)
 
 # One translation unit for each line of the table of variants.
 set(table "${PROJECT_SOURCE_DIR}/src/runtime/variants.hpp")
@@ -25,15 +41,15 @@ set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${table}")
 file(STRINGS "${table}" variants REGEX "^ +Variant{")
 set(index 0)
 foreach(variant IN LISTS variants)
-  string(REGEX MATCH "\"(.+)\"" quoted_name "${variant}")
+  string(REGEX MATCH "\"(([a-z0-9]+)_.+)\"" quoted_name "${variant}")
   set(source "${PROJECT_BINARY_DIR}/variants/${CMAKE_MATCH_1}.cu")
   file(CONFIGURE OUTPUT "${source}"
-       CONTENT "#define RAGGEDMM_VARIANT ${index}\n#include \"runtime/instantiate.cuh\"\n")
-  target_sources(raggedmm PRIVATE "${source}")
+       CONTENT "#define RAGGEDMM_VARIANT ${index}\n#include \"runtime/instantiate_${CMAKE_MATCH_2}.cuh\"\n")
+  target_sources(${CMAKE_MATCH_2}_kernels PRIVATE "${source}")
   math(EXPR index "${index} + 1")
 endforeach()
 
-target_sources(raggedmm PRIVATE
+target_sources(portable_kernels PRIVATE
   src/moe/activation.cu
   src/moe/combine.cu
   src/moe/route.cu
@@ -42,22 +58,15 @@ target_sources(raggedmm PRIVATE
   src/quantize/dequantize.cu
   src/quantize/quantize.cu
   src/quantize/swizzle.cu
+  src/runtime/status_word.cu)
+target_sources(raggedmm PRIVATE
   src/runtime/cuda.cpp
   src/runtime/device.cpp
   src/runtime/gpu.cpp
   src/runtime/gpu_quantize.cpp
   src/runtime/gpu_steps.cpp
-  src/runtime/send_bytes.cpp
-  src/runtime/status_word.cu)
+  src/runtime/send_bytes.cpp)
 target_include_directories(raggedmm SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-# Left to itself, nvcc would fuse multiply-adds differently in each kernel, and their bits would differ.
-set(nvcc_flags -fmad=false --expt-relaxed-constexpr -Xptxas=-v -Xcompiler=-fvisibility=hidden,-Wno-psabi)
-target_compile_options(raggedmm PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${nvcc_flags}>")
-if(RAGGEDMM_BOUNDED_WAITS)
-  target_compile_definitions(raggedmm PRIVATE RAGGEDMM_BOUNDED_WAITS)
-endif()
-set_property(TARGET raggedmm PROPERTY CUDA_COMPILER_LAUNCHER
-             sh "${PROJECT_SOURCE_DIR}/cmake/check_ptxas.sh" ${CMAKE_CUDA_COMPILER_LAUNCHER})
 
 # For tests and examples that have kernels of their own.
 function(add_cuda_program name)

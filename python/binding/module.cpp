@@ -120,6 +120,12 @@ nb::object load_data_ptrs(const nb::list& tensors, nb::handle int64) {
   return out;
 }
 
+const char* backend(int32_t device) {
+  const char* name = nullptr;
+  call_unlocked([&] { return raggedmm_backend(device, &name); });
+  return name;
+}
+
 nb::list variant_names() {
   nb::list names;
   for (int32_t i = 0; i < raggedmm_variant_count(); ++i) names.append(raggedmm_variant_name(i));
@@ -143,6 +149,7 @@ NB_MODULE(_native, module) {
   module.def("load_value", &load_value);
   module.def("load_data_ptrs", &load_data_ptrs);
   module.def("raise_device_errors", [] { call_unlocked(raggedmm_check_device_errors); });
+  module.def("backend", &backend);
   module.def("variant_names", &variant_names);
   module.def("version", &raggedmm_version);
 }

@@ -5,15 +5,22 @@ from collections.abc import Sequence
 
 import raggedmm
 from raggedmm.bench import command as bench
+from raggedmm.check import command as check
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def new_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="raggedmm", description=raggedmm.__doc__)
     parser.add_argument("--version", action="version", version=f"raggedmm {raggedmm.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    bench_parser = commands.add_parser("bench", help=bench.SUMMARY, description=bench.SUMMARY)
-    bench.add_arguments(bench_parser)
-    bench_parser.set_defaults(run=bench.run)
+    for name, command in (("bench", bench), ("check", check)):
+        own = commands.add_parser(name, help=command.SUMMARY, description=command.SUMMARY)
+        command.add_arguments(own)
+        own.set_defaults(run=command.run)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = new_parser()
     options = parser.parse_args(arguments)
     try:
         status: int = options.run(options)

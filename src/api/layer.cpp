@@ -3,6 +3,7 @@
 #include "layer/pass.hpp"
 #include "layer/routing.hpp"
 #include "raggedmm/raggedmm.h"
+#include "runtime/backend.hpp"
 
 namespace raggedmm::layer {
 namespace {
@@ -17,8 +18,15 @@ auto walk_of(const LayerRequest& layer) {
   };
 }
 
+LayerRequest request_of(const raggedmm_layer_args& args, const raggedmm_layer_gradients* gradients) {
+  LayerRequest layer = validate(args, gradients);
+  if (layer.products.on_gpu)
+    runtime::select_backend(layer.products, runtime::backend_of(layer.products.device));
+  return layer;
+}
+
 void run_layer(const raggedmm_layer_args& args, const raggedmm_layer_gradients* gradients) {
-  const LayerRequest layer = validate(args, gradients);
+  const LayerRequest layer = request_of(args, gradients);
   run_chain(layer.products.on_gpu, layer.products.device, args, walk_of(layer));
 }
 
@@ -34,7 +42,7 @@ raggedmm_status raggedmm_layer_plan(const raggedmm_layer_args* args,
   return status_of([&] {
     require_sized("plan", plan);
     if (gradients != nullptr) require_sized("gradients", gradients);
-    const layer::LayerRequest request = layer::validate(layer::read_args(args), gradients);
+    const layer::LayerRequest request = layer::request_of(layer::read_args(args), gradients);
     *plan = layer::public_plan(
         layer::plan_chain(request.products.on_gpu, request.products.device, layer::walk_of(request)));
   });

@@ -9,6 +9,7 @@
 #include "core/failure.hpp"
 #include "core/request.hpp"
 #include "cpu/grouped_mm.hpp"
+#include "runtime/backend.hpp"
 #include "runtime/choice.hpp"
 #include "runtime/gpu.hpp"
 #include "runtime/operands.hpp"
@@ -82,6 +83,7 @@ void plan_grouped_mm(const Args& args, raggedmm_plan& plan) {
     plan = {.struct_size = sizeof plan, .variant = "cpu"};
     return;
   }
+  runtime::select_backend(request, runtime::backend_of(request.device));
   const Expansion expansion(request, nullptr);
   const runtime::Choice choice = runtime::choose(request);
   const auto [copy_a, copy_b] = copies_needed(request, choice);
@@ -99,6 +101,7 @@ void run_grouped_mm(const Args& args) {
     cpu::grouped_mm(request.problem, request.scales);
     return;
   }
+  runtime::select_backend(request, runtime::backend_of(request.device));
   const Expansion expansion(request, args.workspace);
   require_workspace(args, expansion.bytes);
   const runtime::Choice choice = runtime::choose(request);
@@ -168,6 +171,20 @@ raggedmm_status raggedmm_load_data_ptrs_on_device(const void* const* pointers, s
 }
 
 raggedmm_status raggedmm_check_device_errors() { return status_of(raggedmm::runtime::check_device_errors); }
+
+raggedmm_status raggedmm_backend(int32_t device, const char** name) {
+  return status_of([&] {
+    using namespace raggedmm;
+    RAGGEDMM_REQUIRE(name != nullptr, "name is NULL, expected a place for a pointer");
+    const std::optional<Backend> backend = runtime::backend_of(device);
+    if (!backend) {
+      fail(RAGGEDMM_UNSUPPORTED_DEVICE, "cuda:%d cannot be used: %s", device,
+           runtime::built_variants().empty() ? "this raggedmm was built without nvcc"
+                                             : "CUDA finds no such GPU, or no driver for CUDA 13");
+    }
+    *name = runtime::name_of(*backend);
+  });
+}
 
 const char* raggedmm_last_error() { return raggedmm::last_error.data(); }
 

@@ -14,11 +14,15 @@
 
 namespace raggedmm {
 
+// The families of GEMM kernels. Each has its own order of summing.
+enum class Backend : uint8_t { kSm90, kPortable };
+
 struct Request {
   Problem problem;
   raggedmm_tuning tuning{};
   bool on_gpu = false;
   int32_t device = 0;
+  Backend backend = Backend::kSm90;
   bool sizes_by_value = false;  // problem.sizes points to host memory, even if the operands are on a GPU
   bool transposed = false;      // left is mat_b's transpose, and right is mat_a's
   OperandScales scales;

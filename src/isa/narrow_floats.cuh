@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "core/codes.hpp"
 #include "core/dtype.hpp"
 #include "isa/threads.cuh"
 
@@ -10,6 +11,8 @@ namespace raggedmm::isa {
 
 // To the nearest, saturating. The first value is in the lowest byte.
 RAGGEDMM_DEVICE uint32_t round_to_e4m3(float first, float second, float third, float fourth) {
+  if constexpr (kArchitecture < 89)
+    return to_e4m3(first) | to_e4m3(second) << 8 | to_e4m3(third) << 16 | to_e4m3(fourth) << 24;
   uint32_t codes = 0;
   asm("{.reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, "
       "%3;"
@@ -35,7 +38,9 @@ RAGGEDMM_DEVICE uint32_t widen_e4m3_pair(uint32_t word, int half) {
 // In each half, the greater magnitude or NaN, with any sign.
 template <DType kDType>
 RAGGEDMM_DEVICE uint32_t larger_of_pairs(uint32_t first, uint32_t second) {
-  if constexpr (kDType == DType::kBFloat16) {
+  if constexpr (kArchitecture < 86) {
+    return __vmaxu2(first & 0x7FFF'7FFF, second & 0x7FFF'7FFF);  // magnitudes, and NaN, sort as integers
+  } else if constexpr (kDType == DType::kBFloat16) {
     asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(first) : "r"(second));
   } else {
     asm("max.NaN.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(first) : "r"(second));

@@ -33,6 +33,14 @@ RAGGEDMM_DEVICE void pin(const uint8_t*& address) { asm volatile("" : "+l"(addre
 
 RAGGEDMM_DEVICE void wait_for_thread_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+RAGGEDMM_DEVICE void commit_thread_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all but the latest kPending commits.
+template <int kPending>
+RAGGEDMM_DEVICE void wait_for_thread_copies_but() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
 // Arrives once all of this thread's copies so far have landed.
 RAGGEDMM_DEVICE void arrive_after_thread_copies(Barrier& barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&barrier))

@@ -13,6 +13,12 @@ inline constexpr int kWarpSize = 32;
 inline constexpr int kWarpgroupSize = 128;
 inline constexpr uint32_t kAllLanes = ~0U;
 
+#ifdef __CUDA_ARCH__
+inline constexpr int kArchitecture = __CUDA_ARCH__ / 10;  // 90 for sm_90
+#else
+inline constexpr int kArchitecture = 0;
+#endif
+
 RAGGEDMM_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
 RAGGEDMM_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
 RAGGEDMM_DEVICE int block_size() { return static_cast<int>(blockDim.x); }
@@ -72,9 +78,12 @@ RAGGEDMM_DEVICE void raise_register_limit() {
 
 // Programmatic dependent launch. A kernel touches no global memory before it has waited, unless the host
 // tells it that it follows one of the library's, which lets the next launch only once it has itself waited.
-RAGGEDMM_DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+// Older GPUs start no kernel early.
+RAGGEDMM_DEVICE void wait_for_previous_kernel() {
+  if constexpr (kArchitecture >= 90) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
 RAGGEDMM_DEVICE void let_next_kernel_launch() {
-  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+  if constexpr (kArchitecture >= 90) asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 }
 
 }  // namespace raggedmm::isa

@@ -1,8 +1,8 @@
 #include "portable/fp32_gemm.hpp"
 
-#include "device/tile_finder.cuh"
 #include "isa/math.cuh"
 #include "isa/memory.cuh"
+#include "portable/tiles.cuh"
 
 namespace raggedmm::portable {
 namespace {
@@ -77,26 +77,16 @@ RAGGEDMM_DEVICE void write(const Problem& problem, const Tile& tile, const Sums&
   }
 }
 
-// Every warp runs a finder of its own. They read the same sizes, so they find the same tiles.
-template <bool kRaggedDepth>
-RAGGEDMM_DEVICE void compute_tiles(const Fp32Params& params) {
-  device::TileFinder<Schedule<kRaggedDepth>> finder(params.problem, params.tile_shape, params.error_word);
-  Tile tile;
-  for (int32_t number = isa::block_index(); finder.find(number, tile); number += isa::block_count()) {
+__global__ void __launch_bounds__(kFp32Threads, kBlocksPerSm)
+    fp32_gemm(const __grid_constant__ Params params) {
+  isa::wait_for_previous_kernel();
+  const auto compute = [&](const Tile& tile) {
     Sums sums = {};
     multiply(params.problem, tile, sums);
     write(params.problem, tile, sums);
-  }
-}
-
-__global__ void __launch_bounds__(kFp32Threads, kFp32BlocksPerSm)
-    fp32_gemm(const __grid_constant__ Fp32Params params) {
-  isa::wait_for_previous_kernel();
-  if (params.problem.shape.split == Split::kDepth) {
-    compute_tiles<true>(params);
-  } else {
-    compute_tiles<false>(params);
-  }
+  };
+  params.problem.shape.split == Split::kDepth ? for_each_tile<true>(params, compute)
+                                              : for_each_tile<false>(params, compute);
 }
 
 }  // namespace

@@ -8,7 +8,6 @@
 #include <utility>
 
 #include "core/failure.hpp"
-#include "portable/fp32_gemm.hpp"
 #include "runtime/operands.hpp"
 #include "runtime/preamble.hpp"
 #include "runtime/variants.hpp"
@@ -46,9 +45,16 @@ bool must_gather(const Request& request) {
          (request.left_rows != nullptr || request.problem.sizes.are_ids);
 }
 
+bool serves(const portable::Geometry& own, const Geometry& operands, const Request& request) {
+  if (own.dtype != operands.dtype || own.is_fp32()) return own.dtype == operands.dtype;
+  return request.backend == Backend::kPortable && own.expands == (operands.method != Method::kPlain) &&
+         (!own.is_short() || operands.left == sm90::Major::kK);
+}
+
 bool serves(const Variant& variant, const Geometry& operands, const Request& request) {
+  if (variant.is_portable()) return serves(variant.portable, operands, request);
   const Geometry& own = variant.geometry;
-  if (own.dtype != operands.dtype || variant.is_fp32()) return own.dtype == operands.dtype;
+  if (request.backend != Backend::kSm90 || own.dtype != operands.dtype) return false;
   if (own.is_tall() && request.fusion == Fusion::kNone &&
       store_path_of(request.problem) != sm90::StorePath::kNarrow)
     return false;
@@ -102,15 +108,24 @@ bool is_paired(const Request& request, const Geometry& operands) {
   constexpr int64_t kMaxDeepRows = 32;  // of the kernel for 4-bit weights whose tiles are short
   const Shape& shape = request.problem.shape;
   if (request.fusion == Fusion::kGradient) return true;
-  if (operands.dtype == DType::kFloat32 || operands.method == Method::kFp8 || request.tuning.max_sms == 1 ||
-      must_gather(request))
-    return false;
+  if (operands.method == Method::kFp8 || request.tuning.max_sms == 1 || must_gather(request)) return false;
   if (operands.method == Method::kExpandNibbles) return has_mean_rows_over(shape, kMaxDeepRows);
   // Sharing `left` between two blocks pays as soon as it is a fair part of the traffic.
   return !streams_weights(shape) && shape.columns > columns_in_block(request.problem);
 }
 
+int best_portable_variant(const Request& request, const Geometry& operands) {
+  const bool wants_short = operands.dtype != DType::kFloat32 && operands.left == sm90::Major::kK &&
+                           streams_weights(request.problem.shape);
+  const auto* found = std::ranges::find_if(kVariants, [&](const Variant& variant) {
+    return variant.portable.is_short() == wants_short && serves(variant, operands, request);
+  });
+  return static_cast<int>(found - kVariants.begin());
+}
+
 int best_variant(const Request& request, const Geometry& operands) {
+  if (request.backend == Backend::kPortable || operands.dtype == DType::kFloat32)
+    return best_portable_variant(request, operands);
   const auto find = [&](bool is_tall, int cluster_size) {
     return std::ranges::find_if(kVariants, [&](const Variant& variant) {
       return variant.geometry.is_tall() == is_tall && variant.geometry.cluster_size == cluster_size &&
@@ -188,7 +203,9 @@ int32_t max_blocks(const Request& request, const Choice& choice) {
   constexpr int32_t kMaxSms = 160;  // above any Hopper's; it bounds a list's slots before the GPU is known
   const Geometry& geometry = kVariants.at(choice.variant).geometry;
   const int cluster_size = geometry.cluster_size;
-  const int32_t list_blocks = request.problem.has_lists() ? kMaxSms * geometry.blocks_per_sm() : 0;
+  const int32_t list_blocks = request.problem.has_lists() && !kVariants.at(choice.variant).is_portable()
+                                  ? kMaxSms * geometry.blocks_per_sm()
+                                  : 0;
   double clusters = std::max(max_tile_count(request.problem, choice.tile_shape), 1.0);
   for (const int32_t cap : {request.tuning.max_sms, list_blocks, 1 << 20}) {
     if (cap > 0)
@@ -212,15 +229,17 @@ Choice choose(const Request& request) {
   choice.variant = request.tuning.variant != nullptr ? forced_variant(request, *operands)
                                                      : best_variant(request, *operands);
   const Variant& variant = kVariants.at(choice.variant);
-  const int32_t band = band_of(request, variant.geometry.max_rows());
-  if (variant.is_fp32()) {
-    choice.tile_shape = {portable::kFp32Side, 1, portable::kFp32Side, band};
+  if (variant.is_portable()) {
+    const portable::Geometry& own = variant.portable;
+    choice.tile_shape = {own.max_rows, own.row_step(), own.columns(), band_of(request, own.max_rows)};
+    choice.left.is_k_major = operands->left == sm90::Major::kK;
+    choice.right.is_k_major = operands->right == sm90::Major::kK;
   } else {
     const Geometry& geometry = variant.geometry;
     choice.store_path = request.fusion == Fusion::kNone ? store_path_of(problem) : sm90::StorePath::kNarrow;
     const int row_step = geometry.row_step(choice.store_path == sm90::StorePath::kNarrow);
     choice.tile_shape = {geometry.max_rows(), row_step, geometry.cluster_size * columns_in_block(problem),
-                         band};
+                         band_of(request, geometry.max_rows())};
     choice.draws_tiles = draws_tiles(request);
     choice.are_scales_skewed = scale_layout_of(request.scales.right, problem.shape) == ScaleLayout::kSkewed;
     choose_cache_hints(request, choice);
@@ -228,7 +247,7 @@ Choice choose(const Request& request) {
   require_countable_tiles(problem, choice.tile_shape);
   choice.max_blocks = max_blocks(request, choice);
   if (!problem.shape.has_output()) return choice;
-  if (problem.has_lists() && !variant.is_fp32()) {
+  if (problem.has_lists() && !variant.is_portable()) {
     choice.slot_bytes = sizeof(TensorMap) * sm90::kMapSets * sm90::kMapsInSet * choice.max_blocks;
   }
   if ((choice.draws_tiles && request.tile_counter == nullptr) || request.sizes_by_value ||
@@ -267,8 +286,8 @@ bool can_fuse(const Request& request) {
   constexpr int32_t kMaxFeatures = 1 << 29;  // so that a row of pre-activations has under 2^32 bytes
   const Problem& problem = request.problem;
   const ActivationStep& step = request.step;
-  if (problem.input_dtype == DType::kFloat32 || !problem.shape.has_products() ||
-      step.features % kFeatureStep != 0 || step.features > kMaxFeatures ||
+  if (request.backend != Backend::kSm90 || problem.input_dtype == DType::kFloat32 ||
+      !problem.shape.has_products() || step.features % kFeatureStep != 0 || step.features > kMaxFeatures ||
       (request.fusion == Fusion::kGradient && request.tuning.max_sms == 1)) {
     return false;
   }
@@ -302,7 +321,7 @@ int grid_size(const Choice& choice, int sm_count) {
   const Variant& variant = kVariants.at(choice.variant);
   const int cluster_size = variant.geometry.cluster_size;
   const int resident =
-      variant.is_fp32() ? sm_count * portable::kFp32BlocksPerSm : sm_count * variant.geometry.blocks_per_sm();
+      sm_count * (variant.is_portable() ? portable::kBlocksPerSm : variant.geometry.blocks_per_sm());
   return std::min(choice.max_blocks, std::max(resident / cluster_size, 1) * cluster_size);
 }
 

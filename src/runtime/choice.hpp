@@ -14,6 +14,7 @@ namespace raggedmm::runtime {
 
 struct OperandChoice {
   bool needs_copy = false;
+  bool is_k_major = false;  // for a portable kernel, which takes either
   int32_t l2_promotion_bytes = 0;
   CachePolicy policy = CachePolicy::kEvictNormal;
 };

@@ -35,6 +35,16 @@ const Driver& driver() {
   return functions;
 }
 
+// Whether the current GPU has programmatic dependent launch.
+bool starts_kernels_early() {
+  int device = 0;
+  int major = 0;
+  check_cuda(cudaGetDevice(&device), "cudaGetDevice");
+  check_cuda(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device),
+             "cudaDeviceGetAttribute");
+  return major >= 9;
+}
+
 CUtensorMapDataType data_type_of(DType dtype) {
   switch (dtype) {
     case DType::kBFloat16:
@@ -111,12 +121,13 @@ void launch(const Kernel& kernel, int blocks, void* params, void* stream) {
   attributes[0].val.programmaticStreamSerializationAllowed = 1;
   attributes[1].id = cudaLaunchAttributeClusterDimension;
   attributes[1].val.clusterDim = {static_cast<unsigned>(kernel.cluster_size), 1, 1};
-  const cudaLaunchConfig_t config{.gridDim = dim3(blocks),
-                                  .blockDim = dim3(kernel.threads),
-                                  .dynamicSmemBytes = static_cast<size_t>(kernel.shared_bytes),
-                                  .stream = static_cast<cudaStream_t>(stream),
-                                  .attrs = attributes.data(),
-                                  .numAttrs = kernel.cluster_size > 1 ? 2U : 1U};
+  cudaLaunchConfig_t config{.gridDim = dim3(blocks),
+                            .blockDim = dim3(kernel.threads),
+                            .dynamicSmemBytes = static_cast<size_t>(kernel.shared_bytes),
+                            .stream = static_cast<cudaStream_t>(stream),
+                            .attrs = attributes.data(),
+                            .numAttrs = kernel.cluster_size > 1 ? 2U : 1U};
+  if (!starts_kernels_early()) config.numAttrs = 0;
   check_cuda(cudaLaunchKernelExC(&config, kernel.function, &params), "a kernel launch");
 }
 

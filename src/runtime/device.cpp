@@ -1,10 +1,13 @@
 #include "runtime/device.hpp"
 
+#include <cstdlib>
 #include <utility>
 
 #include "core/device_errors.hpp"
 #include "core/failure.hpp"
+#include "runtime/backend.hpp"
 #include "runtime/cuda.hpp"
+#include "runtime/gpu.hpp"
 #include "runtime/status_word.hpp"
 
 namespace raggedmm::runtime {
@@ -19,6 +22,19 @@ constexpr auto kVariantKernels = []<size_t... kIndex>(std::index_sequence<kIndex
 
 }  // namespace
 
+std::optional<Backend> backend_of(int32_t device) {
+  static constinit std::array<std::atomic<uint8_t>, kMaxDevices> known{};  // one more than the back end
+  if (device < 0 || device >= kMaxDevices) return std::nullopt;
+  if (known[device].load(std::memory_order_relaxed) == 0) {
+    cudaDeviceProp gpu{};
+    if (cudaGetDeviceProperties(&gpu, device) != cudaSuccess) return std::nullopt;
+    const Backend backend =
+        backend_for({device, gpu.name, gpu.major, gpu.minor}, std::getenv("RAGGEDMM_BACKEND"));
+    known[device].store(static_cast<uint8_t>(backend) + 1, std::memory_order_relaxed);
+  }
+  return static_cast<Backend>(known[device].load(std::memory_order_relaxed) - 1);
+}
+
 Device& Device::get(int index) {
   if (index < 0 || index >= kMaxDevices) {
     fail(RAGGEDMM_UNSUPPORTED_DEVICE, "the device is cuda:%d, expected an index under %d", index,
@@ -32,21 +48,9 @@ Device& Device::get(int index) {
 void Device::set_up(int index) {
   const std::scoped_lock lock(set_up_mutex_);
   if (is_set_up_) return;
-  const auto attribute = [index](cudaDeviceAttr which) {
-    int value = 0;
-    check_cuda(cudaDeviceGetAttribute(&value, which, index), "cudaDeviceGetAttribute");
-    return value;
-  };
-  const int major = attribute(cudaDevAttrComputeCapabilityMajor);
-  const int minor = attribute(cudaDevAttrComputeCapabilityMinor);
-  if (major != 9 || minor != 0) {
-    cudaDeviceProp properties{};
-    check_cuda(cudaGetDeviceProperties(&properties, index), "cudaGetDeviceProperties");
-    fail(RAGGEDMM_UNSUPPORTED_DEVICE,
-         "cuda:%d is %s, of compute capability %d.%d, expected a Hopper GPU (9.0)", index, properties.name,
-         major, minor);
-  }
-  sm_count_ = attribute(cudaDevAttrMultiProcessorCount);
+  backend_of(index);  // which refuses an old GPU
+  check_cuda(cudaDeviceGetAttribute(&sm_count_, cudaDevAttrMultiProcessorCount, index),
+             "cudaDeviceGetAttribute");
   void* address = nullptr;
   check_cuda(cudaGetSymbolAddress(&address, status_word_symbol()), "cudaGetSymbolAddress");
   error_word_ = static_cast<uint32_t*>(address);

@@ -1,6 +1,5 @@
 #include "runtime/gpu.hpp"
 
-#include "portable/fp32_gemm.hpp"
 #include "runtime/cuda.hpp"
 #include "runtime/device.hpp"
 #include "runtime/operands.hpp"
@@ -52,8 +51,9 @@ void enqueue_grouped_mm(const Request& request, const Choice& choice, void* work
   std::byte* preamble = static_cast<std::byte*>(workspace) + choice.slot_bytes;
   if (choice.sent_bytes > 0) send_bytes(preamble, pack_preamble(request, preamble, problem, scales), stream);
 
-  if (kVariants[choice.variant].is_fp32()) {
-    portable::Fp32Params params{problem, choice.tile_shape, device.error_word()};
+  if (kVariants[choice.variant].is_portable()) {
+    portable::Params params{problem, choice.tile_shape,      device.error_word(),
+                            scales,  choice.left.is_k_major, choice.right.is_k_major};
     launch(kernel, blocks, &params, stream);
     return;
   }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <span>
 
 #include "core/request.hpp"
@@ -20,6 +21,9 @@ struct Stream {
 };
 
 std::span<const Variant> built_variants();
+
+// None if CUDA sees no such device. It starts no context. Throws as backend_for does.
+std::optional<Backend> backend_of(int32_t device);
 
 // The choice must be runnable, and the workspace as large as it asks.
 void enqueue_grouped_mm(const Request& request, const Choice& choice, void* workspace, void* stream);

@@ -14,7 +14,7 @@ struct Kernel {
   int cluster_size = 1;
 };
 
-// The kernel of kVariants[kIndex]. Each is defined in a translation unit of its own, by instantiate.cuh.
+// The kernel of kVariants[kIndex]. Each is defined in a translation unit of its own, by instantiate_*.cuh.
 template <int kIndex>
 Kernel variant_kernel();
 

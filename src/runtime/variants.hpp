@@ -3,22 +3,25 @@
 
 #include <array>
 
+#include "portable/geometry.hpp"
 #include "sm90/geometry.hpp"
 
 namespace raggedmm::runtime {
 
+// It has one of the two geometries.
 struct Variant {
   const char* name;
   sm90::Geometry geometry;
+  portable::Geometry portable;
 
-  // The one FP32 kernel takes every layout, and has no geometry beyond its dtype.
-  [[nodiscard]] constexpr bool is_fp32() const { return geometry.dtype == DType::kFloat32; }
+  [[nodiscard]] constexpr bool is_portable() const { return portable.max_rows > 0; }
 };
 
 // A name is sm90_<dtype>_<layout>_<whether blocks work singly or in pairs>. The layouts are named as in BLAS,
 // for row-major operands: nt is a forward pass, nn an input gradient, and tn and tt serve slabs whose rows
 // are contiguous. wgrad is tn with groups that split the reduction. The layer's kernels also name what they
-// fuse. Those for quantized operands are all nt, and name the bits of their weights and activations.
+// fuse. Those for quantized operands are all nt, and name the bits of their weights and activations. A
+// portable kernel takes any layout, though a short one needs a K-major `left`.
 inline constexpr std::array kVariants = [] {
   using enum DType;
   using enum Fusion;
@@ -45,7 +48,7 @@ inline constexpr std::array kVariants = [] {
       Variant{"sm90_fp16_tn_pair", {kFloat16, kMN, kMN, false, 2}},
       Variant{"sm90_fp16_tt_single", {kFloat16, kMN, kK, false, 1}},
       Variant{"sm90_fp16_tt_pair", {kFloat16, kMN, kK, false, 2}},
-      Variant{"portable_fp32", {kFloat32}},
+      Variant{"portable_fp32", {}, {kFloat32, 64}},
       Variant{"sm90_bf16_nt_activation_single", {kBFloat16, kK, kK, false, 1, kActivation}},
       Variant{"sm90_bf16_nt_activation_pair", {kBFloat16, kK, kK, false, 2, kActivation}},
       Variant{"sm90_bf16_nt_gradient_pair", {kBFloat16, kK, kK, false, 2, kGradient}},
@@ -65,6 +68,12 @@ inline constexpr std::array kVariants = [] {
       Variant{"sm90_w8a16_pair", {kBFloat16, kK, kK, false, 2, kNone, kExpandBytes}},
       Variant{"sm90_w4a16_single", {kBFloat16, kK, kK, false, 1, kNone, kExpandNibbles}},
       Variant{"sm90_w4a16_pair", {kBFloat16, kK, kK, false, 2, kNone, kExpandNibbles}},
+      Variant{"portable_bf16_short", {}, {kBFloat16, 32}},
+      Variant{"portable_bf16_tall", {}, {kBFloat16, 128}},
+      Variant{"portable_fp16_short", {}, {kFloat16, 32}},
+      Variant{"portable_fp16_tall", {}, {kFloat16, 128}},
+      Variant{"portable_quantized_short", {}, {kBFloat16, 32, true}},
+      Variant{"portable_quantized_tall", {}, {kBFloat16, 64, true}},
   };
 }();
 

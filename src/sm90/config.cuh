@@ -12,6 +12,7 @@
 #include "device/maxima_exchange.cuh"
 #include "device/scale_ring.cuh"
 #include "device/stage_ring.cuh"
+#include "device/swizzled.cuh"
 #include "device/tile_queue.cuh"
 #include "sm90/geometry.hpp"
 #include "sm90/params.hpp"
@@ -22,11 +23,7 @@ RAGGEDMM_DEVICE uint32_t thread_in_warpgroup() {
   return static_cast<uint32_t>(isa::thread_index()) % isa::kWarpgroupSize;
 }
 
-// TMA's swizzle: the 16-byte pieces of a line are permuted by the number of the 128 bytes that they lie in.
-template <uint32_t kLineBytes = kSwizzleBytes>
-RAGGEDMM_DEVICE uint32_t swizzled(uint32_t line, uint32_t byte) {
-  return line * kLineBytes + (byte ^ line / (kSwizzleBytes / kLineBytes) % (kLineBytes / 16) * 16);
-}
+using device::swizzled;
 
 template <Geometry kGeometry>
 struct Config {

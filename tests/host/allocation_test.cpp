@@ -14,6 +14,7 @@
 #include "quantize/kernels.hpp"
 #include "runtime/cuda.hpp"
 #include "runtime/device.hpp"
+#include "runtime/gpu.hpp"
 
 namespace {
 std::atomic<int> allocations = 0;
@@ -76,6 +77,7 @@ template const void* quantized::transform_kernel<quantized::kLongList>();
 
 namespace runtime {
 
+std::optional<Backend> backend_of(int32_t /*device*/) { return Backend::kSm90; }
 DeviceGuard::DeviceGuard(int /*device*/) {}
 DeviceGuard::~DeviceGuard() { switched_ = previous_ != nullptr; }
 TensorMap encode_tensor_map(const TensorMapSpec& spec) { return require_encodable(spec), TensorMap{}; }

@@ -57,6 +57,7 @@ TEST(Choice, ReachesEveryVariantAndNeverExceedsACapOnSms) {
     }
   }
   EXPECT_EQ(reached.size(), std::ranges::count_if(kVariants, [](const Variant& each) {
+              if (each.is_portable()) return each.portable.is_fp32();
               return each.geometry.fusion == Fusion::kNone && each.geometry.method == sm90::Method::kPlain;
             }));
 }

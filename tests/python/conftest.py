@@ -4,10 +4,11 @@ import torch
 
 pytest.register_assert_rewrite("harness", "layer_harness", "quantized_harness")
 
-NO_GPU = "needs a Hopper GPU"
+NO_GPU = "needs a GPU"
 HAS_GPU = (
-    bool(raggedmm.variants()) and torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+    bool(raggedmm.variants()) and torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
 )
+HAS_SM90 = HAS_GPU and raggedmm.backend("cuda") == "sm90"
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -25,6 +26,12 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if not HAS_GPU and item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason=NO_GPU))
+        elif (
+            not HAS_SM90
+            and item.get_closest_marker("gpu")
+            and (item.get_closest_marker("sm90") or "sm90_" in item.name)
+        ):
+            item.add_marker(pytest.mark.skip(reason="needs the Hopper back end"))
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -26,6 +26,9 @@ SIZE_KINDS = (
 PLAIN_VARIANTS = [name for name in raggedmm.variants() if re.fullmatch(r"sm90_(bf|fp)16_[a-z]+_[a-z]+", name)]
 FUSED_VARIANTS = [name for name in raggedmm.variants() if re.fullmatch(r"sm90_(bf|fp)16(_[a-z]+){3}", name)]
 QUANTIZED_VARIANTS = [name for name in raggedmm.variants() if re.match(r"sm90_(fp8|w.a16)_", name)]
+PORTABLE_VARIANTS = [
+    name for name in raggedmm.variants() if re.match(r"portable_((bf|fp)16|quantized)_", name)
+]
 NAN = float("nan")
 _GUARD = 256
 

@@ -81,6 +81,7 @@ def test_slabs_shorter_than_a_tile(device, capacity):
 
 
 @pytest.mark.parametrize(("sizes", "m", "n"), [([384, 256], 1408, 1408), ([128, 256], 192, 3072)])
+@pytest.mark.sm90
 def test_clusters_with_an_odd_number_of_tiles_in_a_group(device, sizes, m, n):
     Product(
         "depth", sizes, m=m, n=n, out_dtype=torch.float32, tuning=Tuning(variant="sm90_bf16_wgrad_pair")

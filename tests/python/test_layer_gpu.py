@@ -73,6 +73,7 @@ def test_every_fusion_gives_the_same_bits(activation):
 @pytest.mark.parametrize(
     "fields", [{}, {"order": "interleaved", "layout": "column"}, {"order": "two tensors"}], ids=str
 )
+@pytest.mark.sm90
 def test_how_many_kernels_a_call_takes(fields):
     for tokens, launches in [(1, 3), (16, 4)]:
         layer = Layer(tokens, top_k=4, experts=64, routing="skewed", **fields)
@@ -82,6 +83,7 @@ def test_how_many_kernels_a_call_takes(fields):
 
 
 @pytest.mark.slow
+@pytest.mark.sm90
 def test_backward_runs_only_the_products_that_it_needs():
     layer = Layer()
     for wanted, products in [

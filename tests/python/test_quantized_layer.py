@@ -146,6 +146,7 @@ def test_quantizing_in_the_epilogue_gives_the_bits_of_the_separate_kernels(activ
 
 @pytest.mark.gpu
 @pytest.mark.slow
+@pytest.mark.sm90
 def test_large_groups_quantize_in_the_epilogue():
     function, keywords = QuantizedLayer(tokens=700).call("cuda")
     assert len(kernels_of(lambda: function(**keywords))) == 5

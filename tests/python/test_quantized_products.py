@@ -4,8 +4,9 @@ import itertools
 import re
 
 import pytest
+import raggedmm
 import torch
-from harness import QUANTIZED_VARIANTS, assert_same, exact, reference
+from harness import PORTABLE_VARIANTS, QUANTIZED_VARIANTS, assert_same, exact, reference
 from quantized_harness import (
     E4M3,
     E8M0,
@@ -26,10 +27,11 @@ SERVED = {
     "w8a16": [((None, format), False) for format in FORMATS[:5]],
     "w4a16": [((None, format), is_prepared) for format in FORMATS[5:] for is_prepared in (False, True)],
 }
+SERVED["quantized"] = [each for served in SERVED.values() for each in served]
 FORCED = [
     pytest.param(variant, pair, is_prepared, id=f"{variant}-{pair}-{is_prepared}", marks=pytest.mark.gpu)
-    for variant in QUANTIZED_VARIANTS
-    if "activation" not in variant
+    for variant in QUANTIZED_VARIANTS + PORTABLE_VARIANTS
+    if "activation" not in variant and variant.split("_")[1] in SERVED
     for pair, is_prepared in SERVED[variant.split("_")[1]]
 ]
 every_pair = pytest.mark.parametrize("pair", PAIRS, ids=str)
@@ -117,7 +119,10 @@ def test_a_row_has_the_same_bits_in_any_batch_with_any_kernel_and_prepared(pair,
     assert_same(grouped_mm(a, weights.prepare().mT, offs=[300]), expected)
     assert_same(grouped_mm(a, weights.mT, offs=[7])[:7], expected[:7])
     family = "fp8" if pair in FP8_PAIRS else "w4a16" if "fp4" in pair[1] else "w8a16"
-    for variant in (each for each in QUANTIZED_VARIANTS if family in each and "activation" not in each):
+    prefix = "portable_quantized" if raggedmm.backend(device) == "portable" else f"sm90_{family}"
+    for variant in (
+        each for each in raggedmm.variants() if each.startswith(prefix) and "activation" not in each
+    ):
         assert_same(grouped_mm(a, weights.mT, offs=[300], tuning=Tuning(variant=variant)), expected)
 
 

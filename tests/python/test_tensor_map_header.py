@@ -67,6 +67,7 @@ def test_what_does_not_compile(body, target, message, tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("program", ["examples/pack_rows_example", "tests/gpu/tensor_map_test"])
+@pytest.mark.sm90
 def test_its_programs(program):
     """`make build` compiles them."""
     result = subprocess.run([ROOT / "build" / program], capture_output=True, text=True, timeout=60)

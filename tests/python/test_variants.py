@@ -6,7 +6,15 @@ import itertools
 import pytest
 import raggedmm
 import torch
-from harness import FUSED_VARIANTS, PLAIN_VARIANTS, QUANTIZED_VARIANTS, Product, assert_same, placed
+from harness import (
+    FUSED_VARIANTS,
+    PLAIN_VARIANTS,
+    PORTABLE_VARIANTS,
+    QUANTIZED_VARIANTS,
+    Product,
+    assert_same,
+    placed,
+)
 from raggedmm import Tuning
 
 pytestmark = pytest.mark.gpu
@@ -73,12 +81,14 @@ def test_no_variant_escapes_these_tests():
         *PLAIN_VARIANTS,
         *FUSED_VARIANTS,
         *QUANTIZED_VARIANTS,
+        *PORTABLE_VARIANTS,
         "portable_fp32",
     }
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("form", ["slabs", "depth"])
+@pytest.mark.sm90
 def test_all_variants_give_the_same_bits(form, dtype):
     """On random data, where the order of summing shows."""
     sizes = [3, 200, 77]
@@ -107,6 +117,7 @@ def test_cache_hints_change_no_result(tuning):
     dataclasses.replace(product, form="columns").check("cuda")
 
 
+@pytest.mark.sm90
 def test_a_variant_for_other_operands_is_refused():
     a, b = (placed(values, torch.bfloat16, "cuda", "row") for values in Product("rows", [4]).values()[:2])
     with pytest.raises(

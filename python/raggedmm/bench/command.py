@@ -158,8 +158,8 @@ def _choose_device(wanted: str | None, console: Console) -> torch.device:
         obstacle = "PyTorch finds no GPU"
     elif not raggedmm.variants():
         obstacle = "this raggedmm was built without nvcc"
-    elif torch.cuda.get_device_capability() != (9, 0):
-        obstacle = f"{torch.cuda.get_device_name()} is not a Hopper GPU"
+    elif torch.cuda.get_device_capability() < (8, 0):
+        obstacle = f"{torch.cuda.get_device_name()} is older than sm_80"
     else:
         return torch.device("cuda")
     if wanted == "cuda":

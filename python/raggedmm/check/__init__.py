@@ -1,0 +1,1 @@
+"""`raggedmm check`."""

@@ -1,0 +1,155 @@
+"""A check for each GEMM kernel, which its name describes, and for the kernels round them."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import get_args
+
+import torch
+from torch import Tensor
+
+import raggedmm
+from raggedmm._formats import FormatName
+from raggedmm.check import reference
+from raggedmm.check.reference import ENDS, ROWS, SIZES, exact, require_close
+
+Check = tuple[str, Callable[[torch.device], None]]
+_Pair = tuple[FormatName | None, FormatName]
+
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+_LAYOUTS = ("nt", "nn", "tn", "tt", "wgrad")
+_FORMATS: tuple[FormatName, ...] = get_args(FormatName)
+_PAIRS: dict[str, list[_Pair]] = {
+    "fp8": [("fp8_1x128", "fp8_128x128"), ("fp8_row", "fp8_tensor")],
+    "w8a16": [(None, each) for each in _FORMATS if "fp8" in each],
+    "w4a16": [(None, "mxfp4"), (None, "nvfp4"), ("nvfp4", "nvfp4")],
+}
+_PAIRS["quantized"] = [pair for pairs in _PAIRS.values() for pair in pairs]
+_COLUMNS, _DEPTH = 328, 672
+
+
+def checks(backend: str) -> Iterator[Check]:
+    """A Hopper GPU can run the portable kernels too."""
+    if backend == "cpu":
+        for name, dtype in _DTYPES.items():
+            yield f"products, {name}", functools.partial(_products, dtype, _LAYOUTS, None)
+        yield "quantized products", functools.partial(_quantized_products, _PAIRS["quantized"], None)
+    else:
+        for variant in raggedmm.variants():
+            if variant.startswith((backend, "portable")):
+                yield variant, _check_of(variant)
+        yield "quantize gives the CPU's bytes", _quantizing
+    yield "the layer", functools.partial(_layer, torch.bfloat16, None)
+    yield "the FP8 layer", functools.partial(_fp8_layer, None)
+
+
+def _check_of(variant: str) -> Callable[[torch.device], None]:
+    words = variant.split("_")
+    tuning = raggedmm.Tuning(variant=variant)
+    if words[1] in _PAIRS:
+        if "activation" in words:
+            return functools.partial(_fp8_layer, tuning)
+        return functools.partial(_quantized_products, _PAIRS[words[1]], tuning)
+    if "activation" in words or "gradient" in words:
+        return functools.partial(_layer, _DTYPES[words[1]], tuning)
+    layouts = [each for each in _LAYOUTS if each in words] or (_LAYOUTS[:2] if "short" in words else _LAYOUTS)
+    return functools.partial(_products, _DTYPES[words[1]], tuple(layouts), tuning)
+
+
+def _products(
+    dtype: torch.dtype, layouts: tuple[str, ...], tuning: raggedmm.Tuning | None, device: torch.device
+) -> None:
+    def placed(values: Tensor, is_transposed: bool) -> Tensor:
+        return values.mT.contiguous().to(device, dtype).mT if is_transposed else values.to(device, dtype)
+
+    for layout in layouts:
+        offs: Tensor | None = torch.tensor(ENDS, device=device)
+        if layout == "wgrad":
+            a, b = exact(264, ROWS), exact(ROWS, _COLUMNS)
+            expected = reference.by_depth(a, b)
+        elif layout[0] == "t":
+            a, b, offs = exact(2, 264, _DEPTH), exact(2, _DEPTH, _COLUMNS), None
+            expected = a @ b
+        else:
+            a, b = exact(ROWS, _DEPTH), exact(len(SIZES), _DEPTH, _COLUMNS)
+            expected = reference.by_rows(a, b)
+        a, b = placed(a, layout[0] != "n"), placed(b, layout[1] == "t")
+        for out_dtype in (dtype, torch.float32):
+            result = raggedmm.grouped_mm(a, b, offs=offs, out_dtype=out_dtype, tuning=tuning)
+            require_close(f"{layout} into {out_dtype}", result, expected)
+        if b.dim() == 3 and offs is not None:
+            require_close(
+                f"{layout}, as a list", raggedmm.grouped_mm(a, list(b), offs=offs, tuning=tuning), expected
+            )
+
+
+def _quantized_products(pairs: list[_Pair], tuning: raggedmm.Tuning | None, device: torch.device) -> None:
+    x = (torch.randn(ROWS, _DEPTH) * (0.5 + torch.rand(ROWS, 1))).bfloat16()
+    stored = torch.randn(len(SIZES), _COLUMNS, _DEPTH) * (0.5 + torch.rand(_COLUMNS, 1))
+    for of_rows, of_weights in pairs:
+        rows = x if of_rows is None else raggedmm.quantize(x, of_rows)
+        weights = raggedmm.quantize(stored, of_weights)
+        values = rows.float() if isinstance(rows, Tensor) else rows.dequantize(torch.float32)
+        expected = reference.by_rows(values, weights.dequantize(torch.float32).mT)
+        for each in (weights.to(device), weights.to(device).prepare()):
+            result = raggedmm.grouped_mm(rows.to(device), each.mT, offs=ENDS, tuning=tuning)
+            require_close(f"{of_rows or 'BF16'} by {of_weights}", result, expected, 2**-7)
+
+
+def _layer_inputs(dtype: torch.dtype) -> tuple[Tensor, list[Tensor]]:
+    """The ids, and then x, the router weights, gate_up and down."""
+    tokens, experts, hidden, features = 300, 3, 256, 192
+    values = [
+        torch.randn(tokens, hidden),
+        torch.rand(tokens, 2),
+        torch.randn(experts, 2 * features, hidden) / hidden**0.5,
+        torch.randn(experts, hidden, features) / features**0.5,
+    ]
+    return torch.randint(-1, experts, (tokens, 2)), [each.to(dtype).float() for each in values]
+
+
+def _layer(dtype: torch.dtype, tuning: raggedmm.Tuning | None, device: torch.device) -> None:
+    """A fused kernel suits one of the two orders of the weights."""
+    ids, values = _layer_inputs(dtype)
+    leaves = [each.clone().requires_grad_() for each in values]
+    out = reference.layer(leaves[0], ids, *leaves[1:])
+    grad = torch.randn_like(out).to(dtype)
+    expected = [out, *torch.autograd.grad(out, leaves, grad.float())]
+    for is_transposed in (False, True):
+        own = [each.to(device, dtype) for each in values]
+        own[2:] = [each.mT.contiguous().mT if is_transposed else each for each in own[2:]]
+        x, weights, gate_up, down = (each.requires_grad_() for each in own)
+        out = raggedmm.moe_experts(x, ids.to(device), weights, gate_up, down, tuning=tuning)
+        found = [out, *torch.autograd.grad(out, own, grad.to(device))]
+        names = (
+            "the result",
+            *[f"the gradient of {each}" for each in ("x", "topk_weights", "gate_up", "down")],
+        )
+        for name, actual, wanted in zip(names, found, expected, strict=True):
+            require_close(name, actual, wanted, 2**-6)
+
+
+def _fp8_layer(tuning: raggedmm.Tuning | None, device: torch.device) -> None:
+    ids, (x, weights, *stored) = _layer_inputs(torch.bfloat16)
+    gate_up, down = (raggedmm.quantize(each, "fp8_128x128") for each in stored)
+    expected = reference.layer(
+        x, ids, weights, gate_up.dequantize(torch.float32), down.dequantize(torch.float32)
+    )
+    result = raggedmm.moe_experts(
+        x.to(device, torch.bfloat16),
+        ids.to(device),
+        weights.to(device),
+        gate_up.to(device),
+        down.to(device),
+        activation_format="fp8_1x128",
+        tuning=tuning,
+    )
+    require_close("the result", result, expected, 2**-3)  # both inputs have lost all but 4 bits
+
+
+def _quantizing(device: torch.device) -> None:
+    x = torch.randn(2, 200, _DEPTH) * torch.randn(2, 200, 1).mul(3).exp()
+    for format in _FORMATS:
+        for values in (x, x.bfloat16()):
+            found, wanted = raggedmm.quantize(values.to(device), format), raggedmm.quantize(values, format)
+            require_close(f"{format}, codes", found.data.view(torch.uint8), wanted.data.view(torch.uint8))
+            require_close(f"{format}, scales", found.scale.view(torch.uint8), wanted.scale.view(torch.uint8))
