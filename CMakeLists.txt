@@ -4,7 +4,11 @@ file(STRINGS include/raggedmm/raggedmm.h version_line REGEX "define RAGGEDMM_VER
 string(REGEX MATCH "[0-9.]+" version "${version_line}")
 project(raggedmm VERSION ${version} LANGUAGES C CXX)
 
-option(RAGGEDMM_CUDA "Build the GPU kernels, if nvcc is found" ON)
+set(wants_cuda ON)
+if("$ENV{RAGGEDMM_CUDA}" STREQUAL "OFF")
+  set(wants_cuda OFF)
+endif()
+option(RAGGEDMM_CUDA "Build the GPU kernels, if nvcc is found" ${wants_cuda})
 option(RAGGEDMM_TESTS "Build the C++ tests and the C example" OFF)
 option(RAGGEDMM_BOUNDED_WAITS "Make a deadlocked kernel trap instead of hang" OFF)
 
@@ -62,7 +66,7 @@ target_compile_options(raggedmm_api PRIVATE ${warnings})
 
 add_library(raggedmm SHARED)
 add_library(raggedmm::raggedmm ALIAS raggedmm)
-target_include_directories(raggedmm PUBLIC include)
+target_include_directories(raggedmm PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>")
 target_link_libraries(raggedmm PRIVATE raggedmm_api)
 target_compile_options(raggedmm PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${warnings}>")
 target_link_options(raggedmm PRIVATE
@@ -73,8 +77,7 @@ include(cmake/kernels.cmake)
 if(SKBUILD)
   add_subdirectory(python/binding)
 else()
-  install(TARGETS raggedmm)
-  install(DIRECTORY include/raggedmm TYPE INCLUDE)
+  include(cmake/install.cmake)
 endif()
 
 if(RAGGEDMM_TESTS)

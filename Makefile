@@ -6,7 +6,7 @@ TESTED_TORCH := torch==2.11.*
 SOURCES = $(shell find include src python tests examples -name '*.h' -o -name '*.c' -o -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test build memcheck lint format clean
+.PHONY: demo test build memcheck sanitize packages lint format clean
 
 demo: build
 	$(BIN)/raggedmm bench --quick
@@ -28,6 +28,20 @@ build: .venv/.ready
 memcheck: build
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
 		$(BIN)/python -m pytest -q -m 'gpu and not slow' --ignore tests/python/test_streams.py -k 'not graph' $(PYTEST_FLAGS)
+
+# The C++ tests without CUDA. ThreadSanitizer cannot see OpenMP's own locks, so its build has none.
+sanitize: .venv/.ready
+	for kinds in address,undefined thread; do \
+		folder=build/sanitize-$${kinds%,*}; \
+		cmake -B $$folder -G Ninja --log-level=ERROR -DRAGGEDMM_CUDA=OFF -DRAGGEDMM_TESTS=ON -DCMAKE_BUILD_TYPE=Debug \
+			-DCMAKE_DISABLE_FIND_PACKAGE_OpenMP=$$([ $$kinds = thread ] && echo ON || echo OFF) \
+			-DCMAKE_CXX_FLAGS="-g1 -fsanitize=$$kinds -fno-sanitize-recover=all" && \
+		cmake --build $$folder --target host_tests && $$folder/tests/host/host_tests --gtest_brief=1 || exit; \
+	done
+
+packages: .venv/.ready
+	tests/package/check.sh quick
+	tests/package/check.sh full
 
 lint: build .venv/.linters
 	clang-format --dry-run --Werror $(SOURCES)

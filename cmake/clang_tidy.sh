@@ -3,8 +3,9 @@
 set -eu
 cuda=$(sed -n 's/^set(CMAKE_CUDA_COMPILER_TOOLKIT_ROOT "\(.*\)")/\1/p' build/CMakeFiles/*/CMakeCUDACompiler.cmake | head -n 1)
 
-find src python tests examples -name '*.cpp' -o -name '*.c' |
+find src python tests/host examples -name '*.cpp' -o -name '*.c' |
   xargs -P "$(nproc)" -n 1 clang-tidy --quiet -p build --extra-arg=-Wno-unknown-warning-option
+clang-tidy --quiet tests/package/*.cpp -- -std=c++20 -Iinclude
 
 # Between them, these variants take every compile-time branch of the kernel.
 # The const check is off here, because it does not see that inline PTX writes its operands.

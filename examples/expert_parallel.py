@@ -63,6 +63,7 @@ def main() -> None:
         device = torch.device("cpu")
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     train(steps, device)
+    dist.barrier()  # Gloo's threads may still hold the last tensor, and would abort if Python ended first
     dist.destroy_process_group()
 
 

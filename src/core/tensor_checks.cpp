@@ -56,20 +56,27 @@ Argument::Argument(const char* base_name, const raggedmm_tensor* tensor, int min
                      "%s has shape %s, expected sizes from 0 to %" PRId64, name().data(), shape_text().data(),
                      kMaxExtent);
   }
-  if (std::ranges::count(shape_of(*tensor), 0) > 0) return;  // nothing will be read through an empty tensor
 
+  // Strides that no element uses still enter sums of addresses, so they too must not overflow.
   const int element_bytes = size_of(dtype());
-  bytes_spanned_ = element_bytes;
+  int64_t reach = element_bytes;
   for (int i = 0; i < tensor->rank; ++i) {
-    int64_t reach = 0;
+    int64_t own = 0;
     const bool overflows =
-        __builtin_mul_overflow(stride(i), (tensor->shape[i] - 1) * element_bytes, &reach) ||
-        __builtin_add_overflow(bytes_spanned_, reach, &bytes_spanned_);
+        __builtin_mul_overflow(stride(i), std::max<int64_t>(extent(i) - 1, 1) * element_bytes, &own) ||
+        __builtin_add_overflow(reach, own, &reach);
     RAGGEDMM_REQUIRE(stride(i) >= 0 && !overflows,
                      "%s has strides %s, expected strides that are not negative and span under 2^63 bytes",
                      name().data(), strides_text().data());
   }
-  RAGGEDMM_REQUIRE(tensor->data != nullptr && reinterpret_cast<uintptr_t>(tensor->data) % element_bytes == 0,
+  RAGGEDMM_REQUIRE(begin() <= static_cast<uintptr_t>(INT64_MAX - reach),
+                   "%s has address %p and strides %s, expected it to end below 2^63", name().data(),
+                   tensor->data, strides_text().data());
+  if (std::ranges::count(shape_of(*tensor), 0) > 0) return;  // nothing will be read through an empty tensor
+
+  bytes_spanned_ = element_bytes;
+  for (int i = 0; i < tensor->rank; ++i) bytes_spanned_ += stride(i) * (extent(i) - 1) * element_bytes;
+  RAGGEDMM_REQUIRE(tensor->data != nullptr && begin() % element_bytes == 0,
                    "%s has address %p, expected one that is not NULL and is a multiple of %d", name().data(),
                    tensor->data, element_bytes);
 }

@@ -116,7 +116,7 @@ bool is_paired(const Request& request, const Geometry& operands) {
 
 int best_portable_variant(const Request& request, const Geometry& operands) {
   const bool wants_short = operands.dtype != DType::kFloat32 && operands.left == sm90::Major::kK &&
-                           streams_weights(request.problem.shape);
+                           !has_mean_rows_over(request.problem.shape, portable::kShortRows);
   const auto* found = std::ranges::find_if(kVariants, [&](const Variant& variant) {
     return variant.portable.is_short() == wants_short && serves(variant, operands, request);
   });

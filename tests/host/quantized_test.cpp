@@ -43,28 +43,6 @@ TEST(Expand, GivesEveryPairOfCodesWhateverItsNeighbours) {
   }
 }
 
-// Four groups, 256 by 256.
-struct QuantizedCall : Call {
-  Tensor scale_a, scale_b;
-  Quantization of_a{sizeof(Quantization), RAGGEDMM_FP8_1X128, 0, &scale_a};
-  Quantization of_b{sizeof(Quantization), 0, 0, &scale_b};
-  GroupedMmArgs all = args();
-
-  QuantizedCall(int64_t rows, raggedmm_format format)
-      : Call(forward(4, rows, 256, 256)),
-        scale_a(gpu_tensor(5, {rows, 2}, RAGGEDMM_FLOAT32)),
-        scale_b(gpu_tensor(6, {4, 256, 8}, RAGGEDMM_FLOAT8_E8M0)) {
-    of_b.format = format;
-    all.scales_b = &of_b;
-    b.dtype = RAGGEDMM_FLOAT8_E4M3;
-    if (format == RAGGEDMM_MXFP4) b = transposed(gpu_tensor(2, {4, 256, 128}, RAGGEDMM_UINT8));
-    if (format != RAGGEDMM_FP8_128X128) return;
-    a.dtype = RAGGEDMM_FLOAT8_E4M3;
-    all.scales_a = &of_a;
-    scale_b = gpu_tensor(6, {4, 2, 2}, RAGGEDMM_FLOAT32);
-  }
-};
-
 TEST(Quantized, ReachesEveryUnfusedVariant) {
   std::set<std::string> reached;
   for (const int64_t rows : {4, 200, 8192}) {

@@ -232,6 +232,7 @@ def test_more_than_two_to_the_31_elements(tokens, top_k, hidden, features, tunin
     [{}, {"order": "interleaved", "layout": "column"}, {"order": "two tensors"}, {"is_list": True}],
     ids=str,
 )
+@pytest.mark.sm90
 def test_inference_copies_no_weights_and_stores_no_preactivations(fields):
     layer = Layer(512, 4, 8, 256, 2048, **fields)
     function, keywords = layer.arguments(layer.leaves(layer.values()[0], "cuda"))

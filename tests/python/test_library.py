@@ -1,8 +1,10 @@
 """The built library: what it exports and links, what importing it does, and what the build refuses."""
 
+import os
 import re
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -116,3 +118,16 @@ def test_the_build_fails_on_slow_code(body, complaint, tmp_path):
 def test_the_readme_s_example_runs():
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
     assert run_python(example + "print(*y.shape, *w.grad.shape)").split() == ["300", "256", "4", "256", "512"]
+
+
+@pytest.mark.slow
+def test_eight_processes_start_together_with_no_compiler_and_no_home(device, tmp_path):
+    code = f"""
+import raggedmm, torch
+x = torch.ones(2, 8, 8, device="{device}").bfloat16()
+assert (raggedmm.grouped_mm(x, x) == 8).all()
+"""
+    bare = os.environ | {"PATH": "", "HOME": "/nonexistent"}
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda _: run_python(code, cwd=tmp_path, env=bare), range(8)))
+    assert not list(tmp_path.iterdir())

@@ -104,6 +104,7 @@ def run_rank(rank, ranks, device, store):
     check_quantized_weights_in_a_subgroup(device)
     if ranks > 1:
         check_that_every_rank_hears_of_a_disagreement()
+    dist.barrier()
     dist.destroy_process_group()
 
 
