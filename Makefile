@@ -2,6 +2,7 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
+TOOL ?= memcheck
 TESTED_TORCH := torch==2.11.*
 SOURCES = $(shell find include src python tests examples -name '*.h' -o -name '*.c' -o -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 export PATH := $(BIN):$(PATH)
@@ -26,7 +27,7 @@ build: .venv/.ready
 
 # Without its caching allocator, PyTorch gives every tensor an allocation that memcheck can watch.
 memcheck: build
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $(TOOL) --error-exitcode 1 \
 		$(BIN)/python -m pytest -q -m 'gpu and not slow' --ignore tests/python/test_streams.py -k 'not graph' $(PYTEST_FLAGS)
 
 # The C++ tests without CUDA. ThreadSanitizer cannot see OpenMP's own locks, so its build has none.

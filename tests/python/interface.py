@@ -53,7 +53,7 @@ def signature_facts(name, function):
 
 
 def python_facts():
-    facts = {}
+    facts = {f"variant {name}": "built" for name in raggedmm.variants()}
     for name in raggedmm.__all__:
         value = getattr(raggedmm, name)
         facts |= signature_facts(name, value)
