@@ -11,6 +11,9 @@ import os
 import raggedmm
 import torch
 import torch.distributed as dist
+
+# The optimizer imports this. Any later than here, it would keep Gloo's threads alive, to abort at exit.
+import torch.distributed.nn
 from torch import Tensor, nn
 
 HIDDEN, FEATURES, EXPERTS_ON_RANK, TOP_K, TOKENS = 64, 128, 4, 2, 256
@@ -63,7 +66,6 @@ def main() -> None:
         device = torch.device("cpu")
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     train(steps, device)
-    dist.barrier()  # Gloo's threads may still hold the last tensor, and would abort if Python ended first
     dist.destroy_process_group()
 
 

@@ -11,6 +11,7 @@ import pytest
 import raggedmm
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # before any group is made: see the example
 from harness import assert_same
 from layer_harness import TOLERANCES, Layer, assert_rows_close
 
@@ -147,7 +148,7 @@ def test_the_example_learns():
     launcher = (
         "-m torch.distributed.run --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
     )
-    output = subprocess.run(
+    result = subprocess.run(
         [
             sys.executable,
             *launcher.split(),
@@ -158,7 +159,7 @@ def test_the_example_learns():
         env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
         capture_output=True,
         text=True,
-        check=True,
-    ).stdout
-    first, *_, last = map(float, re.findall(r"loss (\S+)", output))
+    )
+    assert result.returncode == 0, result.stderr
+    first, *_, last = map(float, re.findall(r"loss (\S+)", result.stdout))
     assert last < first / 2
