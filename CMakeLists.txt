@@ -27,6 +27,7 @@ set(warnings -Wall -Wextra -Wno-missing-field-initializers -Wno-psabi)
 add_library(raggedmm_host STATIC
   src/core/failure.cpp
   src/core/list_request.cpp
+  src/core/memory.cpp
   src/core/request.cpp
   src/core/scale_checks.cpp
   src/core/tensor_checks.cpp
@@ -84,6 +85,7 @@ if(RAGGEDMM_TESTS)
   add_subdirectory(examples)
   add_subdirectory(tests/host)
   if(CMAKE_CUDA_COMPILER_LOADED)
+    add_subdirectory(tests/emulator)
     add_subdirectory(tests/gpu)
   endif()
 endif()

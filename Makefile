@@ -7,7 +7,7 @@ TESTED_TORCH := torch==2.11.*
 SOURCES = $(shell find include src python tests examples -name '*.h' -o -name '*.c' -o -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test build memcheck sanitize packages lint format clean
+.PHONY: demo test build emulate inspect memcheck sanitize packages lint format clean
 
 demo: build
 	$(BIN)/raggedmm bench --quick
@@ -25,6 +25,15 @@ build: .venv/.ready
 	@$(BIN)/python -c 'import raggedmm; count = len(raggedmm.variants()); \
 		print(f"Built with {count} GPU kernels." if count else "Built without nvcc: this build is CPU-only.")'
 
+# The kernels' own source on the CPU, for each GPU at once. It needs Boost.Context.
+emulate: build
+	cmake --build build --target emulator
+	printf '%s\n' sm90 sm100 | xargs -P 2 -I {} env EMULATED_GPU={} RAGGEDMM_SM100=1 OMP_NUM_THREADS=1 CUDA_VISIBLE_DEVICES= \
+		LD_PRELOAD=$(CURDIR)/build/tests/emulator/libraggedmm.so $(BIN)/python -m pytest -q tests/emulator $(PYTEST_FLAGS)
+
+inspect: build .venv/.linters
+	$(BIN)/python -m pytest -q tests/machine_code $(PYTEST_FLAGS)
+
 # Without its caching allocator, PyTorch gives every tensor an allocation that memcheck can watch.
 memcheck: build
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $(TOOL) --error-exitcode 1 \
@@ -36,7 +45,7 @@ sanitize: .venv/.ready
 		folder=build/sanitize-$${kinds%,*}; \
 		cmake -B $$folder -G Ninja --log-level=ERROR -DRAGGEDMM_CUDA=OFF -DRAGGEDMM_TESTS=ON -DCMAKE_BUILD_TYPE=Debug \
 			-DCMAKE_DISABLE_FIND_PACKAGE_OpenMP=$$([ $$kinds = thread ] && echo ON || echo OFF) \
-			-DCMAKE_CXX_FLAGS="-g1 -fsanitize=$$kinds -fno-sanitize-recover=all" && \
+			-DCMAKE_CXX_FLAGS="-O1 -g1 -Wno-unknown-pragmas -fsanitize=$$kinds -fno-sanitize-recover=all" && \
 		cmake --build $$folder --target host_tests && $$folder/tests/host/host_tests --gtest_brief=1 || exit; \
 	done
 

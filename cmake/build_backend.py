@@ -38,8 +38,12 @@ def _needs_compiler() -> bool:
     if "CUDACXX" in os.environ or os.environ.get("RAGGEDMM_CUDA") == "OFF":
         return False
     home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
-    nvcc = shutil.which("nvcc", path=f"{home}/bin" if home else f"{os.environ.get('PATH', '')}:/usr/local/cuda/bin")
+    nvcc = shutil.which(
+        "nvcc", path=f"{home}/bin" if home else f"{os.environ.get('PATH', '')}:/usr/local/cuda/bin"
+    )
     if nvcc is None:
         return True
-    release = re.search(r"release (\d+)", subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout)
+    release = re.search(
+        r"release (\d+)", subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout
+    )
     return release is None or int(release[1]) < 13

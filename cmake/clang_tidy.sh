@@ -3,9 +3,12 @@
 set -eu
 cuda=$(sed -n 's/^set(CMAKE_CUDA_COMPILER_TOOLKIT_ROOT "\(.*\)")/\1/p' build/CMakeFiles/*/CMakeCUDACompiler.cmake | head -n 1)
 
-find src python tests/host examples -name '*.cpp' -o -name '*.c' |
+find src python tests/host tests/emulator examples -name '*.cpp' -o -name '*.c' |
   xargs -P "$(nproc)" -n 1 clang-tidy --quiet -p build --extra-arg=-Wno-unknown-warning-option
 clang-tidy --quiet tests/package/*.cpp -- -std=c++20 -Iinclude
+: > build/every_emulated_instruction.cpp
+clang-tidy --quiet build/every_emulated_instruction.cpp -- -std=c++20 -Itests/emulator -Isrc -Iinclude \
+  $(find tests/emulator -name '*.cuh' -printf '-include %p ')
 
 # Between them, these variants take every compile-time branch of the kernel.
 # The const check is off here, because it does not see that inline PTX writes its operands.
@@ -14,7 +17,8 @@ for source in build/variants/sm90_bf16_nt_pair.cu build/variants/sm90_fp16_wgrad
   build/variants/sm90_fp8_single.cu build/variants/sm90_fp8_tall_pair.cu \
   build/variants/sm90_fp8_tall_activation_pair.cu build/variants/sm90_w8a16_pair.cu \
   build/variants/sm90_w4a16_single.cu build/variants/portable_bf16_tall.cu \
-  build/variants/portable_quantized_short.cu \
+  build/variants/portable_quantized_short.cu build/variants/sm100_bf16_wgrad_single.cu \
+  build/variants/sm100_nvfp4_pair.cu \
   $(find src tests examples -name '*.cu'); do
   echo "$source" -- -x cuda -std=c++20 --cuda-path="$cuda" --cuda-device-only --cuda-gpu-arch=sm_90a \
     -Wno-unknown-cuda-version -isystem "$cuda/include/cccl" -Isrc -Iinclude

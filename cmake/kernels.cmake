@@ -20,7 +20,9 @@ endif()
 
 # Left to itself, nvcc would fuse multiply-adds differently in each kernel, and their bits would differ.
 set(nvcc_flags -fmad=false --expt-relaxed-constexpr -Xptxas=-v -Xcompiler=-fvisibility=hidden,-Wno-psabi)
-function(add_kernels name)
+function(add_kernels family)
+  set(kernel_families ${kernel_families} ${family} PARENT_SCOPE)
+  set(name ${family}_kernels)
   add_library(${name} OBJECT)
   set_target_properties(${name} PROPERTIES CUDA_STANDARD 20 CUDA_ARCHITECTURES "${ARGN}")
   set_property(TARGET ${name} PROPERTY CUDA_COMPILER_LAUNCHER
@@ -30,9 +32,10 @@ function(add_kernels name)
   target_compile_definitions(${name} PRIVATE $<$<BOOL:${RAGGEDMM_BOUNDED_WAITS}>:RAGGEDMM_BOUNDED_WAITS>)
   target_link_libraries(raggedmm PRIVATE ${name})
 endfunction()
-add_kernels(sm90_kernels 90a-real)
+add_kernels(sm90 90a-real)
+add_kernels(sm100 100f-real)  # the family: B200 and B300
 # Code for sm_80 runs on all of 8.x. Later GPUs compile the PTX for sm_90, which waits for the previous kernel.
-add_kernels(portable_kernels 80-real 90)
+add_kernels(portable 80-real 90)
 set_target_properties(raggedmm PROPERTIES CUDA_RUNTIME_LIBRARY Static CUDA_ARCHITECTURES OFF)
 
 # One translation unit for each line of the table of variants.
@@ -49,7 +52,7 @@ foreach(variant IN LISTS variants)
   math(EXPR index "${index} + 1")
 endforeach()
 
-target_sources(portable_kernels PRIVATE
+set(other_kernels
   src/moe/activation.cu
   src/moe/combine.cu
   src/moe/route.cu
@@ -59,14 +62,21 @@ target_sources(portable_kernels PRIVATE
   src/quantize/quantize.cu
   src/quantize/swizzle.cu
   src/runtime/status_word.cu)
-target_sources(raggedmm PRIVATE
+list(TRANSFORM other_kernels PREPEND "${PROJECT_SOURCE_DIR}/")
+target_sources(portable_kernels PRIVATE ${other_kernels})
+
+# The host code that launches them.
+add_library(raggedmm_gpu OBJECT
   src/runtime/cuda.cpp
   src/runtime/device.cpp
   src/runtime/gpu.cpp
   src/runtime/gpu_quantize.cpp
   src/runtime/gpu_steps.cpp
   src/runtime/send_bytes.cpp)
-target_include_directories(raggedmm SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+target_include_directories(raggedmm_gpu SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+target_compile_options(raggedmm_gpu PRIVATE ${warnings})
+target_link_libraries(raggedmm_gpu PRIVATE raggedmm_host)
+target_link_libraries(raggedmm PRIVATE raggedmm_gpu)
 
 # For tests and examples that have kernels of their own.
 function(add_cuda_program name)

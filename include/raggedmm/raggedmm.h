@@ -366,8 +366,8 @@ RAGGEDMM_API raggedmm_status raggedmm_load_data_ptrs_on_device(const void* const
 /* Waits for every GPU that the library has used, then reports and clears what their kernels found wrong. */
 RAGGEDMM_API raggedmm_status raggedmm_check_device_errors(void);
 
-/* Which kernels a GPU gets: "sm90" or "portable". RAGGEDMM_BACKEND=portable in the environment forces those.
- */
+/* Which kernels a GPU gets: "sm90", "sm100" or "portable". In the environment, RAGGEDMM_SM100=1 allows
+ * the second, and RAGGEDMM_BACKEND=portable forces the last. */
 RAGGEDMM_API raggedmm_status raggedmm_backend(int32_t device, const char** name);
 
 /* The message of this thread's latest failure; valid until its next one. */

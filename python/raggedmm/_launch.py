@@ -21,7 +21,7 @@ def variants() -> list[str]:
 
 
 def backend(device: torch.device | str | int) -> str:
-    """Which kernels a device gets: "cpu", "sm90" or "portable".
+    """Which kernels a device gets: "cpu", "sm90", "sm100" or "portable".
 
     Raises:
         RuntimeError: The GPU is too old or missing, or this build has no GPU kernels.

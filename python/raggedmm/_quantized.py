@@ -9,7 +9,7 @@ from torch import Tensor
 from raggedmm import _conversions
 from raggedmm._arguments import check_type
 from raggedmm._formats import FORMATS, Format, FormatName, format_named
-from raggedmm._launch import readable_codes, readable_scales
+from raggedmm._launch import backend, readable_codes, readable_scales
 from raggedmm._operand import Operand
 
 VALUE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -105,10 +105,12 @@ class QuantizedTensor:
     def prepare(self) -> "QuantizedTensor":
         """The same weights, laid out once for speed. Every result stays the same.
 
-        4-bit codes are reordered, and whatever a GPU call would have to copy is copied now.
+        4-bit codes are reordered, but for Blackwell's kernels, which take them as they are. Whatever a GPU
+        call would have to copy is copied now.
         """
         data, is_prepared = self.data, self.is_prepared
-        if not is_prepared and FORMATS[self.format].codes_in_byte == 2 and data.shape[-1] % 16 == 0:
+        is_reorderable = FORMATS[self.format].codes_in_byte == 2 and data.shape[-1] % 16 == 0
+        if is_reorderable and not is_prepared and not (data.is_cuda and backend(data.device) == "sm100"):
             data, is_prepared = _conversions.prepared(data), True
         return self._with(
             readable_codes(data),

@@ -10,7 +10,7 @@ namespace {
 // `place` is a tensor that has been checked.
 template <class Step>
 void run(const Step& step, const raggedmm_tensor& place, void* stream) {
-  layer::Chain(place.memory == RAGGEDMM_CUDA, place.device, stream, nullptr).run(step);
+  layer::Chain(is_on_gpu(place), place.device, stream, nullptr).run(step);
 }
 
 auto walk_of(const raggedmm_quantize_args& args) {
@@ -28,15 +28,15 @@ namespace quantized = raggedmm::quantized;
 raggedmm_status raggedmm_quantize_plan(const raggedmm_quantize_args* args, raggedmm_plan* plan) {
   return status_of([&] {
     const auto walk = quantized::walk_of(require_sized("args", args));
-    require_sized("plan", plan) = layer::public_plan(
-        layer::plan_chain(args->values->memory == RAGGEDMM_CUDA, args->values->device, walk));
+    require_sized("plan", plan) =
+        layer::public_plan(layer::plan_chain(raggedmm::is_on_gpu(*args->values), args->values->device, walk));
   });
 }
 
 raggedmm_status raggedmm_quantize(const raggedmm_quantize_args* args) {
   return status_of([&] {
     const auto walk = quantized::walk_of(require_sized("args", args));
-    layer::run_chain(args->values->memory == RAGGEDMM_CUDA, args->values->device, *args, walk);
+    layer::run_chain(raggedmm::is_on_gpu(*args->values), args->values->device, *args, walk);
   });
 }
 

@@ -124,7 +124,7 @@ void load_elements(const char* name, const void* data, size_t count, DType dtype
   if (count == 0) return;
   RAGGEDMM_REQUIRE(data != nullptr, "%s is NULL, expected %zu values", name, count);
   const std::span bytes(static_cast<const std::byte*>(data), count * size_of(dtype));
-  if (out->memory == RAGGEDMM_CPU) {
+  if (!out.is_on_gpu()) {
     std::memmove(out->data, bytes.data(), bytes.size());
   } else {
     runtime::enqueue_value(bytes, out->data, {out->device, stream});

@@ -56,7 +56,7 @@ Request validate(const raggedmm_grouped_mm_list_args& args) {
   problem.out.list = results.data();
   problem.input_dtype = first.dtype();
   problem.out_dtype = first_out.dtype();
-  request.on_gpu = first->memory == RAGGEDMM_CUDA;
+  request.on_gpu = first.is_on_gpu();
   request.device = first->device;
   return request;
 }

@@ -193,7 +193,7 @@ Request validate(const raggedmm_grouped_mm_args& args) {
                               .out_dtype = out.first().dtype(),
                               .accumulate = args.accumulate != 0},
                   .tuning = checked_tuning(args.tuning),
-                  .on_gpu = a->memory == RAGGEDMM_CUDA,
+                  .on_gpu = a.is_on_gpu(),
                   .device = a->device,
                   .transposed = transposed};
   Problem& problem = request.problem;

@@ -15,7 +15,7 @@
 namespace raggedmm {
 
 // The families of GEMM kernels. Each has its own order of summing.
-enum class Backend : uint8_t { kSm90, kPortable };
+enum class Backend : uint8_t { kSm90, kPortable, kSm100 };
 
 struct Request {
   Problem problem;
@@ -28,11 +28,11 @@ struct Request {
   OperandScales scales;
   // For the layer's products on a GPU.
   int32_t* tile_counter = nullptr;  // one that is already zero
-  bool starts_early = false;        // see sm90::Params
+  bool starts_early = false;        // see pipeline::Params
   Fusion fusion = Fusion::kNone;
   ActivationStep step;
   Matrix out_scales;                   // for a fused FP8 product, whose `out` takes the activations' codes
-  const int32_t* left_rows = nullptr;  // see sm90::FusedParams
+  const int32_t* left_rows = nullptr;  // see pipeline::FusedParams
 
   void set_scales(const Scales& left, const Scales& right) {
     scales.left = left;

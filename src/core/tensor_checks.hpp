@@ -7,6 +7,7 @@
 #include <initializer_list>
 
 #include "core/dtype.hpp"
+#include "core/memory.hpp"
 #include "raggedmm/raggedmm.h"
 
 namespace raggedmm {
@@ -20,6 +21,7 @@ class Argument {
 
   [[nodiscard]] const raggedmm_tensor* operator->() const { return tensor_; }
   [[nodiscard]] DType dtype() const { return static_cast<DType>(tensor_->dtype); }
+  [[nodiscard]] bool is_on_gpu() const { return raggedmm::is_on_gpu(*tensor_); }
   // Negative dimensions count from the last, as in Python.
   [[nodiscard]] int32_t extent(int dimension) const {
     return static_cast<int32_t>(tensor_->shape[resolve(dimension)]);

@@ -30,6 +30,8 @@ struct Cluster {
     }
   }
 
+  static RAGGEDMM_DEVICE void sync() { kSize == 1 ? isa::sync_block() : isa::sync_cluster(); }
+
   // A block must not exit while another may still arrive on its barriers.
   static RAGGEDMM_DEVICE void leave() {
     if constexpr (kSize > 1) isa::sync_cluster();

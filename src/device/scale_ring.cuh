@@ -13,8 +13,13 @@
 
 namespace raggedmm::device {
 
-template <int kRows, int kConsumerWarps, bool kRowsAreOnM, uint32_t kSlots>
+// Who reads the words: threads whose rows are on the MMA's M or its N, or Blackwell's copy to tensor memory.
+enum class ScaleOrder : uint8_t { kRowsOnM, kRowsOnN, kAtoms };
+
+template <int kRows, int kConsumerWarps, ScaleOrder kOrder, uint32_t kSlots>
 class ScaleRing {
+  static constexpr bool kRowsAreOnM = kOrder == ScaleOrder::kRowsOnM;
+
  public:
   static constexpr uint32_t kChunkLines = 8;
 
@@ -32,11 +37,12 @@ class ScaleRing {
 
   // A word lies at the sum of its line's place and its row's. What a thread needs together is side by side.
   // With the rows on the MMA's M, that is four lines of a row. On its N, it is rows 2t, 2t + 1, 2t + 8 and
-  // 2t + 9 of each 16.
+  // 2t + 9 of each 16. An atom has 128 rows, in the order of core/swizzle.hpp.
   static RAGGEDMM_DEVICE constexpr uint32_t place_of_line(uint32_t line) {
     return kRowsAreOnM ? line / 4 * 4 * kRows + line % 4 : line * kRows;
   }
   static RAGGEDMM_DEVICE constexpr uint32_t place_of_row(uint32_t row) {
+    if constexpr (kOrder == ScaleOrder::kAtoms) return row / 128 * 128 + row % 32 * 4 + row % 128 / 32;
     return kRowsAreOnM ? 4 * row : row / 16 * 16 + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2;
   }
 
@@ -54,6 +60,7 @@ class ScaleRing {
     static RAGGEDMM_DEVICE uint32_t first_row() { return isa::lane_index() / kLanesInRow; }
 
     // Fills its part of `rows` rows from `first` on. `from` has its own first one, of which `bytes` exist.
+    // The rows must lie in one atom, if there are atoms.
     RAGGEDMM_DEVICE void copy_rows(uint32_t first, int32_t rows, const uint8_t* from, int64_t pitch,
                                    uint32_t bytes) const {
       isa::SharedAddress to = at + place_of_row(first + first_row()) * sizeof(uint32_t);
@@ -93,29 +100,38 @@ class ScaleRing {
     Turn<kSlots> turn_;
   };
 
+  struct ArriveAsWarp {
+    RAGGEDMM_DEVICE void operator()(isa::Barrier& empty) const {
+      isa::sync_warp();
+      isa::arrive(empty, isa::lane_index() == 0);
+    }
+  };
+
   // Whole warps.
   class Reader {
    public:
     explicit RAGGEDMM_DEVICE Reader(Storage& storage) : storage_(storage) {}
 
-    // Returns the next line's place.
-    RAGGEDMM_DEVICE const uint32_t* wait() {
-      if (line_ % kChunkLines == 0) isa::wait(storage_.full[chunk().slot()], chunk().parity());
-      return storage_.words + place_of_line(line_ % (kSlots * kChunkLines));
-    }
+    [[nodiscard]] RAGGEDMM_DEVICE bool starts_chunk() const { return line_ % kChunkLines == 0; }
 
-    // Once `lines` have been read, which lie in one chunk.
-    RAGGEDMM_DEVICE void advance(uint32_t lines = 1) {
-      if ((line_ + lines) % kChunkLines == 0) {
-        isa::sync_warp();
-        isa::arrive(storage_.empty[chunk().slot()], isa::lane_index() == 0);
-      }
+    // Returns the next line's place.
+    RAGGEDMM_DEVICE uint32_t wait_for_place() {
+      if (starts_chunk()) isa::wait(storage_.full[chunk().slot()], chunk().parity());
+      return place_of_line(line_ % (kSlots * kChunkLines));
+    }
+    RAGGEDMM_DEVICE const uint32_t* wait() { return storage_.words + wait_for_place(); }
+
+    // Once `lines` have been read, which lie in one chunk. After its last, this calls release(its barrier).
+    template <class Release = ArriveAsWarp>
+    RAGGEDMM_DEVICE void advance(uint32_t lines = 1, const Release& release = {}) {
+      if ((line_ + lines) % kChunkLines == 0) release(storage_.empty[chunk().slot()]);
       line_ += lines;
     }
 
     // The next tile starts with a new chunk.
-    RAGGEDMM_DEVICE void end_tile() {
-      if (line_ % kChunkLines != 0) advance(kChunkLines - line_ % kChunkLines);
+    template <class Release = ArriveAsWarp>
+    RAGGEDMM_DEVICE void end_tile(const Release& release = {}) {
+      if (line_ % kChunkLines != 0) advance(kChunkLines - line_ % kChunkLines, release);
     }
 
    private:

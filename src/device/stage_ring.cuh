@@ -91,15 +91,30 @@ class StageRing {
       return isa::is_complete(slots_[next_.slot()].full, next_.parity());
     }
 
-    // Gives back the latest stage waited for (0), or the one before it (1).
+    // The latest stage waited for has age 0.
+    template <uint32_t kAge>
+    [[nodiscard]] RAGGEDMM_DEVICE Slot& slot() const {
+      return slots_[turn<kAge>().slot()];
+    }
+
     template <uint32_t kAge>
     RAGGEDMM_DEVICE void release() {
-      const Turn<kSlots> turn{next_.count - 1 - kAge};
       const int lane = isa::lane_index();
-      Cluster<kClusterSize>::arrive(slots_[turn.slot()].empty, lane % kClusterSize, lane < kClusterSize);
+      Cluster<kClusterSize>::arrive(slot<kAge>().empty, lane % kClusterSize, lane < kClusterSize);
+    }
+
+    // It returns at once for a stage before the first.
+    template <uint32_t kAge>
+    RAGGEDMM_DEVICE void wait_until_released() const {
+      isa::wait(slot<kAge>().empty, turn<kAge>().parity());
     }
 
    private:
+    template <uint32_t kAge>
+    [[nodiscard]] RAGGEDMM_DEVICE Turn<kSlots> turn() const {
+      return {next_.count - 1 - kAge};
+    }
+
     Slot* slots_;
     Turn<kSlots> next_;
     uint32_t end_ = 0;

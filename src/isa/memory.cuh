@@ -62,6 +62,19 @@ RAGGEDMM_DEVICE void load_matrices(uint32_t (&matrices)[4], SharedAddress row) {
 // Orders this thread's accesses to shared memory before later asynchronous ones, such as TMA's.
 RAGGEDMM_DEVICE void fence_shared_for_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// With an arrival between them, these order one block's shared memory for another. A full fence costs far
+// more.
+RAGGEDMM_DEVICE void release_shared_to_cluster() {
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+}
+RAGGEDMM_DEVICE void acquire_shared_from_cluster() {
+  asm volatile("fence.acquire.sync_restrict::shared::cluster.cluster;" ::: "memory");
+}
+
+RAGGEDMM_DEVICE void store_shared(SharedAddress to, uint32_t word) {
+  asm volatile("st.shared.b32 [%0], %1;" ::"r"(to), "r"(word) : "memory");
+}
+
 // Hides that a pointer is to a kernel's arguments: the constant cache would serve a warp one address at a
 // time.
 RAGGEDMM_DEVICE const uint8_t* as_plain_memory(const uint8_t* pointer) {

@@ -19,6 +19,10 @@ inline constexpr int kArchitecture = __CUDA_ARCH__ / 10;  // 90 for sm_90
 inline constexpr int kArchitecture = 0;
 #endif
 
+// A kernel's one parameter. The tests' emulator passes it by reference.
+template <class Params>
+using KernelParameter = Params;
+
 RAGGEDMM_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
 RAGGEDMM_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
 RAGGEDMM_DEVICE int block_size() { return static_cast<int>(blockDim.x); }

@@ -31,7 +31,7 @@ void project(Pass& pass, const Projection& projection, const QuantizedMatrix& le
 // What the one fused product with quantized weights can do: see sm90::QuantizingEpilogue.
 bool quantizes_in_product(const LayerRequest& layer, const Request& product) {
   const bool is_possible = layer.activation_format == Format::kFp8Strips && product.problem.has_up &&
-                           layer.features % sm90::kMmaRows == 0 && layer.pre.data == nullptr &&
+                           layer.features % pipeline::kMmaRows == 0 && layer.pre.data == nullptr &&
                            !layer.experts.gate_up.bias && !layer.experts.up.bias &&
                            product.tuning.max_sms != 1;
   return is_possible && (layer.fuse_activation == RAGGEDMM_FUSE || runtime::has_tall_groups(product));

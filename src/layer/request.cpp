@@ -252,7 +252,7 @@ LayerRequest validate(const raggedmm_layer_args& args, const raggedmm_layer_grad
   LayerRequest layer{
       .products = {.problem = {.input_dtype = x.dtype(), .out_dtype = x.dtype()},
                    .tuning = checked_tuning(args.tuning),
-                   .on_gpu = x->memory == RAGGEDMM_CUDA,
+                   .on_gpu = x.is_on_gpu(),
                    .device = x->device},
       .tokens = x.extent(0),
       .hidden = x.extent(1),

@@ -52,7 +52,7 @@ struct Pairs {
     weights->require_shape({row_of_pair.extent(0), row_of_pair.extent(1)});
   }
 
-  [[nodiscard]] bool on_gpu() const { return tokens->memory == RAGGEDMM_CUDA; }
+  [[nodiscard]] bool on_gpu() const { return tokens.is_on_gpu(); }
   [[nodiscard]] Routing routing() const {
     return {tokens.extent(0), row_of_pair.extent(1), static_cast<int32_t*>(row_of_pair->data)};
   }

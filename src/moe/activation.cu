@@ -30,7 +30,8 @@ RAGGEDMM_DEVICE void run_octet(const ActivationStep& step, int32_t row, int32_t 
 }
 
 template <DType kDType>
-__global__ void __launch_bounds__(kThreads) activation(const __grid_constant__ ActivationStep step) {
+__global__ void __launch_bounds__(kThreads)
+    activation(const __grid_constant__ isa::KernelParameter<ActivationStep> step) {
   isa::wait_for_previous_kernel();
   isa::let_next_kernel_launch();
   with_curve(step.activation.curve, [&](auto curve) {

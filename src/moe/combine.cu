@@ -77,7 +77,8 @@ RAGGEDMM_DEVICE void combine_stretch(const CombineStep& step, int32_t token, int
 }
 
 template <DType kDType>
-__global__ void __launch_bounds__(kThreads, 3) combine(const __grid_constant__ CombineParams params) {
+__global__ void __launch_bounds__(kThreads, 3)
+    combine(const __grid_constant__ isa::KernelParameter<CombineParams> params) {
   constexpr int kWarpColumns = isa::kWarpSize * kVectorSize<kDType>;
   const CombineStep& step = params.step;
   const int vectors = params.stretch_vectors;
@@ -116,7 +117,7 @@ RAGGEDMM_DEVICE float add_products(const DotStep& step, int32_t token, int32_t r
 }
 
 template <DType kDType>
-__global__ void __launch_bounds__(kThreads) dot(const __grid_constant__ DotStep step) {
+__global__ void __launch_bounds__(kThreads) dot(const __grid_constant__ isa::KernelParameter<DotStep> step) {
   isa::wait_for_previous_kernel();
   isa::let_next_kernel_launch();
   const Routing& routing = step.routing;

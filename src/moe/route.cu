@@ -176,7 +176,8 @@ RAGGEDMM_DEVICE void place_pairs(const SortStep& step, Counts& counts, int32_t w
   isa::sync_block();
 }
 
-__global__ void __launch_bounds__(kSortThreads, 1) count(const __grid_constant__ SortStep step) {
+__global__ void __launch_bounds__(kSortThreads, 1)
+    count(const __grid_constant__ isa::KernelParameter<SortStep> step) {
   auto& counts = isa::shared_storage<Counts>();
   isa::wait_for_previous_kernel();
   isa::let_next_kernel_launch();
@@ -189,7 +190,8 @@ __global__ void __launch_bounds__(kSortThreads, 1) count(const __grid_constant__
 }
 
 template <DType kDType>
-__global__ void __launch_bounds__(kSortThreads, 1) sort(const __grid_constant__ SortStep step) {
+__global__ void __launch_bounds__(kSortThreads, 1)
+    sort(const __grid_constant__ isa::KernelParameter<SortStep> step) {
   auto& counts = isa::shared_storage<Counts>();
   const int32_t pairs = step.gather.routing.pairs();
   const Span chunk = own_chunk(step.gather.routing);
@@ -216,7 +218,8 @@ __global__ void __launch_bounds__(kSortThreads, 1) sort(const __grid_constant__ 
 }
 
 template <DType kDType>
-__global__ void __launch_bounds__(kThreads) gather(const __grid_constant__ GatherStep step) {
+__global__ void __launch_bounds__(kThreads)
+    gather(const __grid_constant__ isa::KernelParameter<GatherStep> step) {
   isa::wait_for_previous_kernel();
   isa::let_next_kernel_launch();
   device::for_each_item(
@@ -225,7 +228,8 @@ __global__ void __launch_bounds__(kThreads) gather(const __grid_constant__ Gathe
 }
 
 template <DType kDType>
-__global__ void __launch_bounds__(kThreads) label(const __grid_constant__ LabelParams params) {
+__global__ void __launch_bounds__(kThreads)
+    label(const __grid_constant__ isa::KernelParameter<LabelParams> params) {
   const LabelStep& step = params.step;
   constexpr TileShape kShape{.max_rows = kLabelledRows, .row_step = 1, .columns = 1, .band = 1};
   isa::wait_for_previous_kernel();

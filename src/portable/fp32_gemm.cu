@@ -78,7 +78,7 @@ RAGGEDMM_DEVICE void write(const Problem& problem, const Tile& tile, const Sums&
 }
 
 __global__ void __launch_bounds__(kFp32Threads, kBlocksPerSm)
-    fp32_gemm(const __grid_constant__ Params params) {
+    fp32_gemm(const __grid_constant__ isa::KernelParameter<Params> params) {
   isa::wait_for_previous_kernel();
   const auto compute = [&](const Tile& tile) {
     Sums sums = {};

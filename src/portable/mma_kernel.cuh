@@ -36,7 +36,8 @@ RAGGEDMM_DEVICE void compute_tiles(const Params& params) {
 }
 
 template <class Config>
-__global__ void __launch_bounds__(kThreads, kBlocksPerSm) mma_kernel(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm)
+    mma_kernel(const __grid_constant__ isa::KernelParameter<Params> params) {
   isa::wait_for_previous_kernel();
   isa::let_next_kernel_launch();
   if constexpr (!Config::kExpands && Config::kRows != kShortRows) {

@@ -10,7 +10,7 @@ struct alignas(kPieceBytes) Piece {
 };
 
 template <int kCapacity>
-__global__ void write_bytes(const __grid_constant__ BytesParams<kCapacity> params) {
+__global__ void write_bytes(const __grid_constant__ isa::KernelParameter<BytesParams<kCapacity>> params) {
   isa::let_next_kernel_launch();
   const int first = (isa::block_index() * kWriteBytesThreads + isa::thread_index()) * kPieceBytes;
   Piece piece{};

@@ -7,7 +7,8 @@ namespace raggedmm::quantized {
 namespace {
 
 template <DType kDType>
-__global__ void __launch_bounds__(kThreads, 4) dequantize(const __grid_constant__ DequantizeStep step) {
+__global__ void __launch_bounds__(kThreads, 4)
+    dequantize(const __grid_constant__ isa::KernelParameter<DequantizeStep> step) {
   constexpr int kInVector = 16 / size_of(kDType);
   isa::wait_for_previous_kernel();
   isa::let_next_kernel_launch();
@@ -28,7 +29,8 @@ __global__ void __launch_bounds__(kThreads, 4) dequantize(const __grid_constant_
       });
 }
 
-__global__ void __launch_bounds__(kThreads) prepare(const __grid_constant__ PrepareStep step) {
+__global__ void __launch_bounds__(kThreads)
+    prepare(const __grid_constant__ isa::KernelParameter<PrepareStep> step) {
   isa::wait_for_previous_kernel();
   isa::let_next_kernel_launch();
   const Extents& extents = step.extents;

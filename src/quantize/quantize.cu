@@ -120,7 +120,8 @@ RAGGEDMM_DEVICE void begin(const QuantizeStep& step) {
 }
 
 template <DType kDType>
-__global__ void __launch_bounds__(kThreads, 4) partial_maxima(const __grid_constant__ QuantizeStep step) {
+__global__ void __launch_bounds__(kThreads, 4)
+    partial_maxima(const __grid_constant__ isa::KernelParameter<QuantizeStep> step) {
   begin(step);
   const int32_t blocks = step.partial_maxima_in_group();
   const int32_t group = isa::block_index() / blocks;
@@ -143,7 +144,8 @@ __global__ void __launch_bounds__(kThreads, 4) partial_maxima(const __grid_const
   if (isa::thread_index() == 0) step.partial_maxima[isa::block_index()] = largest;
 }
 
-__global__ void __launch_bounds__(kThreads) tensor_scale(const __grid_constant__ QuantizeStep step) {
+__global__ void __launch_bounds__(kThreads)
+    tensor_scale(const __grid_constant__ isa::KernelParameter<QuantizeStep> step) {
   begin(step);
   const int32_t count = step.partial_maxima_in_group();
   for (int32_t group = isa::block_index(); group < step.extents.groups; group += isa::block_count()) {
@@ -159,7 +161,8 @@ __global__ void __launch_bounds__(kThreads) tensor_scale(const __grid_constant__
 
 // A scale's elements lie in neighbouring lanes.
 template <DType kDType, Format kFormat>
-__global__ void __launch_bounds__(kThreads) small_blocks(const __grid_constant__ QuantizeStep step) {
+__global__ void __launch_bounds__(kThreads)
+    small_blocks(const __grid_constant__ isa::KernelParameter<QuantizeStep> step) {
   constexpr int kLanes = std::max(block_columns(kFormat) / kPiece, 1);
   begin(step);
   const Extents& extents = step.extents;
@@ -220,7 +223,7 @@ class LargeBlock {
 // A scale's elements fill a block of threads. Each keeps its first pieces, and reads any others twice.
 template <DType kDType, Format kFormat>
 __global__ void __launch_bounds__(kThreads, size_of(kDType) == 2 ? 4 : 2)
-    large_blocks(const __grid_constant__ QuantizeStep step) {
+    large_blocks(const __grid_constant__ isa::KernelParameter<QuantizeStep> step) {
   constexpr int kKept = 8 / size_of(kDType);
   constexpr bool kKeepsAll =
       kFormat == Format::kFp8Squares && kKept * kThreads * kPiece == kFp8Block * kFp8Block;

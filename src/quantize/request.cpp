@@ -128,7 +128,7 @@ QuantizeStep quantize_step(const raggedmm_quantize_args& args) {
   if (global && step.has_global_scale) outputs.require_apart_from(*global);
   if (args.counts != nullptr) {
     Request sized{.problem = {.shape = {Split::kSlabs, step.extents.groups, step.extents.rows}},
-                  .on_gpu = values->memory == RAGGEDMM_CUDA};
+                  .on_gpu = values.is_on_gpu()};
     const Argument counts = read_sizes(nullptr, args.counts, values, sized);
     counts.require_device_of(values);
     outputs.require_apart_from(counts);
@@ -183,7 +183,7 @@ SwizzleStep swizzle_step(const raggedmm_tensor* scale, const raggedmm_tensor* of
     RAGGEDMM_REQUIRE(step.groups <= kMaxGroups, "there are %d groups, expected at most %d", step.groups,
                      kMaxGroups);
     Request sized{.problem = {.shape = {Split::kRows, step.groups, extents.rows}},
-                  .on_gpu = source->memory == RAGGEDMM_CUDA};
+                  .on_gpu = source.is_on_gpu()};
     read_sizes(offs, nullptr, source, sized);
     step.offsets = sized.problem.sizes;
   }

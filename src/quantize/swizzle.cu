@@ -38,7 +38,8 @@ RAGGEDMM_DEVICE RowBlock find_in_groups(const SwizzleStep& step) {
   return found;
 }
 
-__global__ void __launch_bounds__(kAtomRows) swizzle(const __grid_constant__ SwizzleStep step) {
+__global__ void __launch_bounds__(kAtomRows)
+    swizzle(const __grid_constant__ isa::KernelParameter<SwizzleStep> step) {
   isa::wait_for_previous_kernel();
   isa::let_next_kernel_launch();
   const int32_t in_slab = step.source.row_blocks();
@@ -51,7 +52,7 @@ __global__ void __launch_bounds__(kAtomRows) swizzle(const __grid_constant__ Swi
 
 template <int kCapacity>
 __global__ void __launch_bounds__(kAtomRows)
-    transform(const __grid_constant__ TransformParams<kCapacity> params) {
+    transform(const __grid_constant__ isa::KernelParameter<TransformParams<kCapacity>> params) {
   int32_t first = 0;
   for (int32_t past = params.count; past - first > 1;) {
     const int32_t middle = (first + past) / 2;

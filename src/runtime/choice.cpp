@@ -15,8 +15,8 @@
 namespace raggedmm::runtime {
 namespace {
 
-using sm90::Geometry;
-using sm90::Method;
+using pipeline::Geometry;
+using pipeline::Method;
 
 // The measurements behind the rules in this file are in docs/performance.md.
 
@@ -30,11 +30,29 @@ bool streams_weights(const Shape& shape) {
 }
 
 int32_t columns_in_block(const Problem& problem) {
-  return (problem.has_up ? 1 : sm90::kStrips) * sm90::kStripColumns;
+  return (problem.has_up ? 1 : pipeline::kStrips) * pipeline::kStripColumns;
 }
 
-Method method_of(const Problem& problem) {
+// Whether Blackwell's MMAs can take its codes and scales as they are.
+bool is_block_scaled(const Request& request) {
+  return request.backend == Backend::kSm100 && has_byte_scales(request.problem.left_format) &&
+         !request.scales.left.is_prepared && !request.scales.right.is_prepared;
+}
+
+// On Blackwell, other quantized operands take the portable kernels, which apply every scale as it is.
+Backend kernels_for(const Request& request) {
+  const bool lacks_kernel = request.backend == Backend::kSm100 &&
+                            request.problem.right_format != Format::kNone && !is_block_scaled(request);
+  return lacks_kernel ? Backend::kPortable : request.backend;
+}
+
+Method method_of(const Request& request) {
+  const Problem& problem = request.problem;
   if (problem.right_format == Format::kNone) return Method::kPlain;
+  if (is_block_scaled(request)) {
+    if (problem.left_format == Format::kNvFp4) return Method::kNvFp4;
+    return problem.left_format == Format::kMxFp4 ? Method::kMxFp4 : Method::kMxFp8;
+  }
   if (problem.left_format != Format::kNone) return Method::kFp8;
   return has_nibbles(problem.right_format) ? Method::kExpandNibbles : Method::kExpandBytes;
 }
@@ -47,16 +65,18 @@ bool must_gather(const Request& request) {
 
 bool serves(const portable::Geometry& own, const Geometry& operands, const Request& request) {
   if (own.dtype != operands.dtype || own.is_fp32()) return own.dtype == operands.dtype;
-  return request.backend == Backend::kPortable && own.expands == (operands.method != Method::kPlain) &&
-         (!own.is_short() || operands.left == sm90::Major::kK);
+  return kernels_for(request) == Backend::kPortable && own.expands == (operands.method != Method::kPlain) &&
+         (!own.is_short() || operands.left == pipeline::Major::kK);
 }
 
 bool serves(const Variant& variant, const Geometry& operands, const Request& request) {
   if (variant.is_portable()) return serves(variant.portable, operands, request);
   const Geometry& own = variant.geometry;
-  if (request.backend != Backend::kSm90 || own.dtype != operands.dtype) return false;
+  if (kernels_for(request) != (own.is_blackwell ? Backend::kSm100 : Backend::kSm90) ||
+      own.dtype != operands.dtype)
+    return false;
   if (own.is_tall() && request.fusion == Fusion::kNone &&
-      store_path_of(request.problem) != sm90::StorePath::kNarrow)
+      store_path_of(request.problem) != pipeline::StorePath::kNarrow)
     return false;
   return own.left == operands.left && own.right == operands.right &&
          own.ragged_depth == operands.ragged_depth && own.fusion == operands.fusion &&
@@ -73,7 +93,7 @@ std::optional<Geometry> geometry_for(const Request& request) {
   Geometry operands{.dtype = problem.input_dtype,
                     .ragged_depth = problem.shape.split == Split::kDepth,
                     .fusion = request.fusion,
-                    .method = method_of(problem)};
+                    .method = method_of(request)};
   if (problem.input_dtype == DType::kFloat32) return operands;
   const auto left = major_of(problem, Side::kLeft);
   const auto right = major_of(problem, Side::kRight);
@@ -115,7 +135,7 @@ bool is_paired(const Request& request, const Geometry& operands) {
 }
 
 int best_portable_variant(const Request& request, const Geometry& operands) {
-  const bool wants_short = operands.dtype != DType::kFloat32 && operands.left == sm90::Major::kK &&
+  const bool wants_short = operands.dtype != DType::kFloat32 && operands.left == pipeline::Major::kK &&
                            !has_mean_rows_over(request.problem.shape, portable::kShortRows);
   const auto* found = std::ranges::find_if(kVariants, [&](const Variant& variant) {
     return variant.portable.is_short() == wants_short && serves(variant, operands, request);
@@ -124,7 +144,7 @@ int best_portable_variant(const Request& request, const Geometry& operands) {
 }
 
 int best_variant(const Request& request, const Geometry& operands) {
-  if (request.backend == Backend::kPortable || operands.dtype == DType::kFloat32)
+  if (kernels_for(request) == Backend::kPortable || operands.dtype == DType::kFloat32)
     return best_portable_variant(request, operands);
   const auto find = [&](bool is_tall, int cluster_size) {
     return std::ranges::find_if(kVariants, [&](const Variant& variant) {
@@ -200,7 +220,8 @@ void choose_cache_hints(const Request& request, Choice& choice) {
 }
 
 int32_t max_blocks(const Request& request, const Choice& choice) {
-  constexpr int32_t kMaxSms = 160;  // above any Hopper's; it bounds a list's slots before the GPU is known
+  constexpr int32_t kMaxSms =
+      160;  // the most that any GPU has; it bounds a list's slots before the GPU is known
   const Geometry& geometry = kVariants.at(choice.variant).geometry;
   const int cluster_size = geometry.cluster_size;
   const int32_t list_blocks = request.problem.has_lists() && !kVariants.at(choice.variant).is_portable()
@@ -232,12 +253,13 @@ Choice choose(const Request& request) {
   if (variant.is_portable()) {
     const portable::Geometry& own = variant.portable;
     choice.tile_shape = {own.max_rows, own.row_step(), own.columns(), band_of(request, own.max_rows)};
-    choice.left.is_k_major = operands->left == sm90::Major::kK;
-    choice.right.is_k_major = operands->right == sm90::Major::kK;
+    choice.left.is_k_major = operands->left == pipeline::Major::kK;
+    choice.right.is_k_major = operands->right == pipeline::Major::kK;
   } else {
     const Geometry& geometry = variant.geometry;
-    choice.store_path = request.fusion == Fusion::kNone ? store_path_of(problem) : sm90::StorePath::kNarrow;
-    const int row_step = geometry.row_step(choice.store_path == sm90::StorePath::kNarrow);
+    choice.store_path =
+        request.fusion == Fusion::kNone ? store_path_of(problem) : pipeline::StorePath::kNarrow;
+    const int row_step = geometry.row_step(choice.store_path == pipeline::StorePath::kNarrow);
     choice.tile_shape = {geometry.max_rows(), row_step, geometry.cluster_size * columns_in_block(problem),
                          band_of(request, geometry.max_rows())};
     choice.draws_tiles = draws_tiles(request);
@@ -248,7 +270,7 @@ Choice choose(const Request& request) {
   choice.max_blocks = max_blocks(request, choice);
   if (!problem.shape.has_output()) return choice;
   if (problem.has_lists() && !variant.is_portable()) {
-    choice.slot_bytes = sizeof(TensorMap) * sm90::kMapSets * sm90::kMapsInSet * choice.max_blocks;
+    choice.slot_bytes = sizeof(TensorMap) * pipeline::kMapSets * pipeline::kMapsInSet * choice.max_blocks;
   }
   if ((choice.draws_tiles && request.tile_counter == nullptr) || request.sizes_by_value ||
       problem.has_lists())
@@ -257,7 +279,7 @@ Choice choose(const Request& request) {
 }
 
 bool must_expand_left(const Request& request) {
-  return request.on_gpu && has_byte_scales(request.problem.left_format);
+  return request.on_gpu && has_byte_scales(request.problem.left_format) && !is_block_scaled(request);
 }
 
 Extents extents_of_left(const Problem& problem) {
@@ -297,7 +319,7 @@ bool can_fuse(const Request& request) {
     if (halves.are_interleaved()) whole.column_stride = 1;
     return whole.data == nullptr || whole.has_aligned_rows(step.dtype);
   };
-  const std::optional<sm90::Major> major = major_of(problem, Side::kRight);
+  const std::optional<pipeline::Major> major = major_of(problem, Side::kRight);
   return has_octets(step.pre) && major && (!problem.has_up || major_of(problem, Side::kUp) == major);
 }
 

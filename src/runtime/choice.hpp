@@ -8,7 +8,7 @@
 #include "core/request.hpp"
 #include "core/schedule.hpp"
 #include "core/tensor_map.hpp"
-#include "sm90/params.hpp"
+#include "pipeline/params.hpp"
 
 namespace raggedmm::runtime {
 
@@ -23,7 +23,7 @@ struct Choice {
   OperandChoice left, right;
   int variant = -1;  // its index in kVariants; none if an operand needs a copy
   TileShape tile_shape;
-  sm90::StorePath store_path = sm90::StorePath::kScatter;
+  pipeline::StorePath store_path = pipeline::StorePath::kScatter;
   CachePolicy out_policy = CachePolicy::kEvictNormal;
   bool draws_tiles = false;  // from a counter, rather than round robin
   bool are_scales_skewed = false;
@@ -37,7 +37,7 @@ struct Choice {
 
 Choice choose(const Request& request);
 
-// Hopper has no MMA for MX or NVFP4. So such a `left` is first expanded to BF16, which is exact, but for its
+// Without an MMA for MX or NVFP4, such a `left` is first expanded to BF16, which is exact, but for its
 // global scale. The last function makes the request take the result, and returns the step that writes it.
 bool must_expand_left(const Request& request);
 Extents extents_of_left(const Problem& problem);

@@ -1,5 +1,6 @@
 #include "runtime/device.hpp"
 
+#include <cstdio>
 #include <cstdlib>
 #include <utility>
 
@@ -26,10 +27,14 @@ std::optional<Backend> backend_of(int32_t device) {
   static constinit std::array<std::atomic<uint8_t>, kMaxDevices> known{};  // one more than the back end
   if (device < 0 || device >= kMaxDevices) return std::nullopt;
   if (known[device].load(std::memory_order_relaxed) == 0) {
-    cudaDeviceProp gpu{};
-    if (cudaGetDeviceProperties(&gpu, device) != cudaSuccess) return std::nullopt;
-    const Backend backend =
-        backend_for({device, gpu.name, gpu.major, gpu.minor}, std::getenv("RAGGEDMM_BACKEND"));
+    cudaDeviceProp properties{};
+    if (cudaGetDeviceProperties(&properties, device) != cudaSuccess) return std::nullopt;
+    const Gpu gpu{device, properties.name, properties.major, properties.minor};
+    const Settings settings{std::getenv("RAGGEDMM_BACKEND"), std::getenv("RAGGEDMM_SM100")};
+    const Backend backend = backend_for(gpu, settings);
+    static constinit std::atomic_flag has_told;
+    if (const char* notice = notice_for(gpu, settings); notice != nullptr && !has_told.test_and_set())
+      std::fputs(notice, stderr);
     known[device].store(static_cast<uint8_t>(backend) + 1, std::memory_order_relaxed);
   }
   return static_cast<Backend>(known[device].load(std::memory_order_relaxed) - 1);

@@ -1,12 +1,12 @@
 #include "runtime/gpu.hpp"
 
+#include "pipeline/params.hpp"
 #include "runtime/cuda.hpp"
 #include "runtime/device.hpp"
 #include "runtime/operands.hpp"
 #include "runtime/preamble.hpp"
 #include "runtime/send_bytes.hpp"
 #include "runtime/tensor_map_cache.hpp"
-#include "sm90/params.hpp"
 
 namespace raggedmm::runtime {
 namespace {
@@ -18,9 +18,9 @@ TensorMap cached_map(TensorMapSpec spec, int32_t l2_promotion_bytes, int32_t dev
   return cache.get(spec);
 }
 
-void set_tensor_maps(const Request& request, const Choice& choice, sm90::Params& params) {
+void set_tensor_maps(const Request& request, const Choice& choice, pipeline::Params& params) {
   const Problem& problem = request.problem;
-  const sm90::Geometry& geometry = kVariants[choice.variant].geometry;
+  const pipeline::Geometry& geometry = kVariants[choice.variant].geometry;
   const auto map_of = [&](Side side, const OperandChoice& operand) {
     return cached_map(operand_map_spec(problem, side, geometry), operand.l2_promotion_bytes, request.device);
   };
@@ -29,7 +29,7 @@ void set_tensor_maps(const Request& request, const Choice& choice, sm90::Params&
     params.right = map_of(Side::kRight, choice.right);
   }
   if (problem.has_up) params.up = map_of(Side::kUp, choice.right);
-  if (request.fusion == Fusion::kNone && choice.store_path != sm90::StorePath::kScatter) {
+  if (request.fusion == Fusion::kNone && choice.store_path != pipeline::StorePath::kScatter) {
     params.out =
         cached_map(out_map_spec(problem, geometry.staged_rows(problem.out_dtype)), 0, request.device);
   }
@@ -58,23 +58,23 @@ void enqueue_grouped_mm(const Request& request, const Choice& choice, void* work
     return;
   }
   int32_t* tile_counter = choice.sent_bytes > 0 ? reinterpret_cast<int32_t*>(preamble) : request.tile_counter;
-  sm90::Params params{.problem = problem,
-                      .tile_shape = choice.tile_shape,
-                      .left_policy = choice.left.policy,
-                      .right_policy = choice.right.policy,
-                      .out_policy = choice.out_policy,
-                      .tile_counter = choice.draws_tiles ? tile_counter : nullptr,
-                      .map_slots = choice.slot_bytes > 0 ? workspace : nullptr,
-                      .error_word = device.error_word(),
-                      .store_path = choice.store_path,
-                      .starts_early = request.starts_early && choice.sent_bytes == 0};
+  pipeline::Params params{.problem = problem,
+                          .tile_shape = choice.tile_shape,
+                          .left_policy = choice.left.policy,
+                          .right_policy = choice.right.policy,
+                          .out_policy = choice.out_policy,
+                          .tile_counter = choice.draws_tiles ? tile_counter : nullptr,
+                          .map_slots = choice.slot_bytes > 0 ? workspace : nullptr,
+                          .error_word = device.error_word(),
+                          .store_path = choice.store_path,
+                          .starts_early = request.starts_early && choice.sent_bytes == 0};
   set_tensor_maps(request, choice, params);
   if (problem.right_format != Format::kNone) {
-    sm90::QuantizedParams quantized{params, scales, choice.are_scales_skewed, request.step.activation,
-                                    request.out_scales};
+    pipeline::QuantizedParams quantized{params, scales, choice.are_scales_skewed, request.step.activation,
+                                        request.out_scales};
     launch(kernel, blocks, &quantized, stream);
   } else if (request.fusion != Fusion::kNone) {
-    sm90::FusedParams fused{params, request.step, request.left_rows};
+    pipeline::FusedParams fused{params, request.step, request.left_rows};
     launch(kernel, blocks, &fused, stream);
   } else {
     launch(kernel, blocks, &params, stream);

@@ -8,7 +8,7 @@
 namespace raggedmm::runtime {
 namespace {
 
-using sm90::Major;
+using pipeline::Major;
 
 struct Dimension {
   int64_t extent;
@@ -36,7 +36,7 @@ struct Layout {
            outer.is_steppable(dtype) && slabs.is_steppable(dtype);
   }
 
-  [[nodiscard]] TensorMapSpec spec(int box_lines, int line_bytes = sm90::kSwizzleBytes) const {
+  [[nodiscard]] TensorMapSpec spec(int box_lines, int line_bytes = pipeline::kSwizzleBytes) const {
     const auto to_unsigned = [](int64_t value) { return static_cast<uint64_t>(value); };
     const int64_t span = inner.extent + (outer.extent - 1) * outer.stride + (slabs.extent - 1) * slabs.stride;
     return {.base = base,
@@ -61,7 +61,7 @@ Layout layout_of(const Matrix& matrix, DType dtype, int64_t rows, int64_t column
 // As a small tensor, it gets the driver workaround that any matrix of the list may need. It is never read.
 Layout pattern_layout(DType dtype) {
   alignas(kTmaAlignment) static constexpr char kSomewhere = 0;
-  return {&kSomewhere, dtype, {sm90::kBlockDepth, 1}, {1, 0}, {1, 0}};
+  return {&kSomewhere, dtype, {pipeline::kBlockDepth, 1}, {1, 0}, {1, 0}};
 }
 
 // How many matrices have a layout of their own.
@@ -125,7 +125,7 @@ bool can_store(const Layout& layout) {
   // A row that ends inside a 16-byte piece is scattered, so that nothing depends on how TMA clips that piece.
   return layout.inner.extent == 0 || layout.outer.extent == 0 ||
          (layout.suits_tma() && layout.inner.extent * size_of(layout.dtype) % kTmaAlignment == 0 &&
-          layout.outer.stride_bytes(layout.dtype) < sm90::kClipWrapStride);
+          layout.outer.stride_bytes(layout.dtype) < pipeline::kClipWrapStride);
 }
 
 }  // namespace
@@ -143,16 +143,16 @@ int32_t first_unreadable(const Problem& problem, Side side) {
   return first < count_of(problem, operand_of(problem, side)) ? std::max(first, 0) : 0;
 }
 
-TensorMapSpec operand_map_spec(const Problem& problem, Side side, const sm90::Geometry& geometry) {
+TensorMapSpec operand_map_spec(const Problem& problem, Side side, const pipeline::Geometry& geometry) {
   const bool is_left = side == Side::kLeft;
   const Major major = is_left ? geometry.left : geometry.right;
-  const int box_lines = is_left ? geometry.left_box_rows() : sm90::kStripColumns;
+  const int box_lines = is_left ? geometry.left_box_rows() : pipeline::kStripColumns;
   const bool is_list = operand_of(problem, side).list != nullptr;
   const Layout layout =
       is_list ? pattern_layout(dtype_of(problem, side)) : operand_layout(problem, side, major, 0);
-  TensorMapSpec spec = layout.spec(major == Major::kK ? box_lines : sm90::kBlockDepth,
-                                   is_left ? sm90::kSwizzleBytes : geometry.strip_line_bytes());
-  if (problem.shape.split == Split::kDepth) {  // see sm90::Params
+  TensorMapSpec spec = layout.spec(major == Major::kK ? box_lines : pipeline::kBlockDepth,
+                                   is_left ? pipeline::kSwizzleBytes : geometry.strip_line_bytes());
+  if (problem.shape.split == Split::kDepth) {  // see pipeline::Params
     spec.extents[2] = spec.extents[1];
     spec.strides[1] = spec.strides[0];
   }
@@ -182,16 +182,16 @@ void refuse_quantized_layout(const Argument& operand) {
        operand.name().data(), operand->data, operand.strides_text().data());
 }
 
-sm90::StorePath store_path_of(const Problem& problem) {
-  if (!problem.shape.has_output()) return sm90::StorePath::kScatter;
+pipeline::StorePath store_path_of(const Problem& problem) {
+  if (!problem.shape.has_output()) return pipeline::StorePath::kScatter;
   for (int32_t i = 0; i < count_of(problem, problem.out); ++i) {
-    if (!can_store(out_layout(problem, i))) return sm90::StorePath::kScatter;
+    if (!can_store(out_layout(problem, i))) return pipeline::StorePath::kScatter;
   }
   if (problem.out_dtype == DType::kFloat32) {
-    return problem.accumulate ? sm90::StorePath::kWideAdd : sm90::StorePath::kWide;
+    return problem.accumulate ? pipeline::StorePath::kWideAdd : pipeline::StorePath::kWide;
   }
   // TMA would round the sum before adding it, and then round again.
-  return problem.accumulate ? sm90::StorePath::kScatter : sm90::StorePath::kNarrow;
+  return problem.accumulate ? pipeline::StorePath::kScatter : pipeline::StorePath::kNarrow;
 }
 
 TensorMapSpec out_map_spec(const Problem& problem, int box_rows) {
@@ -200,9 +200,9 @@ TensorMapSpec out_map_spec(const Problem& problem, int box_rows) {
   TensorMapSpec spec = layout.spec(box_rows);
   const uint64_t pitch = spec.strides[0];
   spec.rank = 5;
-  spec.extents = {spec.extents[0], sm90::kClipExtent, spec.extents[1] + 1, sm90::kClipExtent + 1,
+  spec.extents = {spec.extents[0], pipeline::kClipExtent, spec.extents[1] + 1, pipeline::kClipExtent + 1,
                   spec.extents[2]};
-  spec.strides = {pitch, pitch, sm90::kClipWrapStride - pitch, spec.strides[1]};
+  spec.strides = {pitch, pitch, pipeline::kClipWrapStride - pitch, spec.strides[1]};
   spec.box = {spec.box[0], spec.box[1], 1, 1, 1};
   return spec;
 }

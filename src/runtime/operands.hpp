@@ -9,29 +9,29 @@
 #include "core/quantized.hpp"
 #include "core/tensor_checks.hpp"
 #include "core/tensor_map.hpp"
-#include "sm90/geometry.hpp"
-#include "sm90/params.hpp"
+#include "pipeline/geometry.hpp"
+#include "pipeline/params.hpp"
 
 namespace raggedmm::runtime {
 
 enum class Side : uint8_t { kLeft, kRight, kUp };
 
 // The way in which TMA can read an operand, or every matrix of its list, if there is one.
-std::optional<sm90::Major> major_of(const Problem& problem, Side side);
+std::optional<pipeline::Major> major_of(const Problem& problem, Side side);
 
 // The first matrix of a list that TMA cannot read in the same way as all before it; or zero.
 int32_t first_unreadable(const Problem& problem, Side side);
 
-// How the scaler finds the rows of the weights' scales: see sm90::QuantizedParams.
+// How the scaler finds the rows of the weights' scales: see pipeline::QuantizedParams.
 enum class ScaleLayout : uint8_t { kAligned, kSkewed, kUnreadable };
 ScaleLayout scale_layout_of(const Scales& weights, const Shape& shape);
 
 [[noreturn]] void refuse_quantized_layout(const Argument& operand);
 
-sm90::StorePath store_path_of(const Problem& problem);
+pipeline::StorePath store_path_of(const Problem& problem);
 
 // For a list, these give a pattern in which the kernel replaces the address, the extents and the strides.
-TensorMapSpec operand_map_spec(const Problem& problem, Side side, const sm90::Geometry& geometry);
+TensorMapSpec operand_map_spec(const Problem& problem, Side side, const pipeline::Geometry& geometry);
 TensorMapSpec out_map_spec(const Problem& problem, int box_rows);  // for any path but kScatter
 
 }  // namespace raggedmm::runtime

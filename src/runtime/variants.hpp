@@ -3,30 +3,30 @@
 
 #include <array>
 
+#include "pipeline/geometry.hpp"
 #include "portable/geometry.hpp"
-#include "sm90/geometry.hpp"
 
 namespace raggedmm::runtime {
 
 // It has one of the two geometries.
 struct Variant {
   const char* name;
-  sm90::Geometry geometry;
+  pipeline::Geometry geometry;
   portable::Geometry portable;
 
   [[nodiscard]] constexpr bool is_portable() const { return portable.max_rows > 0; }
 };
 
-// A name is sm90_<dtype>_<layout>_<whether blocks work singly or in pairs>. The layouts are named as in BLAS,
-// for row-major operands: nt is a forward pass, nn an input gradient, and tn and tt serve slabs whose rows
-// are contiguous. wgrad is tn with groups that split the reduction. The layer's kernels also name what they
-// fuse. Those for quantized operands are all nt, and name the bits of their weights and activations. A
-// portable kernel takes any layout, though a short one needs a K-major `left`.
+// A name is <GPU>_<dtype>_<layout>_<whether blocks work singly or in pairs>. The layouts are named as in
+// BLAS, for row-major operands: nt is a forward pass, nn an input gradient, and tn and tt serve slabs whose
+// rows are contiguous. wgrad is tn with groups that split the reduction. The layer's kernels also name what
+// they fuse. Those for quantized operands are all nt, and name their format, or the bits of their weights and
+// activations. A portable kernel takes any layout, though a short one needs a K-major `left`.
 inline constexpr std::array kVariants = [] {
   using enum DType;
   using enum Fusion;
-  using enum sm90::Major;
-  using enum sm90::Method;
+  using enum pipeline::Major;
+  using enum pipeline::Method;
   return std::array{
       Variant{"sm90_bf16_nt_single", {kBFloat16, kK, kK, false, 1}},
       Variant{"sm90_bf16_nt_pair", {kBFloat16, kK, kK, false, 2}},
@@ -74,6 +74,32 @@ inline constexpr std::array kVariants = [] {
       Variant{"portable_fp16_tall", {}, {kFloat16, 128}},
       Variant{"portable_quantized_short", {}, {kBFloat16, 32, true}},
       Variant{"portable_quantized_tall", {}, {kBFloat16, 64, true}},
+      Variant{"sm100_bf16_nt_single", {kBFloat16, kK, kK, false, 1, kNone, kPlain, true}},
+      Variant{"sm100_bf16_nt_pair", {kBFloat16, kK, kK, false, 2, kNone, kPlain, true}},
+      Variant{"sm100_bf16_nn_single", {kBFloat16, kK, kMN, false, 1, kNone, kPlain, true}},
+      Variant{"sm100_bf16_nn_pair", {kBFloat16, kK, kMN, false, 2, kNone, kPlain, true}},
+      Variant{"sm100_bf16_wgrad_single", {kBFloat16, kMN, kMN, true, 1, kNone, kPlain, true}},
+      Variant{"sm100_bf16_wgrad_pair", {kBFloat16, kMN, kMN, true, 2, kNone, kPlain, true}},
+      Variant{"sm100_bf16_tn_single", {kBFloat16, kMN, kMN, false, 1, kNone, kPlain, true}},
+      Variant{"sm100_bf16_tn_pair", {kBFloat16, kMN, kMN, false, 2, kNone, kPlain, true}},
+      Variant{"sm100_bf16_tt_single", {kBFloat16, kMN, kK, false, 1, kNone, kPlain, true}},
+      Variant{"sm100_bf16_tt_pair", {kBFloat16, kMN, kK, false, 2, kNone, kPlain, true}},
+      Variant{"sm100_fp16_nt_single", {kFloat16, kK, kK, false, 1, kNone, kPlain, true}},
+      Variant{"sm100_fp16_nt_pair", {kFloat16, kK, kK, false, 2, kNone, kPlain, true}},
+      Variant{"sm100_fp16_nn_single", {kFloat16, kK, kMN, false, 1, kNone, kPlain, true}},
+      Variant{"sm100_fp16_nn_pair", {kFloat16, kK, kMN, false, 2, kNone, kPlain, true}},
+      Variant{"sm100_fp16_wgrad_single", {kFloat16, kMN, kMN, true, 1, kNone, kPlain, true}},
+      Variant{"sm100_fp16_wgrad_pair", {kFloat16, kMN, kMN, true, 2, kNone, kPlain, true}},
+      Variant{"sm100_fp16_tn_single", {kFloat16, kMN, kMN, false, 1, kNone, kPlain, true}},
+      Variant{"sm100_fp16_tn_pair", {kFloat16, kMN, kMN, false, 2, kNone, kPlain, true}},
+      Variant{"sm100_fp16_tt_single", {kFloat16, kMN, kK, false, 1, kNone, kPlain, true}},
+      Variant{"sm100_fp16_tt_pair", {kFloat16, kMN, kK, false, 2, kNone, kPlain, true}},
+      Variant{"sm100_mxfp8_single", {kBFloat16, kK, kK, false, 1, kNone, kMxFp8, true}},
+      Variant{"sm100_mxfp8_pair", {kBFloat16, kK, kK, false, 2, kNone, kMxFp8, true}},
+      Variant{"sm100_mxfp4_single", {kBFloat16, kK, kK, false, 1, kNone, kMxFp4, true}},
+      Variant{"sm100_mxfp4_pair", {kBFloat16, kK, kK, false, 2, kNone, kMxFp4, true}},
+      Variant{"sm100_nvfp4_single", {kBFloat16, kK, kK, false, 1, kNone, kNvFp4, true}},
+      Variant{"sm100_nvfp4_pair", {kBFloat16, kK, kK, false, 2, kNone, kNvFp4, true}},
   };
 }();
 

@@ -5,15 +5,15 @@
 #include <type_traits>
 
 #include "device/static_switch.cuh"
+#include "pipeline/listed_maps.cuh"
+#include "pipeline/narrow_epilogue.cuh"
+#include "pipeline/wide_epilogue.cuh"
 #include "sm90/config.cuh"
 #include "sm90/expanding_mainloop.cuh"
 #include "sm90/fp8_mainloop.cuh"
 #include "sm90/handover_epilogue.cuh"
-#include "sm90/listed_maps.cuh"
 #include "sm90/mainloop.cuh"
-#include "sm90/narrow_epilogue.cuh"
 #include "sm90/tall_epilogues.cuh"
-#include "sm90/wide_epilogue.cuh"
 
 namespace raggedmm::sm90 {
 

@@ -11,7 +11,7 @@
 #include "device/expand.cuh"
 #include "isa/math.cuh"
 #include "isa/narrow_floats.cuh"
-#include "sm90/epilogue.cuh"
+#include "pipeline/epilogue.cuh"
 #include "sm90/scaler.cuh"
 
 namespace raggedmm::sm90 {

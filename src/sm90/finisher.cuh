@@ -14,8 +14,8 @@
 #include <cstdint>
 
 #include "device/activation.cuh"
+#include "pipeline/params.hpp"
 #include "sm90/config.cuh"
-#include "sm90/params.hpp"
 
 namespace raggedmm::sm90 {
 

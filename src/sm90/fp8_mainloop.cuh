@@ -7,7 +7,7 @@
 #include <cstdint>
 
 #include "isa/math.cuh"
-#include "sm90/epilogue.cuh"
+#include "pipeline/epilogue.cuh"
 #include "sm90/mainloop.cuh"
 
 namespace raggedmm::sm90 {

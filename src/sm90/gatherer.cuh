@@ -5,8 +5,8 @@
 #include <cstdint>
 
 #include "isa/thread_copies.cuh"
+#include "pipeline/params.hpp"
 #include "sm90/config.cuh"
-#include "sm90/params.hpp"
 
 namespace raggedmm::sm90 {
 

@@ -20,62 +20,17 @@
 
 #include <cstdint>
 
-#include "device/tile_finder.cuh"
+#include "pipeline/listed_maps.cuh"
+#include "pipeline/loader.cuh"
+#include "pipeline/params.hpp"
+#include "pipeline/scheduler.cuh"
 #include "sm90/config.cuh"
 #include "sm90/consumer.cuh"
 #include "sm90/finisher.cuh"
 #include "sm90/gatherer.cuh"
-#include "sm90/listed_maps.cuh"
-#include "sm90/loader.cuh"
-#include "sm90/params.hpp"
 #include "sm90/scaler.cuh"
 
 namespace raggedmm::sm90 {
-
-template <class Config>
-RAGGEDMM_DEVICE void schedule_tiles(const Params& params, typename Config::Shared& shared) {
-  device::TileFinder<typename Config::Schedule> finder(params.problem, params.tile_shape, params.error_word);
-  typename Config::Queue queue(shared.queue);
-  int32_t number = Config::Cluster::index();
-  uint32_t parity = 0;
-  for (Tile tile; finder.find(number, tile); parity ^= 1) {
-    queue.push(tile);
-    if (params.tile_counter == nullptr) {
-      number += Config::Cluster::count();
-    } else {
-      isa::wait(shared.tile_wanted, parity);
-      if (isa::lane_index() == 0)
-        number = Config::Cluster::count() + isa::atomic_increment(params.tile_counter);
-      number = isa::shuffle(number, 0);
-    }
-  }
-  queue.push(Tile{});
-}
-
-template <class Config>
-RAGGEDMM_DEVICE void load_tiles(const typename Config::Params& params, typename Config::Shared& shared) {
-  typename Config::Queue queue(shared.queue);
-  Loader<Config> loader(params, shared);
-  Tile tile = queue.pop_as_thread();
-  if (Config::starts_early(params)) loader.start_early(tile);
-  for (; tile.rows > 0; tile = queue.pop_as_thread()) loader.load(tile);
-}
-
-template <class Config>
-RAGGEDMM_DEVICE void gather_tiles(const FusedParams& params, typename Config::Shared& shared, int index) {
-  typename Config::Queue queue(shared.queue);
-  Gatherer<Config> gatherer(params, shared, index);
-  for (Tile tile = queue.pop_as_warp(); tile.rows > 0; tile = queue.pop_as_warp()) gatherer.load(tile);
-  isa::wait_for_thread_copies();  // shared memory must outlive them
-}
-
-template <class Config>
-RAGGEDMM_DEVICE void load_scales(const QuantizedParams& params, typename Config::Shared& shared) {
-  typename Config::Queue queue(shared.queue);
-  Scaler<Config> scaler(params, shared);
-  for (Tile tile = queue.pop_as_warp(); tile.rows > 0; tile = queue.pop_as_warp()) scaler.load(tile);
-  isa::wait_for_thread_copies();
-}
 
 template <class Config, bool kHasLists>
 RAGGEDMM_DEVICE void finish_tiles(const FusedParams& params, typename Config::Shared& shared) {
@@ -96,7 +51,7 @@ RAGGEDMM_DEVICE void produce(const typename Config::Params& params, typename Con
   } else if (warp == Config::kKeeperWarp && params.map_slots != nullptr) {
     keep_maps<Config>(params, shared);
   } else if constexpr (Config::kIsQuantized) {
-    if (warp == Config::kScalerWarp) load_scales<Config>(params, shared);
+    if (warp == Config::kScalerWarp) copy_for_tiles<Config>(shared, Scaler<Config>(params, shared));
   } else if constexpr (Config::kFusion == Fusion::kActivation) {
     params.map_slots != nullptr ? finish_tiles<Config, true>(params, shared)
                                 : finish_tiles<Config, false>(params, shared);
@@ -106,28 +61,16 @@ RAGGEDMM_DEVICE void produce(const typename Config::Params& params, typename Con
 template <class Config>
 RAGGEDMM_DEVICE void assist(const FusedParams& params, typename Config::Shared& shared, int warp) {
   if constexpr (Config::kCanGather) {
-    if (Config::gathers(params)) gather_tiles<Config>(params, shared, warp % Config::kGatherers);
+    if (Config::gathers(params))
+      copy_for_tiles<Config>(shared, Gatherer<Config>(params, shared, warp % Config::kGatherers));
   } else {
     finish_tiles<Config, false>(params, shared);
   }
 }
 
 template <class Config>
-RAGGEDMM_DEVICE void prefetch_maps(const typename Config::Params& params) {
-  if (params.problem.shape.depth > 0) {
-    if (!Config::gathers(params)) isa::prefetch(&params.left);
-    isa::prefetch(&params.right);
-  }
-  if constexpr (Config::kFusion == Fusion::kNone) {
-    if (params.store_path != StorePath::kScatter) isa::prefetch(&params.out);
-  } else {
-    if (Config::has_up(params.problem)) isa::prefetch(&params.up);
-  }
-}
-
-template <class Config>
 __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
-    gemm_kernel(const __grid_constant__ typename Config::Params params) {
+    gemm_kernel(const __grid_constant__ isa::KernelParameter<typename Config::Params> params) {
   auto& shared = isa::shared_storage<typename Config::Shared>();
   const int warp = isa::warp_uniform(isa::thread_index() / isa::kWarpSize);
 

@@ -4,8 +4,9 @@
 
 #include <cstdint>
 
-#include "sm90/epilogue.cuh"
-#include "sm90/held_strip.cuh"
+#include "pipeline/epilogue.cuh"
+#include "pipeline/held_strip.cuh"
+#include "sm90/config.cuh"
 
 namespace raggedmm::sm90 {
 

@@ -8,37 +8,13 @@
 
 #include "device/static_switch.cuh"
 #include "isa/wgmma.cuh"
+#include "pipeline/descriptors.cuh"
 #include "sm90/config.cuh"
 
 namespace raggedmm::sm90 {
 
-inline constexpr int kMmaDepth = 16;
-inline constexpr int kMmasPerBlock = kBlockDepth / kMmaDepth;
-
-// wgmma's description of an operand in swizzled boxes. It is built once, and passed through
-// warp_uniform so that the compiler keeps it rather than rebuilds it; a stage and a step only add to it.
 template <Major kMajor>
-class OperandDescriptor {
- public:
-  explicit RAGGEDMM_DEVICE OperandDescriptor(isa::SharedAddress start)
-      : low_(isa::warp_uniform(
-            static_cast<int>((start & kAddressMask) / kUnit | kNextBoxBytes / kUnit << 16))) {}
-
-  [[nodiscard]] RAGGEDMM_DEVICE uint64_t at(uint32_t stage_offset, int step) const {
-    return uint64_t{kHigh} << 32 | (low_ + stage_offset / kUnit + step * (kStepBytes / kUnit));
-  }
-
- private:
-  static constexpr uint32_t kUnit = 16;
-  static constexpr uint32_t kAddressMask = 0x3FFFF;
-  static constexpr uint32_t kNextBoxBytes = kBlockDepth * kSwizzleBytes;  // ignored if K-major
-  static constexpr uint32_t kNextEightLinesBytes = 8 * kSwizzleBytes;
-  static constexpr uint32_t kSwizzle128 = 1U << 30;
-  static constexpr uint32_t kHigh = kSwizzle128 | kNextEightLinesBytes / kUnit;
-  static constexpr uint32_t kStepBytes = kMmaDepth * (kMajor == Major::kK ? 2 : kSwizzleBytes);
-
-  uint32_t low_;
-};
+using OperandDescriptor = SwizzledDescriptor<kMajor, 0>;
 
 // For a warpgroup that has no part in a tile: keeps the ring turning.
 template <class Config, class Meanwhile>

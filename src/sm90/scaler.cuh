@@ -10,8 +10,8 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "pipeline/params.hpp"
 #include "sm90/config.cuh"
-#include "sm90/params.hpp"
 
 namespace raggedmm::sm90 {
 

@@ -15,9 +15,9 @@ namespace {
 
 using testing::HasSubstr;
 
-std::string refusal_of(const Gpu& gpu, const char* wanted) {
+std::string refusal_of(const Gpu& gpu, const Settings& settings) {
   try {
-    return name_of(backend_for(gpu, wanted));
+    return name_of(backend_for(gpu, settings));
   } catch (const Failure& failure) {
     return failure.what();
   }
@@ -32,17 +32,32 @@ Choice portable_choice(const Call& call) {
 std::string portable_variant(const Call& call) { return kVariants.at(portable_choice(call).variant).name; }
 
 TEST(Backend, IsPortableOnAllButHopper) {
-  EXPECT_EQ(backend_for({0, "H100", 9, 0}, nullptr), Backend::kSm90);
-  EXPECT_EQ(backend_for({0, "H100", 9, 0}, ""), Backend::kSm90);
-  EXPECT_EQ(backend_for({0, "H100", 9, 0}, "portable"), Backend::kPortable);
+  EXPECT_EQ(backend_for({0, "H100", 9, 0}, {}), Backend::kSm90);
+  EXPECT_EQ(backend_for({0, "H100", 9, 0}, {""}), Backend::kSm90);
+  EXPECT_EQ(backend_for({0, "H100", 9, 0}, {"portable"}), Backend::kPortable);
   for (const Gpu& gpu : {Gpu{0, "A100", 8, 0}, {0, "L40S", 8, 9}, {0, "B200", 10, 0}, {0, "RTX 5090", 12, 0}})
-    EXPECT_EQ(backend_for(gpu, nullptr), Backend::kPortable) << gpu.name;
+    EXPECT_EQ(backend_for(gpu, {}), Backend::kPortable) << gpu.name;
 }
 
 TEST(Backend, NamesAnOldGpuAndAnUnknownSetting) {
-  EXPECT_THAT(refusal_of({1, "Tesla T4", 7, 5}, nullptr),
+  EXPECT_THAT(refusal_of({1, "Tesla T4", 7, 5}, {}),
               HasSubstr("cuda:1 is Tesla T4, of compute capability 7.5, expected 8.0"));
-  EXPECT_THAT(refusal_of({0, "H100", 9, 0}, "sm90"), HasSubstr("RAGGEDMM_BACKEND is 'sm90'"));
+  EXPECT_THAT(refusal_of({0, "H100", 9, 0}, {"sm90"}), HasSubstr("RAGGEDMM_BACKEND is 'sm90'"));
+}
+
+TEST(Backend, GivesBlackwellItsKernelsOnlyIfAskedAndOtherwiseSaysHow) {
+  for (const Gpu& gpu : {Gpu{0, "B200", 10, 0}, {0, "B300", 10, 3}}) {
+    EXPECT_EQ(backend_for(gpu, {.sm100 = "1"}), Backend::kSm100);
+    EXPECT_EQ(backend_for(gpu, {.sm100 = "0"}), Backend::kPortable);
+    EXPECT_EQ(backend_for(gpu, {"portable", "1"}), Backend::kPortable);
+    EXPECT_THAT(notice_for(gpu, {}), HasSubstr("`raggedmm check` tests them, and RAGGEDMM_SM100=1"));
+    for (const Settings& settings : {Settings{"portable"}, {.sm100 = "0"}, {.sm100 = "1"}})
+      EXPECT_EQ(notice_for(gpu, settings), nullptr);
+  }
+  EXPECT_EQ(backend_for({0, "H100", 9, 0}, {.sm100 = "1"}), Backend::kSm90);
+  EXPECT_EQ(backend_for({0, "RTX 5090", 12, 0}, {.sm100 = "1"}), Backend::kPortable);
+  EXPECT_EQ(notice_for({0, "RTX 5090", 12, 0}, {}), nullptr);
+  EXPECT_THAT(refusal_of({0, "B200", 10, 0}, {.sm100 = "yes"}), HasSubstr("RAGGEDMM_SM100 is 'yes'"));
 }
 
 TEST(Backend, ChoosesPortableKernelsBySizeAndNeedsNoCounter) {

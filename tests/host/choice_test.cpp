@@ -16,7 +16,7 @@
 namespace raggedmm::runtime {
 namespace {
 
-using sm90::StorePath;
+using pipeline::StorePath;
 
 Choice choice_for(const Call& call) { return choose(validate(call.args())); }
 std::string variant_for(const Call& call) { return kVariants.at(choice_for(call).variant).name; }
@@ -58,7 +58,8 @@ TEST(Choice, ReachesEveryVariantAndNeverExceedsACapOnSms) {
   }
   EXPECT_EQ(reached.size(), std::ranges::count_if(kVariants, [](const Variant& each) {
               if (each.is_portable()) return each.portable.is_fp32();
-              return each.geometry.fusion == Fusion::kNone && each.geometry.method == sm90::Method::kPlain;
+              return each.geometry.fusion == Fusion::kNone &&
+                     each.geometry.method == pipeline::Method::kPlain;
             }));
 }
 
@@ -99,10 +100,10 @@ TEST(Operands, TheClippedMapAddressesEachRowAndStopsAtTheLast) {
   const uint64_t first_row = 493;
   const uint64_t rows = 7;
   for (uint64_t i = 0; i < 32; ++i) {
-    const uint64_t clipped = sm90::kClipExtent - rows + i;
+    const uint64_t clipped = pipeline::kClipExtent - rows + i;
     EXPECT_EQ(clipped < spec.extents[1], i < rows);
     EXPECT_EQ(clipped * spec.strides[0] + (first_row + rows) * spec.strides[1] +
-                  sm90::kClipExtent * spec.strides[2],
+                  pipeline::kClipExtent * spec.strides[2],
               (first_row + i) * 72 * 2);
   }
   EXPECT_LT(first_row + rows, spec.extents[2]);

@@ -51,7 +51,7 @@ TEST(Quantized, ReachesEveryUnfusedVariant) {
   }
   for (const runtime::Variant& variant : runtime::kVariants) {
     const bool is_expected =
-        variant.geometry.method != sm90::Method::kPlain && variant.geometry.fusion == Fusion::kNone;
+        variant.geometry.method != pipeline::Method::kPlain && variant.geometry.fusion == Fusion::kNone;
     EXPECT_EQ(reached.contains(variant.name), is_expected) << variant.name;
   }
 }

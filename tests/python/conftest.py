@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import raggedmm
 import torch
@@ -8,7 +10,7 @@ NO_GPU = "needs a GPU"
 HAS_GPU = (
     bool(raggedmm.variants()) and torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
 )
-HAS_SM90 = HAS_GPU and raggedmm.backend("cuda") == "sm90"
+BACKEND = raggedmm.backend("cuda") if HAS_GPU else None
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -23,15 +25,13 @@ def _no_device_errors_left():
 
 
 def pytest_collection_modifyitems(items):
-    for item in items:
-        if not HAS_GPU and item.get_closest_marker("gpu"):
+    for item in (each for each in items if each.get_closest_marker("gpu")):
+        named = re.search(r"(sm\d+)_", item.name)
+        needed = "sm90" if item.get_closest_marker("sm90") else named and named[1]
+        if not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason=NO_GPU))
-        elif (
-            not HAS_SM90
-            and item.get_closest_marker("gpu")
-            and (item.get_closest_marker("sm90") or "sm90_" in item.name)
-        ):
-            item.add_marker(pytest.mark.skip(reason="needs the Hopper back end"))
+        elif needed and needed != BACKEND:
+            item.add_marker(pytest.mark.skip(reason=f"needs the {needed} back end"))
 
 
 def pytest_terminal_summary(terminalreporter):

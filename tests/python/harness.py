@@ -23,9 +23,13 @@ SIZE_KINDS = (
     "offs list",
     "counts list",
 )
-PLAIN_VARIANTS = [name for name in raggedmm.variants() if re.fullmatch(r"sm90_(bf|fp)16_[a-z]+_[a-z]+", name)]
+PLAIN_VARIANTS = [
+    name for name in raggedmm.variants() if re.fullmatch(r"sm\d+_(bf|fp)16_[a-z]+_[a-z]+", name)
+]
 FUSED_VARIANTS = [name for name in raggedmm.variants() if re.fullmatch(r"sm90_(bf|fp)16(_[a-z]+){3}", name)]
-QUANTIZED_VARIANTS = [name for name in raggedmm.variants() if re.match(r"sm90_(fp8|w.a16)_", name)]
+QUANTIZED_VARIANTS = [
+    name for name in raggedmm.variants() if re.match(r"sm\d+_(fp8|w.a16|mxfp.|nvfp4)_", name)
+]
 PORTABLE_VARIANTS = [
     name for name in raggedmm.variants() if re.match(r"portable_((bf|fp)16|quantized)_", name)
 ]

@@ -28,6 +28,7 @@ SERVED = {
     "w4a16": [((None, format), is_prepared) for format in FORMATS[5:] for is_prepared in (False, True)],
 }
 SERVED["quantized"] = [each for served in SERVED.values() for each in served]
+SERVED |= {format: [((format, format), False)] for format in FORMATS[4:]}
 FORCED = [
     pytest.param(variant, pair, is_prepared, id=f"{variant}-{pair}-{is_prepared}", marks=pytest.mark.gpu)
     for variant in QUANTIZED_VARIANTS + PORTABLE_VARIANTS
@@ -119,7 +120,11 @@ def test_a_row_has_the_same_bits_in_any_batch_with_any_kernel_and_prepared(pair,
     assert_same(grouped_mm(a, weights.prepare().mT, offs=[300]), expected)
     assert_same(grouped_mm(a, weights.mT, offs=[7])[:7], expected[:7])
     family = "fp8" if pair in FP8_PAIRS else "w4a16" if "fp4" in pair[1] else "w8a16"
-    prefix = "portable_quantized" if raggedmm.backend(device) == "portable" else f"sm90_{family}"
+    prefix = {
+        "sm90": f"sm90_{family}",
+        "sm100": f"sm100_{pair[0]}" if pair[0] in FORMATS[4:] else "portable_quantized",
+        "portable": "portable_quantized",
+    }[raggedmm.backend(device)]
     for variant in (
         each for each in raggedmm.variants() if each.startswith(prefix) and "activation" not in each
     ):

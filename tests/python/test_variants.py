@@ -96,7 +96,7 @@ def test_all_variants_give_the_same_bits(form, dtype):
         torch.randn_like(operand) for operand in Product(form, sizes, m=200, n=200, k=1000).values()[:2]
     ]
     results = []
-    for variant in (name for name in PLAIN_VARIANTS if dtype in name):
+    for variant in (name for name in PLAIN_VARIANTS if f"{raggedmm.backend('cuda')}_{dtype}" in name):
         for product in (each for each in products_for(variant, sizes) if each.form == form):
             a, b, keywords = product.arguments((*values, None), "cuda")
             results.append(raggedmm.grouped_mm(a, b, out_dtype=torch.float32, **keywords))

@@ -4,12 +4,13 @@ import argparse
 import os
 import platform
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
 
 import torch
 
 import raggedmm
-from raggedmm.check import hardware, kernels
+from raggedmm.check import children, hardware, kernels
 from raggedmm.check.reference import MismatchError
 
 SUMMARY = "Run every kernel that this machine can against a reference, and print what a bug report needs."
@@ -17,6 +18,7 @@ SUMMARY = "Run every kernel that this machine can against a reference, and print
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU, if there is one)")
+    parser.add_argument("--only", metavar="NAME", help="run one check, named as in the report")
 
 
 def run(options: argparse.Namespace) -> int:
@@ -30,9 +32,30 @@ def run(options: argparse.Namespace) -> int:
         return 1
     print(f"{'Back end:':18}{backend}\n")
     start = time.perf_counter()
-    outcomes = [_passes(check, device) for check in (*kernels.checks(backend), *hardware.checks(backend))]
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+        outcomes = [_passes(check, device) for check in _checks(backend, device, options.only, pool)]
     print(f"\n{sum(outcomes)} of {len(outcomes)} checks passed, in {time.perf_counter() - start:.0f} s.")
     return 0 if all(outcomes) else 1
+
+
+def _checks(backend: str, device: torch.device, only: str | None, pool: Executor) -> list[kernels.Check]:
+    def of(backend: str) -> dict[str, Callable[[torch.device], None]]:
+        return dict([*kernels.checks(backend), *hardware.checks(backend)])
+
+    own = of(backend)
+    if only is not None:
+        if only not in own:
+            raise ValueError(f"--only is {only!r}, expected one of: {'; '.join(own)}")
+        return [(only, own[only])]
+    if not _is_blackwell(device):
+        return list(own.items())
+    untried = [name for name in of("sm100") if not name.startswith("portable")]
+    here = [check for check in own.items() if backend != "sm100" or check[0] not in untried]
+    return [*here, *children.start(untried, device, pool)]
+
+
+def _is_blackwell(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 10
 
 
 def _device_named(name: str | None) -> torch.device:

@@ -24,11 +24,12 @@ _PAIRS: dict[str, list[_Pair]] = {
     "w4a16": [(None, "mxfp4"), (None, "nvfp4"), ("nvfp4", "nvfp4")],
 }
 _PAIRS["quantized"] = [pair for pairs in _PAIRS.values() for pair in pairs]
+_PAIRS |= {each: [(each, each)] for each in _FORMATS if each.startswith(("mx", "nv"))}
 _COLUMNS, _DEPTH = 328, 672
 
 
 def checks(backend: str) -> Iterator[Check]:
-    """A Hopper GPU can run the portable kernels too."""
+    """Any GPU can run the portable kernels too."""
     if backend == "cpu":
         for name, dtype in _DTYPES.items():
             yield f"products, {name}", functools.partial(_products, dtype, _LAYOUTS, None)
@@ -90,7 +91,8 @@ def _quantized_products(pairs: list[_Pair], tuning: raggedmm.Tuning | None, devi
         weights = raggedmm.quantize(stored, of_weights)
         values = rows.float() if isinstance(rows, Tensor) else rows.dequantize(torch.float32)
         expected = reference.by_rows(values, weights.dequantize(torch.float32).mT)
-        for each in (weights.to(device), weights.to(device).prepare()):
+        takes_prepared = tuning is None or not str(tuning.variant).startswith("sm100")
+        for each in (weights.to(device), weights.to(device).prepare())[: 1 + takes_prepared]:
             result = raggedmm.grouped_mm(rows.to(device), each.mT, offs=ENDS, tuning=tuning)
             require_close(f"{of_rows or 'BF16'} by {of_weights}", result, expected, 2**-7)
 

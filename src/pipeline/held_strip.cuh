@@ -5,9 +5,9 @@
 #include <cstdint>
 
 #include "device/static_switch.cuh"
-#include "sm90/epilogue.cuh"
+#include "pipeline/epilogue.cuh"
 
-namespace raggedmm::sm90 {
+namespace raggedmm::pipeline {
 
 template <class Config>
 class HeldStrip {
@@ -42,9 +42,9 @@ class HeldStrip {
   RAGGEDMM_DEVICE void stage_chunk(isa::SharedAddress buffer) const {
     // A warp stores squares of 16 by 16. Each lane gives the address of 8 columns in one row.
     const uint32_t lane = isa::lane_index();
-    const uint32_t column = thread_in_warpgroup() / isa::kWarpSize * 16 + lane / 8 % 2 * 8;
+    const uint32_t column = Config::thread_in_strip() / isa::kWarpSize * 16 + lane / 8 % 2 * 8;
     const isa::SharedAddress own = buffer + swizzled(lane / 16 * 8 + lane % 8, column * sizeof(uint16_t));
-    device::static_switch<0, Config::kMaxRows / kChunkRows>(chunk_, [&](auto chunk) {
+    device::static_switch<0, Config::kHeldRows / kChunkRows>(chunk_, [&](auto chunk) {
 #pragma unroll
       for (int row = 0; row < kChunkRows; row += 16) {
         isa::store_matrices_transposed(own + row * kSwizzleBytes,
@@ -63,7 +63,7 @@ class HeldStrip {
 
   Strip rest_;
   int chunk_ = 0;
-  uint32_t rounded_[Config::kMaxRows / 4] = {};
+  uint32_t rounded_[Config::kHeldRows / 4] = {};
 };
 
-}  // namespace raggedmm::sm90
+}  // namespace raggedmm::pipeline

@@ -6,9 +6,9 @@
 
 #include "device/elements.cuh"
 #include "device/static_switch.cuh"
-#include "sm90/epilogue.cuh"
+#include "pipeline/epilogue.cuh"
 
-namespace raggedmm::sm90 {
+namespace raggedmm::pipeline {
 
 template <class Config>
 class WideEpilogue {
@@ -28,7 +28,7 @@ class WideEpilogue {
       device::static_switch<0, kCount / kSumsPerChunk>(index, [&](auto chunk) {
 #pragma unroll
         for (int i = 0; i < kSumsPerChunk; ++i) {
-          buffer[index_of(row_of_sum(i), column_of_sum(i))] =
+          buffer[index_of(row_of_sum(i), column_of_sum(i, Config::thread_in_strip()))] =
               sums[decltype(chunk)::value * kSumsPerChunk + i] + bias.of_sum(i);
         }
       });
@@ -78,7 +78,7 @@ class WideEpilogue {
     const Problem& problem = params_.problem;
     const Matrix own = problem.out.of(tile.group);
     const device::Elements<Config::kDType> out(own.data, problem.out_dtype);
-    const auto thread = static_cast<int>(thread_in_warpgroup());
+    const auto thread = static_cast<int>(Config::thread_in_strip());
     const bool along_columns = own.column_stride <= own.row_stride;
     const int row = first_row + (along_columns ? thread / kStripColumns : thread % kScatterRows);
     const int column = along_columns ? thread % kStripColumns : thread / kScatterRows;
@@ -106,4 +106,4 @@ class WideEpilogue {
   Staging<Config> staging_;
 };
 
-}  // namespace raggedmm::sm90
+}  // namespace raggedmm::pipeline

@@ -1,4 +1,5 @@
-// What the epilogues share. A warpgroup's sums get their bias, and go through a staging buffer to the output.
+// What the epilogues share. Four warps have a strip's sums, which get their bias, and go through a staging
+// buffer to the output.
 #pragma once
 
 #include <algorithm>
@@ -6,10 +7,10 @@
 
 #include "device/elements.cuh"
 #include "isa/tma.cuh"
-#include "sm90/config.cuh"
-#include "sm90/params.hpp"
+#include "pipeline/layout.cuh"
+#include "pipeline/params.hpp"
 
-namespace raggedmm::sm90 {
+namespace raggedmm::pipeline {
 
 // Output rows that a warpgroup has yet to write.
 struct Strip {
@@ -34,9 +35,8 @@ struct Strip {
 RAGGEDMM_DEVICE uint32_t row_of_sum(int index) {
   return index / 4 * 8 + thread_in_warpgroup() % 4 * 2 + index % 2;
 }
-RAGGEDMM_DEVICE uint32_t column_of_sum(int index) {
-  return thread_in_warpgroup() / isa::kWarpSize * 16 + thread_in_warpgroup() % isa::kWarpSize / 4 +
-         index / 2 % 2 * 8;
+RAGGEDMM_DEVICE uint32_t column_of_sum(int index, uint32_t thread = thread_in_warpgroup()) {
+  return thread / isa::kWarpSize * 16 + thread % isa::kWarpSize / 4 + index / 2 % 2 * 8;
 }
 
 // The bias of a thread's two columns. It is loaded before the mainloop, which hides the latency.
@@ -50,7 +50,8 @@ class Bias {
     if (!applies_) return;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const uint32_t column = std::min<uint32_t>(strip_column + column_of_sum(2 * i), tile.columns - 1);
+      const uint32_t column = std::min<uint32_t>(
+          strip_column + column_of_sum(2 * i, Config::thread_in_strip()), tile.columns - 1);
       bits_[i] = elements_.load_bits(bias.offset(tile.group, 0, column));
     }
   }
@@ -106,4 +107,4 @@ class Staging {
   uint32_t current_ = 0;
 };
 
-}  // namespace raggedmm::sm90
+}  // namespace raggedmm::pipeline

@@ -1,4 +1,5 @@
-// The shape of a Hopper GEMM kernel. The host builds tensor maps from it, and the kernel its constants.
+// The shape of a Hopper or Blackwell GEMM kernel. The host builds tensor maps from it, and the kernel its
+// constants.
 #pragma once
 
 #include <cstdint>
@@ -7,7 +8,7 @@
 #include "core/format.hpp"
 #include "core/steps.hpp"
 
-namespace raggedmm::sm90 {
+namespace raggedmm::pipeline {
 
 // Which dimension of an operand is contiguous: the reduction, or its rows or columns.
 enum class Major : uint8_t { kK, kMN };
@@ -19,6 +20,9 @@ enum class Method : uint8_t {
   kTallFp8,        // both are FP8, and the rows are its M
   kExpandBytes,    // `left` is BF16, and 8-bit weights become BF16 in registers
   kExpandNibbles,  // the same for 4-bit weights
+  kMxFp8,  // this and the rest are Blackwell's: both operands have the format, and the MMA scales them
+  kMxFp4,
+  kNvFp4,
 };
 
 inline constexpr int kSwizzleBytes = 128;  // a line of a box in shared memory
@@ -35,9 +39,17 @@ struct Geometry {
   int cluster_size = 1;  // blocks that share the rows of `left`, each with its own columns
   Fusion fusion = Fusion::kNone;
   Method method = Method::kPlain;
+  bool is_blackwell = false;
 
   [[nodiscard]] constexpr bool is_tall() const { return method == Method::kTallFp8; }
-  [[nodiscard]] constexpr bool expands() const { return method >= Method::kExpandBytes; }
+  [[nodiscard]] constexpr bool expands() const {
+    return method == Method::kExpandBytes || method == Method::kExpandNibbles;
+  }
+  [[nodiscard]] constexpr bool is_block_scaled() const { return method >= Method::kMxFp8; }
+  [[nodiscard]] constexpr bool left_has_nibbles() const { return method >= Method::kMxFp4; }
+  [[nodiscard]] constexpr bool right_has_nibbles() const {
+    return left_has_nibbles() || method == Method::kExpandNibbles;
+  }
   // For streaming 4-bit weights, which must be fetched in whole lines, and spend little time on each.
   [[nodiscard]] constexpr bool has_deep_stages() const {
     return method == Method::kExpandNibbles && cluster_size == 1;
@@ -51,7 +63,7 @@ struct Geometry {
   // One stage's share of the reduction, and its bytes in a line of a strip. `left` has panels of whole lines.
   [[nodiscard]] constexpr int stage_depth() const {
     if (method == Method::kPlain) return kBlockDepth;
-    return has_deep_stages() ? 2 * kFp8Block : kFp8Block;
+    return has_deep_stages() || left_has_nibbles() ? 2 * kFp8Block : kFp8Block;
   }
   [[nodiscard]] constexpr int strip_line_bytes() const {
     return method == Method::kExpandNibbles ? stage_depth() / 2 : kSwizzleBytes;
@@ -67,8 +79,9 @@ struct Geometry {
   [[nodiscard]] constexpr bool has_fourth_warpgroup() const {
     return can_gather() || fusion == Fusion::kGradient;
   }
-  // What the registers allow. A mainloop that scales its products needs room for them beside the sums.
+  // What the registers allow, or tensor memory. Scaling needs room beside the sums.
   [[nodiscard]] constexpr int max_rows() const {
+    if (is_block_scaled()) return 192;
     if (method == Method::kPlain) return has_fourth_warpgroup() ? 192 : 256;
     if (method == Method::kExpandNibbles) return has_deep_stages() ? 32 : 192;
     return is_tall() ? warpgroups() * kMmaRows : 128;
@@ -78,11 +91,13 @@ struct Geometry {
     if (has_deep_stages()) return 16;
     return left == Major::kK && !is_tall() ? 32 : 64;
   }
-  // Tile heights are multiples of this. The wide epilogue and the expanders are large, and are compiled once
-  // for each height.
+  // Tile heights are multiples of this. On Hopper the wide epilogue and the expanders are large, and are
+  // compiled once for each height.
   [[nodiscard]] constexpr int row_step(bool narrow_store) const {
     if (is_tall()) return kMmaRows;
-    return narrow_store && left == Major::kK && (!expands() || cluster_size == 1) ? 16 : left_box_rows();
+    return (narrow_store || is_blackwell) && left == Major::kK && (!expands() || cluster_size == 1)
+               ? 16
+               : left_box_rows();
   }
   // A buffer in which part of a strip waits to be stored. Small ones leave room for a fifth stage of most
   // forward tiles. A weight gradient's tiles are all full height, and with small groups it is bound by
@@ -103,4 +118,4 @@ struct Geometry {
   }
 };
 
-}  // namespace raggedmm::sm90
+}  // namespace raggedmm::pipeline

@@ -4,10 +4,10 @@
 
 #include <cstdint>
 
-#include "sm90/epilogue.cuh"
-#include "sm90/held_strip.cuh"
+#include "pipeline/epilogue.cuh"
+#include "pipeline/held_strip.cuh"
 
-namespace raggedmm::sm90 {
+namespace raggedmm::pipeline {
 
 template <class Config>
 class NarrowEpilogue {
@@ -46,4 +46,4 @@ class NarrowEpilogue {
   HeldStrip<Config> held_;
 };
 
-}  // namespace raggedmm::sm90
+}  // namespace raggedmm::pipeline

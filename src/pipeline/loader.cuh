@@ -4,12 +4,13 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "isa/thread_copies.cuh"
 #include "isa/tma.cuh"
-#include "sm90/config.cuh"
-#include "sm90/listed_maps.cuh"
-#include "sm90/params.hpp"
+#include "pipeline/layout.cuh"
+#include "pipeline/listed_maps.cuh"
+#include "pipeline/params.hpp"
 
-namespace raggedmm::sm90 {
+namespace raggedmm::pipeline {
 
 template <class Config>
 class Loader {
@@ -102,14 +103,16 @@ class Loader {
   // Rows past the tile's end are loaded with the rest of their box. They only reach sums that are dropped.
   [[nodiscard]] RAGGEDMM_DEVICE Rows rows_of(const Tile& tile) const {
     const Matrix& left = params_.problem.left;
-    return {maps_.left(), Config::kCanGather && left.row_stride == 0 ? 0 : tile.first_row,
+    const int32_t above =
+        Config::kSplitsRows ? Config::Cluster::rank() * Config::rows_in_block(tile.rows) : 0;
+    return {maps_.left(), Config::kCanGather && left.row_stride == 0 ? 0 : tile.first_row + above,
             Config::kRaggedDepth ? tile.first_k : Config::slab_in(left, tile),
             Config::gathers(params_) ? 0 : Config::left_boxes(tile.rows)};
   }
 
   RAGGEDMM_DEVICE void load_strips(const Strips& strips, int32_t k, isa::SharedAddress to,
                                    isa::Barrier& full) const {
-    if constexpr (Config::kMethod == Method::kExpandNibbles) k >>= 1;
+    if constexpr (Config::kRightHasNibbles) k >>= 1;
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
       if (strip >= strips.count) break;
@@ -120,24 +123,26 @@ class Loader {
     }
   }
 
-  // The blocks of a cluster take turns, and each box goes to all of them.
+  // Blocks that need the same rows take turns, and each box goes to all of them.
   RAGGEDMM_DEVICE void load_rows(const Rows& rows, int32_t k, isa::SharedAddress to,
                                  isa::Barrier& full) const {
-    constexpr auto kTurns = ceil_div<uint32_t>(Config::left_boxes(Config::kMaxRows), Config::kClusterSize);
+    if constexpr (Config::kLeftHasNibbles) k >>= 1;
+    constexpr int kSharers = Config::kSplitsRows ? 1 : Config::kClusterSize;
+    constexpr auto kTurns = ceil_div<uint32_t>(Config::left_boxes(Config::kMaxRows), kSharers);
     constexpr int kUnrolled = Config::kIsQuantized ? kTurns : 1;  // the others have no registers for it
 #pragma unroll kUnrolled
     for (uint32_t turn = 0; turn < kTurns; ++turn) {
-      const uint32_t box = turn * Config::kClusterSize + Config::Cluster::rank();
+      const uint32_t box = turn * kSharers + device::Cluster<kSharers>::rank();
       if (box >= rows.boxes) break;
 #pragma unroll
       for (int panel = 0; panel < Config::kLeftPanels; ++panel) {
         const isa::SharedAddress own = to + (panel * rows.boxes + box) * Config::kLeftBoxBytes;
         const auto from = box_at<Config::kLeft>(rows.first + box * Config::kLeftBoxRows,
                                                 k + panel * kBlockDepth, rows.slab);
-        if constexpr (Config::kClusterSize == 1) {
+        if constexpr (kSharers == 1) {
           isa::load_box(own, rows.map, from, full, params_.left_policy);
         } else {
-          isa::multicast_box(own, rows.map, from, full, params_.left_policy, (1 << Config::kClusterSize) - 1);
+          isa::multicast_box(own, rows.map, from, full, params_.left_policy, (1 << kSharers) - 1);
         }
       }
     }
@@ -150,4 +155,34 @@ class Loader {
   int32_t early_stages_ = 0;  // whose strips are already on their way
 };
 
-}  // namespace raggedmm::sm90
+template <class Config>
+RAGGEDMM_DEVICE void load_tiles(const typename Config::Params& params, typename Config::Shared& shared) {
+  typename Config::Queue queue(shared.queue);
+  Loader<Config> loader(params, shared);
+  Tile tile = queue.pop_as_thread();
+  if (Config::starts_early(params)) loader.start_early(tile);
+  for (; tile.rows > 0; tile = queue.pop_as_thread()) loader.load(tile);
+}
+
+// For a warp that loads what TMA cannot.
+template <class Config, class Copier>
+RAGGEDMM_DEVICE void copy_for_tiles(typename Config::Shared& shared, Copier copier) {
+  typename Config::Queue queue(shared.queue);
+  for (Tile tile = queue.pop_as_warp(); tile.rows > 0; tile = queue.pop_as_warp()) copier.load(tile);
+  isa::wait_for_thread_copies();  // shared memory must outlive them
+}
+
+template <class Config>
+RAGGEDMM_DEVICE void prefetch_maps(const typename Config::Params& params) {
+  if (params.problem.shape.depth > 0) {
+    if (!Config::gathers(params)) isa::prefetch(&params.left);
+    isa::prefetch(&params.right);
+  }
+  if constexpr (Config::kFusion == Fusion::kNone) {
+    if (params.store_path != StorePath::kScatter) isa::prefetch(&params.out);
+  } else {
+    if (Config::has_up(params.problem)) isa::prefetch(&params.up);
+  }
+}
+
+}  // namespace raggedmm::pipeline

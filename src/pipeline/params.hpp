@@ -1,4 +1,4 @@
-// What the host passes to a Hopper GEMM kernel.
+// What the host passes to a Hopper or Blackwell GEMM kernel.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +9,7 @@
 #include "core/steps.hpp"
 #include "core/tensor_map.hpp"
 
-namespace raggedmm::sm90 {
+namespace raggedmm::pipeline {
 
 enum class StorePath : int32_t {
   kNarrow,   // 16-bit, by TMA, hidden behind the next tile's MMAs
@@ -66,4 +66,4 @@ struct QuantizedParams : Params {
   Matrix out_scales;
 };
 
-}  // namespace raggedmm::sm90
+}  // namespace raggedmm::pipeline

@@ -8,11 +8,11 @@
 #include <cstdint>
 
 #include "isa/tma.cuh"
+#include "pipeline/layout.cuh"
+#include "pipeline/params.hpp"
 #include "raggedmm/tensor_map.cuh"
-#include "sm90/config.cuh"
-#include "sm90/params.hpp"
 
-namespace raggedmm::sm90 {
+namespace raggedmm::pipeline {
 
 enum Role : int { kLeftMap = 0, kRightMap = 1, kOutMap = 2, kUpMap = kOutMap };  // no kernel has both
 using MapSlots = tma::Slots<kMapSets * kMapsInSet>;
@@ -84,7 +84,7 @@ class MapKeeper {
     const Matrix own = listed.of(tile.group);
     const bool is_k_major = (is_left ? Config::kLeft : Config::kRight) == Major::kK;
     const uint32_t side = is_left ? problem.rows_of(tile.group) : tile.columns;
-    const uint32_t depth = Config::kMethod == Method::kExpandNibbles ? tile.depth / 2 : tile.depth;
+    const uint32_t depth = Config::kRightHasNibbles ? tile.depth / 2 : tile.depth;
     const uint32_t inner = is_k_major ? depth : side;
     const uint32_t outer = is_k_major ? side : tile.depth;
     const int64_t stride = is_left == is_k_major ? own.row_stride : own.column_stride;
@@ -134,4 +134,4 @@ RAGGEDMM_DEVICE void keep_maps(const Params& params, typename Config::Shared& sh
   }
 }
 
-}  // namespace raggedmm::sm90
+}  // namespace raggedmm::pipeline

@@ -1,0 +1,40 @@
+// The emulator's isa/narrow_floats.cuh.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "isa/memory.cuh"
+#include "machine/numbers.hpp"
+
+namespace raggedmm::isa {
+
+inline uint32_t round_to_e4m3(float first, float second, float third, float fourth) {
+  uint32_t codes = 0;
+  for (const float value : {fourth, third, second, first})
+    codes = codes << 8 | emulator::round_to(emulator::Number::kE4M3, value);
+  return codes;
+}
+
+inline uint32_t widen_e4m3_pair(uint32_t word, int half) {
+  const std::span values = emulator::values_of(emulator::Number::kE4M3);
+  word >>= 16 * half;
+  return round_pair<DType::kBFloat16>(values[word & 0xFF], values[word >> 8 & 0xFF]);
+}
+
+template <DType kDType>
+uint32_t larger_of_pairs(uint32_t first, uint32_t second) {
+  const auto larger = [&](uint32_t mask) { return std::max(first & mask, second & mask); };
+  return larger(0x7FFF) | larger(0x7FFF'0000) | ((first ^ second) & 0x8000'8000);
+}
+
+template <int kHalf>
+uint32_t multiply_pair(uint32_t pair, uint32_t factors) {
+  const double factor = widen<DType::kBFloat16>(factors >> 16 * kHalf);
+  const auto product = [&](uint32_t bits) {
+    return emulator::round_to(emulator::Number::kBf16, factor * widen<DType::kBFloat16>(bits));
+  };
+  return product(pair) | product(pair >> 16) << 16;
+}
+
+}  // namespace raggedmm::isa

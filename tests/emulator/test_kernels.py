@@ -1,0 +1,204 @@
+"""Every GEMM kernel's own source, on small ragged cases whose sums are exact."""
+
+import dataclasses
+import itertools
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+import raggedmm
+import torch
+from emulated import GPU, on_blackwell, on_hopper, own, variants
+from harness import FUSED_VARIANTS, PLAIN_VARIANTS, Product, assert_same
+from layer_harness import Layer, assert_same_results
+from quantized_harness import PAIRS, QuantizedProduct
+from raggedmm import Tuning
+from raggedmm.check import hardware, kernels
+from test_lists import SHAPES, check_listed, check_problems
+from test_quantized_layer import QuantizedLayer, by_steps
+from test_quantized_products import SERVED
+from test_variants import DTYPES, EVERY_HEIGHT, products_for
+
+CPU = "cpu"
+SIZES = [3, 0, 270, 1, 130]
+PLAIN = own(PLAIN_VARIANTS)
+PORTABLE = variants(r"portable_(bf16|fp16|fp32)")
+FUSED = own(FUSED_VARIANTS)
+FUSED_FP8 = variants("fp8_tall_activation")
+QUANTIZED = [name for name in variants("") if name.split("_")[1] in SERVED and name not in FUSED_FP8]
+UNFUSED = Tuning(fuse_activation=False)
+
+
+def tunings(variant):
+    """One cluster then turns every ring many times."""
+    return [
+        Tuning(variant=variant, max_sms=2 if variant.endswith("pair") else 1, schedule="static"),
+        Tuning(variant=variant, schedule="dynamic"),
+    ]
+
+
+def test_no_variant_escapes_these_tests():
+    assert sorted([*PLAIN, *PORTABLE, *FUSED, *FUSED_FP8, *QUANTIZED]) == sorted(variants(""))
+
+
+@pytest.mark.parametrize("variant", PLAIN)
+def test_every_height(variant):
+    sizes = EVERY_HEIGHT if "_n" in variant else SIZES
+    for tuning, out_dtype in zip(tunings(variant), [None, torch.float32], strict=True):
+        fields = {"m": 328, "n": 200, "k": 136, "spare": 9, "tuning": tuning, "out_dtype": out_dtype}
+        products_for(variant, sizes, **fields)[0].check(CPU)
+
+
+@pytest.mark.parametrize("variant", PLAIN)
+def test_every_store_path(variant):
+    paths = itertools.product(
+        [(None, "padded row"), (torch.float32, "padded row"), (None, "spread")], [False, True]
+    )
+    for ((out_dtype, out_layout), accumulate), m in zip(paths, [60, 128, 184, 256, 8, 264], strict=True):
+        fields = {"out_dtype": out_dtype, "out_layout": out_layout, "accumulate": accumulate}
+        for product in products_for(
+            variant, [130, 0, 5], m=m, n=264, spare=9, bias_dtype=torch.float32, **fields
+        ):
+            product.check(CPU)
+
+
+@pytest.mark.parametrize("variant", PLAIN)
+def test_lists(variant):
+    _, dtype, layout, _ = variant.split("_")
+    for tuning in tunings(variant):
+        if layout == "wgrad":
+            product = Product("depth", SIZES * 3, m=72, n=136, dtype=DTYPES[dtype], tuning=tuning)
+            check_listed(product, CPU, ("row", "padded row"))
+        else:
+            a_layout, b_layout = ("padded row" if letter == "n" else "padded column" for letter in layout)
+            check_problems(SHAPES[:-1] * 2, CPU, (a_layout,), (b_layout,), DTYPES[dtype], tuning=tuning)
+
+
+@pytest.mark.parametrize("variant", PORTABLE)
+def test_a_portable_kernel(variant):
+    dtype = DTYPES.get(variant.split("_")[1], torch.float32)
+    for form in ["rows", "slabs", "columns", "depth"][: 2 if "short" in variant else 4]:
+        tuning = Tuning(variant=variant, max_sms=2)
+        Product(form, [3, 0, 136], 72, 136, 200, 5, dtype, bias_dtype=dtype, tuning=tuning).check(CPU)
+
+
+@pytest.mark.parametrize("variant", QUANTIZED)
+def test_quantized_operands(variant):
+    for pair, is_prepared in SERVED[variant.split("_")[1]]:
+        few, many = tunings(variant)
+        product = QuantizedProduct(pair, (3, 0, 40), n=136, k=288, is_prepared=is_prepared, tuning=many)
+        if variant.startswith("portable"):
+            product.check(CPU)
+            continue
+        for fields in (
+            {"sizes": SIZES, "n": 264, "k": 1312, "tuning": few, "layout": "padded"},
+            {"is_slabs": True, "bias_dtype": torch.float32, "layout": "odd"},
+            {"is_list": True, "sizes": [20, 0, 1] * 4},
+        ):
+            dataclasses.replace(product, **fields).check(CPU)
+
+
+@pytest.mark.parametrize("variant", variants("mxfp|nvfp"))
+def test_a_block_scaled_kernel_at_every_height_and_with_any_scales(variant):
+    ((pair, _),) = SERVED[variant.split("_")[1]]
+    product = QuantizedProduct(pair, tuning=tunings(variant)[0])
+    for fields in (
+        {"sizes": EVERY_HEIGHT, "k": 256},
+        {"layout": "column", "out_dtype": torch.float32, "accumulate": True},
+        {"k": 32, "n": 1, "out_layout": "spread"},
+        {"k": 0},
+    ):
+        dataclasses.replace(product, **fields).check(CPU)
+
+
+@on_blackwell
+@pytest.mark.parametrize("pair", PAIRS, ids=str)
+def test_blackwell_gets_every_pair_of_formats_right(pair):
+    """Most of these FP32 scales are no powers of two, so rounding one would show."""
+    for is_prepared in (False, True):
+        QuantizedProduct(
+            pair, (3, 0, 20), n=72, k=288, is_prepared=is_prepared, out_dtype=torch.float32
+        ).check(CPU)
+
+
+@pytest.mark.parametrize("variant", FUSED)
+def test_a_fused_kernel_gives_the_bits_of_the_unfused_path(variant):
+    _, dtype, layout, fusion, cluster = variant.split("_")
+    for fields in ({}, {"order": "interleaved"}, {"order": "two tensors", "is_list": True}):
+        layer = Layer(
+            tokens=150,
+            experts=3,
+            features=136,
+            dtype=DTYPES[dtype],
+            layout="row" if (layout == "nt") == (fusion == "activation") else "column",
+            bias_dtype=torch.float32,
+            **fields,
+        )
+        expected = dataclasses.replace(layer, tuning=UNFUSED).check(CPU)
+        tuning = Tuning(variant=variant, max_sms=2, fuse_gather=cluster == "single")
+        assert_same_results(dataclasses.replace(layer, tuning=tuning).run(CPU), expected)
+
+
+@on_hopper
+def test_the_fused_fp8_kernel_gives_the_bits_of_the_unfused_path():
+    (variant,) = FUSED_FP8
+    layer = QuantizedLayer(tokens=300, experts=2, tuning=Tuning(variant=variant, fuse_activation=True))
+    assert_same(layer.result(CPU), dataclasses.replace(layer, tuning=UNFUSED).result(CPU))
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"tokens": 1, "top_k": 4, "routing": "skewed"},
+        {"is_list": True, "tokens": 200},
+        {"size_kind": "counts"},
+    ],
+    ids=str,
+)
+def test_the_layer_and_its_gradients(fields):
+    Layer(bias_dtype=torch.bfloat16, **fields).check(CPU)
+
+
+@pytest.mark.parametrize("format", ["mxfp8", "mxfp4", "nvfp4"])
+def test_the_block_scaled_layer_is_its_steps(format):
+    layer = QuantizedLayer(pair=(format, format), activation="relu2")
+    function, keywords = layer.call(CPU)
+    assert_same(function(**keywords), by_steps(layer, keywords))
+
+
+def test_the_variants_of_a_gpu_give_the_same_bits():
+    a, b = torch.randn(2, 200, 328).bfloat16(), torch.randn(2, 328, 200).bfloat16()
+    results = []
+    for variant in variants(f"{GPU}_bf16_[nt]+_[a-z]+$"):
+        layouts = zip((a, b), variant.split("_")[2], strict=True)
+        operands = [each.mT.contiguous().mT if letter == "t" else each for each, letter in layouts]
+        results.append(
+            raggedmm.grouped_mm(*operands, out_dtype=torch.float32, tuning=Tuning(variant=variant))
+        )
+    assert len(results) == 8
+    for result in results[1:]:
+        assert_same(result, results[0])
+
+
+CHECKS = {name: check for name, check in hardware.checks(GPU) if "graph" not in name}
+CHECKS |= {
+    name: check for name, check in kernels.checks(GPU) if re.match(r"sm100_(bf16|..fp)|quantize", name)
+}
+
+
+@pytest.mark.parametrize("name", CHECKS)
+def test_what_raggedmm_check_would_run(name):
+    CHECKS[name](torch.device(CPU))
+
+
+@on_blackwell
+def test_without_the_setting_blackwell_gets_portable_kernels_and_one_notice():
+    code = "import raggedmm; print(raggedmm.backend(0), raggedmm.backend(0))"
+    result = subprocess.run(
+        [sys.executable, "-c", code], env=os.environ | {"RAGGEDMM_SM100": ""}, capture_output=True, text=True
+    )
+    assert result.stdout == "portable portable\n"
+    assert result.stderr.count("RAGGEDMM_SM100=1 enables them") == 1

@@ -1,0 +1,213 @@
+"""The emulator must catch a kernel that has one mistake in its source."""
+
+import ctypes
+import os
+import re
+from contextlib import contextmanager
+
+import pytest
+import torch
+from emulated import on_blackwell, on_hopper
+from harness import Product
+from mutation import ROOT, compile_variant
+from quantized_harness import QuantizedProduct
+from raggedmm import Tuning
+from test_lists import check_problems
+
+LIBRARY = ctypes.CDLL(None)
+COMPILER = [
+    os.environ.get("CXX", "c++"),
+    f"-I{ROOT}/tests/emulator",
+    "-shared",
+    "-fPIC",
+    "-fvisibility=hidden",
+    "-w",
+    "-xc++",
+]
+SUBSTITUTE = """
+#include "machine/control.hpp"
+extern "C" [[gnu::visibility("default")]] void substitute(bool is_on) {
+  const void* kernel = raggedmm::runtime::variant_kernel<RAGGEDMM_VARIANT>().function;
+  emulator_substitute(RAGGEDMM_VARIANT, is_on ? kernel : nullptr);
+}
+"""
+SEEDS = 6
+WRONG = "not (close|equal)"
+ISSUER = "sm100/issuer.cuh"
+
+
+def rows(tuning):
+    Product("rows", [3, 0, 270, 1, 130], n=136, k=520, tuning=tuning).check("cpu")
+
+
+def scaled(tuning):
+    format = tuning.variant.split("_")[1]
+    QuantizedProduct((format, format), (3, 0, 150), n=136, k=1312, layout="padded", tuning=tuning).check(
+        "cpu"
+    )
+
+
+def weight_gradient(tuning):
+    Product("depth", [70, 9, 0, 0, 5], tuning=tuning).check("cpu")
+
+
+def one_wide_problem_and_many_narrow(tuning):
+    """The second strip then stores nothing, while its map's slot comes round again."""
+    check_problems(
+        [(16, 128, 64), *[(16, 8, 64)] * 12], "cpu", ("row",), ("column",), torch.bfloat16, tuning=tuning
+    )
+
+
+def blackwell(name, variant, *rest):
+    return pytest.param(f"sm100_{variant}", *rest, id=name, marks=on_blackwell)
+
+
+def hopper(name, variant, *rest):
+    return pytest.param(f"sm90_{variant}", *rest, id=name, marks=on_hopper)
+
+
+MUTANTS = [
+    blackwell(
+        "a wrong scale id",
+        "mxfp8_single",
+        scaled,
+        WRONG,
+        [(ISSUER, "scale_id_bits(byte % kAtomColumns)", "scale_id_bits(byte % 2)")],
+    ),
+    blackwell(
+        "swapped scale operands",
+        "mxfp4_pair",
+        scaled,
+        WRONG,
+        [
+            (ISSUER, "mma.a_scales = of_strips_at", "mma.b_scales = of_strips_at"),
+            (ISSUER, "mma.b_scales = of_rows_at", "mma.a_scales = of_rows_at"),
+        ],
+    ),
+    blackwell(
+        "too many bytes expected",
+        "bf16_nt_single",
+        rows,
+        r"deadlock.* slots\[thread\].full \(stage_ring",
+        [("pipeline/loader.cuh", "full, loaded_bytes)", "full, loaded_bytes + 16)")],
+    ),
+    hopper(
+        "too few bytes expected",
+        "bf16_nt_single",
+        rows,
+        f"deadlock|{WRONG}",
+        [("pipeline/loader.cuh", "full, loaded_bytes)", "full, loaded_bytes - Config::kLeftBoxBytes)")],
+    ),
+    blackwell(
+        "no wait for a free buffer of sums",
+        "bf16_nt_single",
+        rows,
+        f"deadlock|{WRONG}",
+        [(ISSUER, "isa::wait(shared_.sums_empty", "isa::is_complete(shared_.sums_empty")],
+    ),
+    blackwell(
+        "no wait for a free buffer of scales",
+        "nvfp4_single",
+        scaled,
+        WRONG,
+        [(ISSUER, "ring_.template wait_until_released<kScaleBuffers>();", "")],
+    ),
+    blackwell(
+        "no wait for a load from tensor memory",
+        "bf16_nt_single",
+        rows,
+        WRONG,
+        [("sm100/storer.cuh", "isa::wait_for_tensor_load(sums);", "")],
+    ),
+    blackwell(
+        "no wait for the second block's stage",
+        "bf16_nt_pair",
+        rows,
+        f"deadlock|arrival too many|{WRONG}",
+        [
+            (
+                "sm100/relay.cuh",
+                "ring.wait(Config::stage_bytes(tile.rows))",
+                "ring.wait(Config::stage_bytes(tile.rows), true)",
+            )
+        ],
+    ),
+    hopper(
+        "no wait for a wgmma",
+        "bf16_nt_single",
+        rows,
+        WRONG,
+        [("sm90/mainloop.cuh", "isa::wgmma_wait<1>();", "isa::sync_warp();")],
+    ),
+    hopper(
+        "no drain before a map is rewritten",
+        "bf16_nt_single",
+        one_wide_problem_and_many_narrow,
+        "changed while a copy still uses it",
+        [("sm90/consumer.cuh", "if (problem.out.list != nullptr) epilogue.drain();", "")],
+    ),
+    blackwell(
+        "no drain before a map is rewritten",
+        "bf16_nt_single",
+        one_wide_problem_and_many_narrow,
+        "changed while a copy still uses it",
+        [("sm100/storer.cuh", "if (problem.out.list != nullptr) drain();", "")],
+    ),
+    hopper(
+        "no acquire of a map",
+        "bf16_nt_single",
+        one_wide_problem_and_many_narrow,
+        "not released and acquired",
+        [("raggedmm/tensor_map.cuh", "isa::acquire_tensor_map(slot_);", "")],
+    ),
+    blackwell(
+        "a false commit predicate",
+        "bf16_nt_pair",
+        rows,
+        r"deadlock.* shared.sums_full\[thread\]",
+        [(ISSUER, "sums_full[turn_.slot()], issues)", "sums_full[turn_.slot()], false)")],
+    ),
+    blackwell(
+        "an MMA from every lane", "bf16_nt_single", rows, WRONG, [(ISSUER, "(mma, issues)", "(mma, true)")]
+    ),
+    blackwell(
+        "old sums for an empty group",
+        "bf16_wgrad_single",
+        weight_gradient,
+        WRONG,
+        [("sm100/storer.cuh", "if (tile.depth > 0) load(", "load(")],
+    ),
+]
+
+
+@contextmanager
+def substituted(variant, folder, changes):
+    mutant = ctypes.CDLL(compile_variant(COMPILER, variant, folder, changes, SUBSTITUTE))
+    mutant.substitute(True)
+    try:
+        yield
+    finally:
+        mutant.substitute(False)
+
+
+def failures(variant, case):
+    """Lazily, for each seed."""
+    for seed in range(SEEDS):
+        LIBRARY.emulator_seed(ctypes.c_uint64(seed))
+        try:
+            case(Tuning(variant=variant, max_sms=2 if variant.endswith("pair") else 1))
+        except (AssertionError, RuntimeError) as error:
+            yield str(error)
+
+
+@pytest.mark.parametrize(("variant", "case", "complaint", "changes"), MUTANTS)
+def test_a_mutant_fails_where_the_kernel_passes(variant, case, complaint, changes, tmp_path):
+    assert not list(failures(variant, case))
+    with substituted(variant, tmp_path, changes):
+        assert re.search(complaint, next(failures(variant, case), "it passed"))
+
+
+@on_blackwell
+def test_a_mutant_without_a_change_passes(tmp_path):
+    with substituted("sm100_nvfp4_pair", tmp_path, []):
+        assert not list(failures("sm100_nvfp4_pair", scaled))
