@@ -39,8 +39,11 @@ add_library(raggedmm_host STATIC
   src/quantize/request.cpp
   src/runtime/backend.cpp
   src/runtime/choice.cpp
+  src/runtime/expansion.cpp
+  src/runtime/fusion.cpp
   src/runtime/operands.cpp
-  src/runtime/preamble.cpp)
+  src/runtime/preamble.cpp
+  src/runtime/variant_choice.cpp)
 target_include_directories(raggedmm_host PUBLIC include src)
 # A fused multiply-add would make the CPU's bits depend on the processor.
 target_compile_options(raggedmm_host PRIVATE ${warnings} -ffp-contract=off)
@@ -53,9 +56,11 @@ endif()
 
 # What lies between the entry points and a back end.
 add_library(raggedmm_api OBJECT
+  src/api/grouped_mm.cpp
   src/api/layer.cpp
+  src/api/library.cpp
+  src/api/loading.cpp
   src/api/quantize.cpp
-  src/api/raggedmm.cpp
   src/layer/backward.cpp
   src/layer/chain.cpp
   src/layer/forward.cpp

@@ -55,7 +55,10 @@ endforeach()
 set(other_kernels
   src/moe/activation.cu
   src/moe/combine.cu
-  src/moe/route.cu
+  src/moe/dot.cu
+  src/moe/gather.cu
+  src/moe/label.cu
+  src/moe/sort.cu
   src/portable/fp32_gemm.cu
   src/portable/write_bytes.cu
   src/quantize/dequantize.cu

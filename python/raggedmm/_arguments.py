@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from raggedmm._launch import Sizes, Stack
+from raggedmm._launch import Sizes
+from raggedmm._layouts import Stack
 from raggedmm._tuning import Tuning, knobs_of
 
 _AUTOCAST_DTYPES = (torch.bfloat16, torch.float16, torch.float32)

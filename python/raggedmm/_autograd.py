@@ -6,26 +6,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from raggedmm._dispatch import as_list, product, products
-from raggedmm._launch import Sizes, Stack, is_column_major
+from raggedmm._launch import Options, Sizes
+from raggedmm._layouts import Stack, as_list, is_column_major, transposed
+from raggedmm._operators import tensor_or_list
+from raggedmm._products import product, products
 
 
 def differentiable_product(
     mat_a: Tensor,
     mat_b: Stack,
     sizes: Sizes,
-    cumulative: bool,
     bias: Tensor | None,
-    variant: str | None,
-    knobs: Sequence[int] | None,
+    options: Options,
     out_dtype: torch.dtype | None,
 ) -> Tensor:
     mats_b = as_list(mat_b)
     if not needs_autograd(mat_a, bias, *mats_b):
-        return product(mat_a, mat_b, sizes, cumulative, bias, variant, knobs, out_dtype)
-    result: Tensor = _Product.apply(
-        sizes, cumulative, variant, knobs, out_dtype, isinstance(mat_b, list), bias, mat_a, *mats_b
-    )
+        return product(mat_a, mat_b, sizes, bias, options, out_dtype)
+    result: Tensor = _Product.apply(sizes, options, out_dtype, isinstance(mat_b, list), bias, mat_a, *mats_b)
     return result
 
 
@@ -58,16 +56,14 @@ def refuse_second_derivative() -> None:
         raise RuntimeError("the experts layer has no second derivative, expected create_graph=False")
 
 
-def bias_gradient(
-    grad: Tensor, sizes: Sizes, cumulative: bool, knobs: Sequence[int] | None, dtype: torch.dtype
-) -> Tensor:
+def bias_gradient(grad: Tensor, sizes: Sizes, options: Options, dtype: torch.dtype) -> Tensor:
     """The sum of each group's rows. For slabs, `sizes` counts the rows that are used."""
     if grad.dim() == 3:
         used = grad if sizes is None else torch.where(_used_rows(sizes, grad), grad, 0)
         return used.sum(1, dtype=torch.float32).to(dtype)
     # A row of ones sums them in a fixed order. Its stride is one that TMA can read.
     ones = grad.new_ones((grad.shape[0], 8))[:, :1].mT
-    return differentiable_product(ones, grad, sizes, cumulative, None, None, knobs, dtype).squeeze(1)
+    return differentiable_product(ones, grad, sizes, None, options, dtype).squeeze(1)
 
 
 class _Product(torch.autograd.Function):
@@ -75,47 +71,36 @@ class _Product(torch.autograd.Function):
     def forward(
         ctx: Any,
         sizes: Sizes,
-        cumulative: bool,
-        variant: str | None,
-        knobs: Sequence[int] | None,
+        options: Options,
         out_dtype: torch.dtype | None,
         b_is_list: bool,
         bias: Tensor | None,
         mat_a: Tensor,
         *mats_b: Tensor,
     ) -> Tensor:
+        tensor_sizes, ctx.listed_sizes = tensor_or_list(sizes)
         # Each operand is kept only for the other's gradient.
         ctx.save_for_backward(
-            sizes if isinstance(sizes, Tensor) else None,
+            tensor_sizes,
             mat_a if any(each.requires_grad for each in mats_b) else None,
             *(mats_b if mat_a.requires_grad else ()),
         )
-        ctx.listed_sizes = sizes if isinstance(sizes, list) else None
-        ctx.cumulative, ctx.knobs, ctx.b_is_list = cumulative, knobs, b_is_list
+        ctx.options, ctx.b_is_list = options.for_gradients(), b_is_list
         ctx.dtype, ctx.bias_dtype = mat_a.dtype, None if bias is None else bias.dtype
         ctx.ranks = mat_a.dim(), 3 if b_is_list else mats_b[0].dim()
         ctx.column_major = is_column_major(mat_a), is_column_major(mats_b[0])
-        return product(
-            mat_a,
-            list(mats_b) if b_is_list else mats_b[0],
-            sizes,
-            cumulative,
-            bias,
-            variant,
-            knobs,
-            out_dtype,
-        )
+        return product(mat_a, list(mats_b) if b_is_list else mats_b[0], sizes, bias, options, out_dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         sizes, mat_a, *mats_b = ctx.saved_tensors
         sizes = ctx.listed_sizes if sizes is None else sizes
-        needs_bias, needs_a, *needs_each_b = ctx.needs_input_grad[6:]
+        needs_bias, needs_a, *needs_each_b = ctx.needs_input_grad[4:]
         needs_b = any(needs_each_b)
         counts_slab_rows = ctx.ranks == (3, 3) and sizes is not None
 
         def multiply(left: Tensor, right: Stack, split: Sizes) -> Tensor:
-            return differentiable_product(left, right, split, ctx.cumulative, None, None, ctx.knobs, None)
+            return differentiable_product(left, right, split, None, ctx.options, None)
 
         def multiply_in_layout(left: Tensor, right: Tensor, split: Sizes, column_major: bool) -> Tensor:
             # A gradient in its operand's own layout spares autograd a copy.
@@ -125,7 +110,7 @@ class _Product(torch.autograd.Function):
         grads_b: Sequence[Tensor | None] = [None] * len(needs_each_b)
         grad = grad.to(ctx.dtype)
         if needs_a and ctx.b_is_list:
-            grad_a = multiply(grad, [each.mT for each in mats_b], sizes)
+            grad_a = multiply(grad, transposed(mats_b), sizes)
         elif needs_a:
             grad_a = multiply_in_layout(
                 grad, mats_b[0].mT, sizes, ctx.column_major[0] and not counts_slab_rows
@@ -133,7 +118,7 @@ class _Product(torch.autograd.Function):
         if needs_bias:
             rows = grad.mT if ctx.ranks == (3, 2) else grad
             grad_bias = bias_gradient(
-                rows, None if ctx.ranks == (2, 2) else sizes, ctx.cumulative, ctx.knobs, ctx.bias_dtype
+                rows, None if ctx.ranks == (2, 2) else sizes, ctx.options, ctx.bias_dtype
             )
         if counts_slab_rows and needs_b:
             # This sum runs over the rows, and the unused ones may hold NaN.
@@ -142,7 +127,7 @@ class _Product(torch.autograd.Function):
         if needs_b:
             grad_b = multiply_in_layout(mat_a.mT, grad, sizes, ctx.column_major[1])
             grads_b = grad_b.unbind() if ctx.b_is_list else [grad_b]
-        return *[None] * 6, grad_bias, grad_a, *grads_b
+        return *[None] * 4, grad_bias, grad_a, *grads_b
 
 
 class _Products(torch.autograd.Function):
@@ -184,4 +169,4 @@ def _used_rows(counts: Tensor | list[int], slabs: Tensor) -> Tensor:
     # The product zeroes exactly the unused rows, and takes a list without a copy from the host.
     groups, rows, _ = slabs.shape
     left, right = (slabs.new_ones((groups, height, 1), dtype=torch.float32) for height in (rows, 1))
-    return product(left, right, counts, False, None, None, None, None) != 0
+    return product(left, right, counts, None, Options(cumulative=False), None) != 0

@@ -18,11 +18,12 @@ from raggedmm._arguments import (
     variant_and_knobs,
 )
 from raggedmm._autograd import differentiable_product, needs_autograd
-from raggedmm._dispatch import as_list, product_into
-from raggedmm._launch import Sizes, Stack, new_workspace
+from raggedmm._launch import Options, Sizes, new_workspace
+from raggedmm._layouts import Stack, as_list
 from raggedmm._operand import Operand
+from raggedmm._products import product_into
 from raggedmm._quantized import QuantizedTensor, as_operand, is_quantized
-from raggedmm._quantized_mm import Options, differentiable_quantized_product, quantized_product_into
+from raggedmm._quantized_mm import differentiable_quantized_product, quantized_product_into
 from raggedmm._tuning import Tuning
 
 
@@ -84,12 +85,11 @@ def grouped_mm(
         raise ValueError("accumulate is True and out is None, expected a tensor to add to")
     cumulative = offs is not None
     sizes = as_sizes("offs", offs) if cumulative else as_sizes("counts", counts)
-    variant, knobs = variant_and_knobs(tuning)
+    options = Options(cumulative, *variant_and_knobs(tuning))
     if torch._C._is_any_autocast_enabled():
         mat_a = autocast(mat_a) if isinstance(mat_a, Tensor) else mat_a
         bias = None if bias is None else autocast(bias)
     if isinstance(mat_a, QuantizedTensor) or is_quantized(mat_b):
-        options = Options(cumulative, variant, knobs)
         return _quantized_mm(mat_a, mat_b, sizes, bias, options, out_dtype, out, bool(accumulate))
 
     check_operand("mat_a", mat_a)
@@ -99,9 +99,9 @@ def grouped_mm(
     if out_dtype is not None:
         check_out_dtype(out_dtype, mat_a.dtype)
     if out is None:
-        return differentiable_product(mat_a, stack_b, sizes, cumulative, bias, variant, knobs, out_dtype)
+        return differentiable_product(mat_a, stack_b, sizes, bias, options, out_dtype)
     stack_out = _checked_out(out, out_dtype, mat_a, bias, *as_list(stack_b))
-    product_into(stack_out, mat_a, stack_b, sizes, cumulative, bias, variant, knobs, bool(accumulate))
+    product_into(stack_out, mat_a, stack_b, sizes, bias, options, bool(accumulate))
     return out
 
 

@@ -25,6 +25,7 @@ from raggedmm._layer_autograd import differentiable_layer
 from raggedmm._layer_call import BY_COUNTS, BY_IDS, BY_OFFS, LayerCall, Settings
 from raggedmm._layer_unfused import unfused_layer
 from raggedmm._operand import Operand, flatten, flatten_operands
+from raggedmm._operators import tensor_or_list
 from raggedmm._tuning import Tuning, fusions_of
 
 
@@ -175,7 +176,7 @@ def _run(
     variant, knobs = variant_and_knobs(tuning)
     kind, order, alpha, limit = options
     integers = [kind, order, 1 if weight_on_input else 0, *fusions_of(tuning), format_code]
-    listed_sizes, groups = (groups, None) if isinstance(groups, list) else (None, groups)
+    groups, listed_sizes = tensor_or_list(groups)
     settings = Settings(grouping, listed_sizes, lengths, quantized, integers, alpha, limit, variant, knobs)
     call = LayerCall(x, groups, router_weights, tensors, settings)
     if isinstance(activation, str):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from raggedmm._arguments import as_stack, autocast, check_type
-from raggedmm._launch import Stack
+from raggedmm._layouts import Stack
 from raggedmm._operand import Operand
 from raggedmm._quantized import QuantizedTensor, as_operand, is_quantized
 

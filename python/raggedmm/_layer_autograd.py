@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from raggedmm._autograd import needs_autograd, refuse_second_derivative
-from raggedmm._dispatch import is_observed
 from raggedmm._layer_call import SETTINGS_SCHEMA, LayerCall, Settings
 from raggedmm._operand import STACKED
-from raggedmm._operators import register, require_one_device
+from raggedmm._operators import is_observed, register, require_one_device
 
 
 def differentiable_layer(call: LayerCall) -> Tensor:

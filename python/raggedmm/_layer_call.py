@@ -6,7 +6,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from raggedmm import _native
-from raggedmm._launch import Stack, is_column_major, new_workspace
+from raggedmm._launch import new_workspace
+from raggedmm._layouts import Stack, is_column_major
 from raggedmm._operand import Operand, unflatten, unflatten_operands
 
 BY_IDS, BY_OFFS, BY_COUNTS = range(3)

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from raggedmm._autograd import differentiable_product
-from raggedmm._launch import Sizes, Stack
+from raggedmm._launch import Options, Sizes
 from raggedmm._layer_call import BY_COUNTS, BY_IDS, LayerCall
+from raggedmm._layouts import Stack, transposed
 from raggedmm._operand import Operand
-from raggedmm._quantized_mm import Options, differentiable_quantized_product, transposed
+from raggedmm._quantized_mm import differentiable_quantized_product
 from raggedmm._routing import combine, dispatch
 
 
@@ -24,15 +25,13 @@ def unfused_layer(
     _check_shapes(x, gate_up, up, down)
     sizes: Sizes = groups if settings.listed_sizes is None else settings.listed_sizes
     cumulative = settings.grouping != BY_COUNTS
+    options = Options(cumulative, None, settings.knobs, activation_format)
 
     def project(rows: Tensor, weights: Operand, bias: Stack | None) -> Tensor:
         assert not isinstance(bias, list)
         if weights.format or activation_format:
-            options = Options(cumulative, None, settings.knobs, activation_format)
             return differentiable_quantized_product(Operand(rows), weights, sizes, bias, options, None)
-        return differentiable_product(
-            rows, transposed(weights.data), sizes, cumulative, bias, None, settings.knobs, None
-        )
+        return differentiable_product(rows, transposed(weights.data), sizes, bias, options, None)
 
     def run_experts(rows: Tensor) -> Tensor:
         pre = project(rows, gate_up, biases[0])

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from raggedmm._dispatch import as_list
 from raggedmm._formats import FORMAT_OF_CODE
-from raggedmm._launch import NativeScales, Stack, readable_codes, readable_scales, readable_stack
+from raggedmm._layouts import Stack, as_list, readable_codes, readable_scales, readable_stack
+
+NativeScales = tuple[int, int, Stack, Stack | None] | None  # the fields of raggedmm_scales
 
 STACKED = -1
 

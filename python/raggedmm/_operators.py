@@ -1,80 +1,52 @@
-"""The PyTorch operators, with their real and their fake kernels."""
+"""What all of raggedmm's PyTorch operators share, and when a call must go through one.
+
+They serve torch.compile, tracing, dispatch modes and tensor subclasses. They cost several microseconds, which
+plain eager calls do not pay.
+"""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from raggedmm._launch import Sizes, Stack, launch, launch_list, new_result
+from raggedmm._launch import Sizes
+
+_PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
+_library = torch.library.Library("raggedmm", "DEF")
 
 
-class _Shared(NamedTuple):
-    """What both forms of grouped_mm take. A schema has no unions, so each of those is two arguments."""
-
-    mat_a: Tensor
-    mats_b: list[Tensor]
-    b_is_list: bool
-    tensor_sizes: Tensor | None
-    listed_sizes: list[int] | None
-    cumulative: bool
-    bias: Tensor | None
-    variant: str | None
-    knobs: Sequence[int] | None
-
-    @property
-    def mat_b(self) -> Stack:
-        return self.mats_b if self.b_is_list else self.mats_b[0]
-
-    @property
-    def sizes(self) -> Sizes:
-        return self.listed_sizes if self.tensor_sizes is None else self.tensor_sizes
-
-    def launch(self, out: Stack, accumulate: bool) -> None:
-        launch(
-            self.mat_a,
-            self.mat_b,
-            out,
-            self.sizes,
-            self.cumulative,
-            self.bias,
-            accumulate,
-            self.variant,
-            self.knobs,
-        )
-
-    def require_one_device(self, outs: list[Tensor]) -> None:
-        require_one_device(
-            "mat_a", self.mat_a, mat_b=self.mats_b, sizes=[self.tensor_sizes], bias=[self.bias], out=outs
-        )
+def register(name: str, schema: str, real: Any, fake: Any) -> None:
+    _library.define(name + schema)
+    for backend in ("CPU", "CUDA"):
+        _library.impl(name, real, backend)
+    torch.library.register_fake(f"raggedmm::{name}", fake, lib=_library)
 
 
-_SHARED_SCHEMA = (
-    "Tensor mat_a, Tensor[] mats_b, bool b_is_list, Tensor? tensor_sizes, SymInt[]? listed_sizes, "
-    "bool cumulative, Tensor? bias, str? variant, int[]? knobs"
-)
+def is_observed(*arguments: Sizes) -> bool:
+    if _is_traced():
+        return True
+    for argument in arguments:
+        if argument is None or isinstance(argument, list):
+            continue
+        if type(argument) not in _PLAIN_TYPES or argument.is_meta or argument.is_neg():
+            return True
+    return False
 
 
-def pack(
-    mat_a: Tensor,
-    mat_b: Stack,
-    sizes: Sizes,
-    cumulative: bool,
-    bias: Tensor | None,
-    variant: str | None,
-    knobs: Sequence[int] | None,
-) -> tuple[Any, ...]:
-    """The fields of _Shared."""
-    weights = (mat_b, True) if isinstance(mat_b, list) else ([mat_b], False)
-    either = (None, sizes) if isinstance(sizes, list) else (sizes, None)
-    return mat_a, *weights, *either, cumulative, bias, variant, knobs
+def _is_traced() -> bool:
+    """Whether something records or intercepts this thread's operations."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    )
 
 
-def _new_results(mats_a: list[Tensor], mats_b: list[Tensor], dtype: torch.dtype | None) -> list[Tensor]:
-    return [
-        mats_a[0].new_empty((a.shape[0], b.shape[1]), dtype=dtype)
-        for a, b in zip(mats_a, mats_b, strict=True)
-    ]
+def tensor_or_list(sizes: Sizes) -> tuple[Tensor | None, list[int] | None]:
+    """A schema has no unions, and autograd saves only tensors."""
+    return (None, sizes) if isinstance(sizes, list) else (sizes, None)
 
 
 def mark_changed(outs: list[Tensor]) -> None:
@@ -91,73 +63,3 @@ def require_one_device(first_name: str, first: Tensor, **others: Sequence[Tensor
                 raise ValueError(
                     f"{where} is on {tensor.device}, expected {first.device}, where {first_name} is"
                 )
-
-
-def _grouped_mm(out_dtype: torch.dtype | None, *fields: Any) -> Tensor:
-    shared = _Shared(*fields)
-    out = new_result(shared.mat_a, shared.mat_b, shared.sizes, out_dtype)
-    shared.launch(out, False)
-    return out
-
-
-def _fake_grouped_mm(out_dtype: torch.dtype | None, *fields: Any) -> Tensor:
-    shared = _Shared(*fields)
-    shared.require_one_device([])
-    return new_result(shared.mat_a, shared.mat_b, shared.sizes, out_dtype)
-
-
-def _grouped_mm_into(outs: list[Tensor], out_is_list: bool, accumulate: bool, *fields: Any) -> None:
-    _Shared(*fields).launch(outs if out_is_list else outs[0], accumulate)
-    mark_changed(outs)
-
-
-def _fake_grouped_mm_into(outs: list[Tensor], out_is_list: bool, accumulate: bool, *fields: Any) -> None:
-    _Shared(*fields).require_one_device(outs)
-
-
-def _grouped_mm_list(
-    mats_a: list[Tensor],
-    mats_b: list[Tensor],
-    variant: str | None,
-    knobs: list[int] | None,
-    out_dtype: torch.dtype | None,
-) -> list[Tensor]:
-    outs = _new_results(mats_a, mats_b, out_dtype)
-    launch_list(mats_a, mats_b, outs, variant, knobs)
-    return outs
-
-
-def _fake_grouped_mm_list(
-    mats_a: list[Tensor],
-    mats_b: list[Tensor],
-    variant: str | None,
-    knobs: list[int] | None,
-    out_dtype: torch.dtype | None,
-) -> list[Tensor]:
-    require_one_device("mats_a[0]", mats_a[0], mats_a=mats_a, mats_b=mats_b)
-    return _new_results(mats_a, mats_b, out_dtype)
-
-
-_library = torch.library.Library("raggedmm", "DEF")
-
-
-def register(name: str, schema: str, real: Any, fake: Any) -> None:
-    _library.define(name + schema)
-    for backend in ("CPU", "CUDA"):
-        _library.impl(name, real, backend)
-    torch.library.register_fake(f"raggedmm::{name}", fake, lib=_library)
-
-
-register("grouped_mm", f"(ScalarType? out_dtype, {_SHARED_SCHEMA}) -> Tensor", _grouped_mm, _fake_grouped_mm)
-register(
-    "grouped_mm_into",
-    f"(Tensor(a!)[] outs, bool out_is_list, bool accumulate, {_SHARED_SCHEMA}) -> ()",
-    _grouped_mm_into,
-    _fake_grouped_mm_into,
-)
-register(
-    "grouped_mm_list",
-    "(Tensor[] mats_a, Tensor[] mats_b, str? variant, int[]? knobs, ScalarType? out_dtype) -> Tensor[]",
-    _grouped_mm_list,
-    _fake_grouped_mm_list,
-)

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from raggedmm._arguments import check_type
 from raggedmm._conversions import quantize_parts
-from raggedmm._dispatch import is_observed
 from raggedmm._formats import FormatName, format_named
+from raggedmm._operators import is_observed
 from raggedmm._quantized import VALUE_DTYPES, QuantizedTensor, checked_global_scale
 
 

@@ -9,7 +9,8 @@ from torch import Tensor
 from raggedmm import _conversions
 from raggedmm._arguments import check_type
 from raggedmm._formats import FORMATS, Format, FormatName, format_named
-from raggedmm._launch import backend, readable_codes, readable_scales
+from raggedmm._layouts import readable_codes, readable_scales
+from raggedmm._library import backend
 from raggedmm._operand import Operand
 
 VALUE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)

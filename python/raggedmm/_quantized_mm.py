@@ -1,25 +1,17 @@
 """grouped_mm with quantized weights: its operator, and the gradients that pass through them."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from raggedmm import _native
 from raggedmm._autograd import bias_gradient, differentiable_product, needs_autograd
-from raggedmm._dispatch import is_observed
-from raggedmm._launch import Sizes, Stack, new_workspace, readable_codes
+from raggedmm._launch import Options, Sizes, new_workspace
+from raggedmm._layouts import readable_codes, transposed
 from raggedmm._operand import Operand, flatten_operands, unflatten_operands
-from raggedmm._operators import mark_changed, register, require_one_device
-
-
-class Options(NamedTuple):
-    cumulative: bool
-    variant: str | None
-    knobs: Sequence[int] | None
-    # To quantize a plain `a` first. The gradient passes as if that were exact.
-    activation_format: int = 0
+from raggedmm._operators import is_observed, mark_changed, register, require_one_device, tensor_or_list
 
 
 def differentiable_quantized_product(
@@ -37,7 +29,7 @@ def quantized_product_into(
     out: Tensor, a: Operand, b: Operand, sizes: Sizes, bias: Tensor | None, options: Options, accumulate: bool
 ) -> None:
     tensors, layout = flatten_operands([a, b])
-    either = (None, sizes) if isinstance(sizes, list) else (sizes, None)
+    either = tensor_or_list(sizes)
     function: Any = _launch
     if is_observed(out, sizes, bias, *tensors):
         # Inductor fails on an operator that changes one argument and has E8M0 in another.
@@ -46,10 +38,6 @@ def quantized_product_into(
     function(
         out, tensors, layout, *either, options.cumulative, bias, accumulate, options.variant, options.knobs
     )
-
-
-def transposed(stack: Stack) -> Stack:
-    return [each.mT for each in stack] if isinstance(stack, list) else stack.mT
 
 
 def _product(
@@ -84,9 +72,9 @@ class _Product(torch.autograd.Function):
         assert a is not None
         assert b is not None
         weights, ctx.layout = flatten_operands([b])
-        ctx.save_for_backward(sizes if isinstance(sizes, Tensor) else None, *weights)
-        ctx.listed_sizes = sizes if isinstance(sizes, list) else None
-        ctx.options, ctx.bias_dtype = options, None if bias is None else bias.dtype
+        tensor_sizes, ctx.listed_sizes = tensor_or_list(sizes)
+        ctx.save_for_backward(tensor_sizes, *weights)
+        ctx.options, ctx.bias_dtype = options.for_gradients(), None if bias is None else bias.dtype
         return _product(a, b, sizes, bias, options, out_dtype)
 
     @staticmethod
@@ -94,15 +82,14 @@ class _Product(torch.autograd.Function):
         sizes, *weights = ctx.saved_tensors
         sizes = ctx.listed_sizes if sizes is None else sizes
         needs_bias, needs_a, *others = ctx.needs_input_grad[4:]
-        cumulative, knobs = ctx.options.cumulative, ctx.options.knobs
         grad = grad.to(torch.bfloat16)
         grad_a = grad_bias = None
         if needs_a:
             (b,) = unflatten_operands(weights, ctx.layout)
             assert b is not None
-            grad_a = differentiable_product(grad, b.dequantized(), sizes, cumulative, None, None, knobs, None)
+            grad_a = differentiable_product(grad, b.dequantized(), sizes, None, ctx.options, None)
         if needs_bias:
-            grad_bias = bias_gradient(grad, sizes, cumulative, knobs, ctx.bias_dtype)
+            grad_bias = bias_gradient(grad, sizes, ctx.options, ctx.bias_dtype)
         return None, None, None, None, grad_bias, grad_a, *[None] * len(others)
 
 

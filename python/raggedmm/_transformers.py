@@ -90,9 +90,8 @@ def _quantized_weights(experts: Any, name: str) -> QuantizedTensor:
         )
     if block == (1, 128):
         return QuantizedTensor(data, scale, "fp8_1x128")
-    if (
-        scale.shape[1] > (data.shape[1] + 127) // 128
-    ):  # gate and up have a square each, however small they are
+    # Gate and up may have a square each, however small they are.
+    if scale.shape[1] > (data.shape[1] + 127) // 128:
         return QuantizedTensor(
             data, scale.repeat_interleave(data.shape[1] // scale.shape[1], dim=1), "fp8_1x128"
         )

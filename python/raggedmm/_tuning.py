@@ -66,8 +66,9 @@ def fusions_of(tuning: Tuning | None) -> tuple[int, int]:
     """The two fields that belong to raggedmm_layer_args."""
     if tuning is None:
         return 0, 0
-    return _position("fuse_gather", tuning.fuse_gather, _FUSIONS), _position(
-        "fuse_activation", tuning.fuse_activation, _FUSIONS
+    return (
+        _position("fuse_gather", tuning.fuse_gather, _FUSIONS),
+        _position("fuse_activation", tuning.fuse_activation, _FUSIONS),
     )
 
 

@@ -67,7 +67,7 @@ int32_t group_count(const Argument& a, const Stack& b, const std::optional<Argum
   int32_t groups = sizes ? sizes->extent(0) : 0;
   if (b.rank() == 3) groups = b.groups();
   if (a->rank == 3) groups = a.extent(0);
-  RAGGEDMM_REQUIRE(groups <= kMaxGroups, "there are %d groups, expected at most %d", groups, kMaxGroups);
+  require_group_count(groups);
   return groups;
 }
 
@@ -137,28 +137,6 @@ Argument read_sizes(const raggedmm_tensor* offs, const raggedmm_tensor* counts, 
   return sizes;
 }
 
-void require_on_a_device(const Argument& tensor) {
-  RAGGEDMM_REQUIRE(tensor->memory != RAGGEDMM_BY_VALUE, "%s is on %s, expected a CPU or a CUDA device",
-                   tensor.name().data(), tensor.device_text().data());
-}
-
-void require_operand(const Argument& a) {
-  a.require_dtype({DType::kBFloat16, DType::kFloat16, DType::kFloat32});
-  require_on_a_device(a);
-}
-
-void require_matching_operands(const Argument& a, const Argument& b) {
-  b.require_dtype({a.dtype()});
-  b.require_device_of(a);
-  const auto require_match = [&](int32_t extent, int32_t expected, const char* of_what) {
-    RAGGEDMM_REQUIRE(extent == expected, "%s has shape %s, expected %d %s to match %s of shape %s",
-                     b.name().data(), b.shape_text().data(), expected, of_what, a.name().data(),
-                     a.shape_text().data());
-  };
-  require_match(b.extent(-2), a.extent(-1), "rows");
-  if (a->rank == 3 && b->rank == 3) require_match(b.extent(0), a.extent(0), "groups");
-}
-
 Request validate(const raggedmm_grouped_mm_args& args) {
   const Argument a("mat_a", args.mat_a, 2, 3);
   const Stack b("mat_b", args.mat_b, args.mat_b_count);
@@ -183,8 +161,7 @@ Request validate(const raggedmm_grouped_mm_args& args) {
   // is faster transposed too, where neither counts nor a bias tell the rows from the columns.
   const bool splits_columns = a->rank == 3 && b.rank() == 2;
   const bool is_symmetric = args.bias == nullptr && !is_quantized && (split == Split::kDepth || !sizes);
-  const bool transposed =
-      splits_columns || (is_symmetric && out.first().stride(-2) == 1 && out.first().stride(-1) != 1);
+  const bool transposed = splits_columns || (is_symmetric && out.first().is_column_major());
   Request request{.problem = {.shape = shape,
                               .left = matrix_of(a),
                               .right = b.matrix(Table::kRight, transposed),

@@ -1,13 +1,12 @@
 // A grouped_mm call after validation: what the back ends work from.
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
-#include <cstring>
 
 #include "core/failure.hpp"
 #include "core/problem.hpp"
 #include "core/quantized.hpp"
+#include "core/sized_structs.hpp"
 #include "core/steps.hpp"
 #include "core/tensor_checks.hpp"
 #include "raggedmm/raggedmm.h"
@@ -52,27 +51,5 @@ raggedmm_tuning checked_tuning(const raggedmm_tuning* pointer);
 // Checks offs or counts, whichever is given, against the problem's shape, and sets its sizes.
 Argument read_sizes(const raggedmm_tensor* offs, const raggedmm_tensor* counts, const Argument& rows,
                     Request& request);
-void require_on_a_device(const Argument& tensor);
-void require_operand(const Argument& a);
-void require_matching_operands(const Argument& a, const Argument& b);
-
-// Checks the leading size of a struct from the caller, and returns the struct.
-template <class Struct>
-Struct& require_sized(const char* name, Struct* pointer) {
-  RAGGEDMM_REQUIRE(pointer != nullptr, "%s is NULL, expected a struct", name);
-  RAGGEDMM_REQUIRE(pointer->struct_size == sizeof(Struct), "%s->struct_size is %zu, expected %zu", name,
-                   pointer->struct_size, sizeof(Struct));
-  return *pointer;
-}
-
-// The same for a struct that has grown, whose `first_size` ended before some field. What an older caller
-// lacks is zero.
-template <class Struct>
-Struct read_grown(const char* name, const Struct* pointer, size_t first_size) {
-  if (pointer == nullptr || pointer->struct_size != first_size) return require_sized(name, pointer);
-  Struct whole{};
-  std::memcpy(&whole, pointer, first_size);
-  return whole;
-}
 
 }  // namespace raggedmm

@@ -6,7 +6,7 @@
 #include <string>
 
 #include "core/failure.hpp"
-#include "core/request.hpp"
+#include "core/sized_structs.hpp"
 
 namespace raggedmm {
 namespace {

@@ -91,6 +91,12 @@ void Argument::require_shape(std::initializer_list<int64_t> expected) const {
                    name().data(), shape_text().data(), list_text(expected).data());
 }
 
+void Argument::require_dense_vector(int64_t length) const {
+  require_shape({length});
+  RAGGEDMM_REQUIRE(length <= 1 || stride(0) == 1, "%s has strides %s, expected [1]", name().data(),
+                   strides_text().data());
+}
+
 void Argument::require_device_of(const Argument& other) const {
   RAGGEDMM_REQUIRE(tensor_->memory == other->memory &&
                        (tensor_->memory != RAGGEDMM_CUDA || tensor_->device == other->device),
@@ -156,6 +162,32 @@ Argument::Text Argument::device_text() const {
   Text text{};
   std::snprintf(text.data(), text.size(), "cuda:%d", tensor_->device);
   return text;
+}
+
+void require_on_a_device(const Argument& tensor) {
+  RAGGEDMM_REQUIRE(tensor->memory != RAGGEDMM_BY_VALUE, "%s is on %s, expected a CPU or a CUDA device",
+                   tensor.name().data(), tensor.device_text().data());
+}
+
+void require_operand(const Argument& a) {
+  a.require_dtype({DType::kBFloat16, DType::kFloat16, DType::kFloat32});
+  require_on_a_device(a);
+}
+
+void require_matching_operands(const Argument& a, const Argument& b) {
+  b.require_dtype({a.dtype()});
+  b.require_device_of(a);
+  const auto require_match = [&](int32_t extent, int32_t expected, const char* of_what) {
+    RAGGEDMM_REQUIRE(extent == expected, "%s has shape %s, expected %d %s to match %s of shape %s",
+                     b.name().data(), b.shape_text().data(), expected, of_what, a.name().data(),
+                     a.shape_text().data());
+  };
+  require_match(b.extent(-2), a.extent(-1), "rows");
+  if (a->rank == 3 && b->rank == 3) require_match(b.extent(0), a.extent(0), "groups");
+}
+
+void require_group_count(int32_t count, const char* what) {
+  RAGGEDMM_REQUIRE(count <= kMaxGroups, "there are %d %s, expected at most %d", count, what, kMaxGroups);
 }
 
 }  // namespace raggedmm

@@ -27,6 +27,7 @@ class Argument {
     return static_cast<int32_t>(tensor_->shape[resolve(dimension)]);
   }
   [[nodiscard]] int64_t stride(int dimension) const { return tensor_->strides[resolve(dimension)]; }
+  [[nodiscard]] bool is_column_major() const { return stride(-2) == 1 && stride(-1) != 1; }
 
   // The addresses that it spans.
   [[nodiscard]] uintptr_t begin() const { return reinterpret_cast<uintptr_t>(tensor_->data); }
@@ -34,6 +35,7 @@ class Argument {
 
   void require_dtype(std::initializer_list<DType> accepted) const;
   void require_shape(std::initializer_list<int64_t> expected) const;
+  void require_dense_vector(int64_t length) const;
   void require_device_of(const Argument& other) const;
   // For an output: no two of its elements share an address, and none lies in `other`.
   void require_distinct_elements() const;
@@ -56,5 +58,11 @@ class Argument {
   const raggedmm_tensor* tensor_;
   int64_t bytes_spanned_ = 0;  // from the first element to past the last; zero if there is none
 };
+
+void require_on_a_device(const Argument& tensor);
+void require_operand(const Argument& a);
+void require_matching_operands(const Argument& a, const Argument& b);
+// `what` is "groups" or "experts".
+void require_group_count(int32_t count, const char* what = "groups");
 
 }  // namespace raggedmm

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "core/dtype.hpp"
-#include "isa/memory.cuh"
+#include "isa/narrow_floats.cuh"
 
 namespace raggedmm::device {
 

@@ -40,13 +40,4 @@ RAGGEDMM_DEVICE uint32_t encode_word(const BlockScale<kFormat>& scale, const Val
   return scale.is_nan() ? 0 : word;
 }
 
-// Every lane gets the greatest value in its own run of kLanes lanes, or NaN if that has one.
-template <int kLanes>
-RAGGEDMM_DEVICE float largest_over_lanes(float value) {
-#pragma unroll
-  for (int distance = kLanes / 2; distance > 0; distance /= 2)
-    value = isa::max_or_nan(value, isa::shuffle_xor(value, distance));
-  return value;
-}
-
 }  // namespace raggedmm::device

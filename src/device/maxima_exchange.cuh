@@ -5,6 +5,7 @@
 
 #include "core/codes.hpp"
 #include "device/cluster.cuh"
+#include "device/turn.cuh"
 #include "isa/math.cuh"
 
 namespace raggedmm::device {

@@ -4,9 +4,10 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "core/codes.hpp"
 #include "core/dtype.hpp"
 #include "core/problem.hpp"
-#include "isa/memory.cuh"
+#include "isa/narrow_floats.cuh"
 
 namespace raggedmm::device {
 
@@ -23,7 +24,7 @@ struct alignas(kCount* size_of(kDType)) Packed {
 #pragma unroll
     for (int i = 0; i < kBytes / 4; ++i) {
       if constexpr (kIsWide) {
-        packed.words[i] = isa::bits_of(value(i));
+        packed.words[i] = bits_of(value(i));
       } else {
         packed.words[i] = isa::round_pair<kDType>(value(2 * i), value(2 * i + 1));
       }

@@ -8,7 +8,8 @@
 #include <cstdint>
 
 #include "core/host_device.hpp"
-#include "device/cluster.cuh"
+#include "device/turn.cuh"
+#include "isa/mbarrier.cuh"
 #include "isa/thread_copies.cuh"
 
 namespace raggedmm::device {

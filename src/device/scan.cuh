@@ -1,8 +1,9 @@
-// Sums across the lanes of a warp.
+// Sums and maxima across the lanes of a warp.
 #pragma once
 
 #include <cstdint>
 
+#include "isa/math.cuh"
 #include "isa/threads.cuh"
 
 namespace raggedmm::device {
@@ -26,6 +27,15 @@ template <int kLanes>
 RAGGEDMM_DEVICE float sum_over_lanes(float value) {
 #pragma unroll
   for (int distance = kLanes / 2; distance > 0; distance /= 2) value += isa::shuffle_xor(value, distance);
+  return value;
+}
+
+// Every lane gets the greatest value in its own run of kLanes lanes, or NaN if that has one.
+template <int kLanes>
+RAGGEDMM_DEVICE float largest_over_lanes(float value) {
+#pragma unroll
+  for (int distance = kLanes / 2; distance > 0; distance /= 2)
+    value = isa::max_or_nan(value, isa::shuffle_xor(value, distance));
   return value;
 }
 

@@ -11,6 +11,7 @@
 #include <cstdint>
 
 #include "device/cluster.cuh"
+#include "device/turn.cuh"
 #include "isa/mbarrier.cuh"
 
 namespace raggedmm::device {

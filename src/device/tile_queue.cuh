@@ -5,6 +5,7 @@
 
 #include "core/schedule.hpp"
 #include "device/cluster.cuh"
+#include "device/turn.cuh"
 #include "isa/mbarrier.cuh"
 
 namespace raggedmm::device {

@@ -1,9 +1,8 @@
-// Shared memory, atomics and number formats.
+// Shared memory, its fences, and atomics.
 #pragma once
 
 #include <cstdint>
 
-#include "core/dtype.hpp"
 #include "isa/threads.cuh"
 
 namespace raggedmm::isa {
@@ -84,31 +83,5 @@ RAGGEDMM_DEVICE const uint8_t* as_plain_memory(const uint8_t* pointer) {
 
 RAGGEDMM_DEVICE int32_t atomic_increment(int32_t* counter) { return atomicAdd(counter, 1); }
 RAGGEDMM_DEVICE void atomic_or(uint32_t* word, uint32_t bits) { atomicOr(word, bits); }
-
-RAGGEDMM_DEVICE uint32_t bits_of(float value) { return __float_as_uint(value); }
-
-// Two values rounded to a 16-bit type, `low` in the low half.
-template <DType kDType>
-RAGGEDMM_DEVICE uint32_t round_pair(float low, float high) {
-  uint32_t pair = 0;
-  if constexpr (kDType == DType::kBFloat16) {
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  } else {
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  }
-  return pair;
-}
-
-// The value of an element's bits.
-template <DType kDType>
-RAGGEDMM_DEVICE float widen(uint32_t bits) {
-  if constexpr (kDType == DType::kFloat16) {
-    float value = 0;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(static_cast<uint16_t>(bits)));
-    return value;
-  } else {
-    return __uint_as_float(kDType == DType::kBFloat16 ? bits << 16 : bits);
-  }
-}
 
 }  // namespace raggedmm::isa

@@ -1,4 +1,4 @@
-// Conversions of 8-bit floats, and arithmetic on pairs of 16-bit ones.
+// Conversions of 8-bit and 16-bit floats, and arithmetic on pairs of the latter.
 #pragma once
 
 #include <cstdint>
@@ -8,6 +8,30 @@
 #include "isa/threads.cuh"
 
 namespace raggedmm::isa {
+
+// Two values rounded to a 16-bit type, `low` in the low half.
+template <DType kDType>
+RAGGEDMM_DEVICE uint32_t round_pair(float low, float high) {
+  uint32_t pair = 0;
+  if constexpr (kDType == DType::kBFloat16) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+// The value of an element's bits.
+template <DType kDType>
+RAGGEDMM_DEVICE float widen(uint32_t bits) {
+  if constexpr (kDType == DType::kFloat16) {
+    float value = 0;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(static_cast<uint16_t>(bits)));
+    return value;
+  } else {
+    return __uint_as_float(kDType == DType::kBFloat16 ? bits << 16 : bits);
+  }
+}
 
 // To the nearest, saturating. The first value is in the lowest byte.
 RAGGEDMM_DEVICE uint32_t round_to_e4m3(float first, float second, float third, float fourth) {

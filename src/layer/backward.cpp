@@ -4,7 +4,7 @@
 // w. Then w's gradient is p . a (and g . down_bias), which needs no expert output; that of the activations is
 // w p; and that of down is the sum of g^T (w a). One ActivationStep gives all three.
 #include "layer/pass.hpp"
-#include "runtime/choice.hpp"
+#include "runtime/fusion.hpp"
 
 namespace raggedmm::layer {
 namespace {
@@ -141,7 +141,7 @@ class Backward {
   void weight_gradient(const Projection& gradients, const Matrix& grad, const Matrix& input) {
     if (!gradients.weights) return;
     const Argument& first = gradients.weights->first();
-    const bool is_column_major = first.stride(-2) == 1 && first.stride(-1) != 1;
+    const bool is_column_major = first.is_column_major();
     const Matrix out = gradients.weights->matrix(Table::kOut, is_column_major);
     if (is_column_major) {
       sum_over_rows(input, first.extent(-1), grad, first.extent(-2), out, first.dtype());

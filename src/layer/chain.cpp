@@ -6,7 +6,9 @@
 
 #include "cpu/grouped_mm.hpp"
 #include "runtime/choice.hpp"
+#include "runtime/expansion.hpp"
 #include "runtime/operands.hpp"
+#include "runtime/variant_choice.hpp"
 
 namespace raggedmm::layer {
 namespace {
@@ -119,8 +121,7 @@ void require_runnable(const ChainPlan& plan, const void* workspace, size_t works
     if (is_quantized) runtime::refuse_quantized_layout(tensor);
     fail(RAGGEDMM_UNSUPPORTED_LAYOUT,
          "%s has address %p and strides %s, expected a 16-byte aligned address, matrices that are all "
-         "row-major or "
-         "all column-major, and other strides that are positive multiples of 16 bytes",
+         "row-major or all column-major, and other strides that are positive multiples of 16 bytes",
          tensor.name().data(), tensor->data, tensor.strides_text().data());
   }
   RAGGEDMM_REQUIRE(workspace_bytes >= plan.workspace_bytes, "workspace_bytes is %zu, expected at least %zu",

@@ -4,7 +4,8 @@
 //
 // With FP8 activations, a kernel after the sort quantizes and gathers, and the first product quantizes again.
 #include "layer/pass.hpp"
-#include "runtime/choice.hpp"
+#include "runtime/fusion.hpp"
+#include "runtime/variant_choice.hpp"
 
 namespace raggedmm::layer {
 namespace {

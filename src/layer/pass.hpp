@@ -44,8 +44,8 @@ class Pass {
   QuantizedMatrix activation_rows(const Matrix& activations);
   // A column with each row's scale.
   Matrix column_of(const PairValues& scale);
-  void combine(const Matrix& tokens,
-               const PairValues& scale);  // what a product just left in the scratch space
+  // Of what a product just left in the scratch space.
+  void combine(const Matrix& tokens, const PairValues& scale);
 
   [[nodiscard]] Preactivations given_preactivations() const;
   Preactivations new_preactivations();

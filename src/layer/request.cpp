@@ -140,8 +140,7 @@ void read_experts(const raggedmm_layer_args& args, const Argument& x, bool is_ba
   RAGGEDMM_REQUIRE(!up.bias || up.weights, "up_bias is given without up, expected it in gate_up_bias");
   RAGGEDMM_REQUIRE(layer.order == RAGGEDMM_GATE_FIRST || (layer.activation.is_gated() && !up.weights),
                    "gate_up_order is not the default, expected that unless gate_up holds both halves");
-  RAGGEDMM_REQUIRE(down.weights->groups() <= kMaxGroups, "there are %d experts, expected at most %d",
-                   down.weights->groups(), kMaxGroups);
+  require_group_count(down.weights->groups(), "experts");
   require_pairs(layer);
   layer.features = static_cast<int32_t>(down.scales.elements_in(down.weights->first().extent(-1)));
   layer.products.problem.shape.groups = down.weights->groups();

@@ -76,8 +76,7 @@ auto dispatch_walk(const raggedmm_routing_args& args, const Pairs& pairs) {
     pairs.row_of_pair.require_shape({ids.extent(0), ids.extent(1)});
     require_dense_int32(offs);
     offs.require_device_of(pairs.tokens);
-    RAGGEDMM_REQUIRE(offs.extent(0) <= kMaxGroups, "there are %d experts, expected at most %d",
-                     offs.extent(0), kMaxGroups);
+    require_group_count(offs.extent(0), "experts");
     require_apart({pairs.rows, pairs.row_of_pair, offs}, {pairs.tokens, pairs.weights, ids});
     step.gather.routing.ids = pair_values_of(ids);
     step.gather.routing.experts = offs.extent(0);

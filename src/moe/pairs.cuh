@@ -1,4 +1,4 @@
-// What the layer's kernels share: reading a pair's values.
+// What the layer's kernels share: reading a pair's values, and recording its row.
 #pragma once
 
 #include <algorithm>
@@ -41,6 +41,14 @@ template <DType kDType>
 RAGGEDMM_DEVICE Slot slot_of(const Routing& routing, const PairValues& scale, int32_t token, int32_t slot) {
   if (slot >= routing.top_k) return {INT32_MAX, 0};
   return {routing.row_of(token * routing.top_k + slot), weight_of<kDType>(scale, token, slot)};
+}
+
+RAGGEDMM_DEVICE void record(const Routing& routing, int32_t pair, int32_t row, int32_t expert,
+                            bool is_skipped, float weight) {
+  routing.row_of_pair[pair] = is_skipped ? ~row : row;
+  if (routing.token_of_row != nullptr) routing.token_of_row[row] = pair / routing.top_k;
+  if (routing.expert_of_row != nullptr) routing.expert_of_row[row] = is_skipped ? 0 : expert;
+  if (routing.weight_of_row != nullptr) routing.weight_of_row[row] = weight;
 }
 
 }  // namespace raggedmm::moe

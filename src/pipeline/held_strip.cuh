@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "device/static_switch.cuh"
+#include "isa/narrow_floats.cuh"
 #include "pipeline/epilogue.cuh"
 
 namespace raggedmm::pipeline {

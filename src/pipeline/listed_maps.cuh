@@ -7,6 +7,7 @@
 
 #include <cstdint>
 
+#include "device/turn.cuh"
 #include "isa/tma.cuh"
 #include "pipeline/layout.cuh"
 #include "pipeline/params.hpp"

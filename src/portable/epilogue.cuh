@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "device/elements.cuh"
+#include "isa/narrow_floats.cuh"
 #include "portable/sums.cuh"
 
 namespace raggedmm::portable {

@@ -8,6 +8,7 @@
 
 #include "device/expand.cuh"
 #include "isa/math.cuh"
+#include "isa/narrow_floats.cuh"
 #include "portable/mainloop.cuh"
 
 namespace raggedmm::portable {

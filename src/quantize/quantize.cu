@@ -3,6 +3,7 @@
 #include "device/encode.cuh"
 #include "device/grid.cuh"
 #include "device/packed.cuh"
+#include "device/scan.cuh"
 #include "quantize/kernels.hpp"
 
 namespace raggedmm::quantized {

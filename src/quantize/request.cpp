@@ -56,17 +56,15 @@ void require_bytes(const Argument& tensor) {
   require_on_a_device(tensor);
 }
 
-void require_dense_vector(const Argument& vector, int64_t length) {
-  vector.require_shape({length});
-  RAGGEDMM_REQUIRE(length <= 1 || vector.stride(0) == 1, "%s has strides %s, expected [1]",
-                   vector.name().data(), vector.strides_text().data());
+void require_swizzled_size(double bytes) {
+  RAGGEDMM_REQUIRE(bytes <= kMaxExtent, "the swizzled scales take %.0f bytes, expected at most %" PRId64,
+                   bytes, kMaxExtent);
 }
 
 uint8_t* swizzled_bytes_of(const Argument& out, double bytes) {
-  RAGGEDMM_REQUIRE(bytes <= kMaxExtent, "the swizzled scales take %.0f bytes, expected at most %" PRId64,
-                   bytes, kMaxExtent);
+  require_swizzled_size(bytes);
   require_bytes(out);
-  require_dense_vector(out, static_cast<int64_t>(bytes));
+  out.require_dense_vector(static_cast<int64_t>(bytes));
   RAGGEDMM_REQUIRE(out.begin() % kSwizzledAlignment == 0, "%s has address %p, expected a multiple of %d",
                    out.name().data(), out->data, kSwizzledAlignment);
   return static_cast<uint8_t*>(out->data);
@@ -87,8 +85,7 @@ std::pair<TransformStep, double> read_list(const raggedmm_transform_args& args, 
     visit(each);
     bytes += 1.0 * step.matrix(i).row_blocks() * static_cast<double>(step.matrix(i).row_block_bytes());
   }
-  RAGGEDMM_REQUIRE(bytes <= kMaxExtent, "the swizzled scales take %.0f bytes, expected at most %" PRId64,
-                   bytes, kMaxExtent);
+  require_swizzled_size(bytes);
   return {step, bytes};
 }
 
@@ -180,8 +177,7 @@ SwizzleStep swizzle_step(const raggedmm_tensor* scale, const raggedmm_tensor* of
     ends.require_device_of(source);
     result.require_apart_from(ends);
     step.groups = ends.extent(0);
-    RAGGEDMM_REQUIRE(step.groups <= kMaxGroups, "there are %d groups, expected at most %d", step.groups,
-                     kMaxGroups);
+    require_group_count(step.groups);
     Request sized{.problem = {.shape = {Split::kRows, step.groups, extents.rows}},
                   .on_gpu = source.is_on_gpu()};
     read_sizes(offs, nullptr, source, sized);
@@ -207,7 +203,7 @@ TransformStep transform_step(const raggedmm_transform_args& args) {
   pointers.require_dtype({DType::kInt64});
   pointers.require_device_of(buffer);
   pointers.require_apart_from(buffer);
-  require_dense_vector(pointers, args.count);
+  pointers.require_dense_vector(args.count);
   step.buffer = swizzled_bytes_of(buffer, bytes);
   step.pointers = static_cast<uint8_t**>(pointers->data);
   return step;

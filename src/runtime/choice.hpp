@@ -37,22 +37,6 @@ struct Choice {
 
 Choice choose(const Request& request);
 
-// Without an MMA for MX or NVFP4, such a `left` is first expanded to BF16, which is exact, but for its
-// global scale. The last function makes the request take the result, and returns the step that writes it.
-bool must_expand_left(const Request& request);
-Extents extents_of_left(const Problem& problem);
-DequantizeStep expand_left(Request& request, const Matrix& expanded);
-
-// For the layer: whether a kernel can do what the request fuses, given a readable `left`, and whether it
-// should gather its rows itself.
-bool can_fuse(const Request& request);
-bool is_worth_gathering(const Request& request);
-// Whether an FP8 product's groups are large enough for tall tiles, which alone can quantize an activation.
-bool has_tall_groups(const Request& request);
-
-// Whether the variant of this name could compute the request.
-bool is_served_by(const Request& request, const char* variant);
-
 // The blocks to launch on a GPU with this many SMs.
 int grid_size(const Choice& choice, int sm_count);
 

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <mutex>
 
+#include "runtime/cuda.hpp"
 #include "runtime/kernel.hpp"
 #include "runtime/variants.hpp"
 
@@ -35,6 +36,18 @@ class Device {
   int sm_count_ = 0;
   uint32_t* error_word_ = nullptr;
   std::array<std::atomic<bool>, kVariants.size()> kernel_is_set_up_{};
+};
+
+// Makes a device current for as long as it lives. Throws as Device::get does.
+class CurrentDevice {
+ public:
+  explicit CurrentDevice(int index) : guard_(index), device_(Device::get(index)) {}
+
+  Device* operator->() const { return &device_; }
+
+ private:
+  DeviceGuard guard_;
+  Device& device_;
 };
 
 }  // namespace raggedmm::runtime

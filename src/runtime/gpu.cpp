@@ -41,10 +41,9 @@ std::span<const Variant> built_variants() { return kVariants; }
 
 void enqueue_grouped_mm(const Request& request, const Choice& choice, void* workspace, void* stream) {
   if (!request.problem.shape.has_output()) return;
-  const DeviceGuard guard(request.device);
-  Device& device = Device::get(request.device);
-  const Kernel kernel = device.kernel(choice.variant);
-  const int blocks = grid_size(choice, device.sm_count());
+  const CurrentDevice device(request.device);
+  const Kernel kernel = device->kernel(choice.variant);
+  const int blocks = grid_size(choice, device->sm_count());
 
   Problem problem = request.problem;
   OperandScales scales = request.scales;
@@ -52,7 +51,7 @@ void enqueue_grouped_mm(const Request& request, const Choice& choice, void* work
   if (choice.sent_bytes > 0) send_bytes(preamble, pack_preamble(request, preamble, problem, scales), stream);
 
   if (kVariants[choice.variant].is_portable()) {
-    portable::Params params{problem, choice.tile_shape,      device.error_word(),
+    portable::Params params{problem, choice.tile_shape,      device->error_word(),
                             scales,  choice.left.is_k_major, choice.right.is_k_major};
     launch(kernel, blocks, &params, stream);
     return;
@@ -65,7 +64,7 @@ void enqueue_grouped_mm(const Request& request, const Choice& choice, void* work
                           .out_policy = choice.out_policy,
                           .tile_counter = choice.draws_tiles ? tile_counter : nullptr,
                           .map_slots = choice.slot_bytes > 0 ? workspace : nullptr,
-                          .error_word = device.error_word(),
+                          .error_word = device->error_word(),
                           .store_path = choice.store_path,
                           .starts_early = request.starts_early && choice.sent_bytes == 0};
   set_tensor_maps(request, choice, params);
@@ -82,8 +81,7 @@ void enqueue_grouped_mm(const Request& request, const Choice& choice, void* work
 }
 
 void enqueue_value(std::span<const std::byte> value, void* destination, const Stream& stream) {
-  const DeviceGuard guard(stream.device);
-  Device::get(stream.device);  // names a GPU that has no kernels
+  const CurrentDevice device(stream.device);
   send_bytes(destination, value, stream.handle);
 }
 

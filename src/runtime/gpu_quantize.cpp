@@ -49,9 +49,9 @@ void transform_some(const TransformStep& step, size_t& first, int32_t& byte, con
 
 void enqueue(const QuantizeStep& step, const Stream& stream) {
   if (step.extents.groups == 0) return;
-  const DeviceGuard guard(stream.device);
+  const CurrentDevice device(stream.device);
   QuantizeStep params = step;
-  params.error_word = Device::get(stream.device).error_word();
+  params.error_word = device->error_word();
   if (step.finds_tensor_scale()) {
     launch({partial_maxima_kernel(step.dtype), kThreads, kSharedBytes},
            step.extents.groups * step.partial_maxima_in_group(), &params, stream.handle);
@@ -64,28 +64,25 @@ void enqueue(const QuantizeStep& step, const Stream& stream) {
 }
 
 void enqueue(const DequantizeStep& step, const Stream& stream) {
-  const DeviceGuard guard(stream.device);
-  Device::get(stream.device);  // names a GPU that has no kernels
+  const CurrentDevice device(stream.device);
   launch_over_stretches(dequantize_kernel(step.dtype), step, stream);
 }
 
 void enqueue(const PrepareStep& step, const Stream& stream) {
-  const DeviceGuard guard(stream.device);
-  Device::get(stream.device);
+  const CurrentDevice device(stream.device);
   launch_over_stretches(prepare_kernel(), step, stream);
 }
 
 void enqueue(const SwizzleStep& step, const Stream& stream) {
   if (step.row_blocks() == 0 || step.source.columns == 0) return;
-  const DeviceGuard guard(stream.device);
+  const CurrentDevice device(stream.device);
   SwizzleStep params = step;
-  params.error_word = Device::get(stream.device).error_word();
+  params.error_word = device->error_word();
   launch({swizzle_kernel(), kAtomRows}, static_cast<int>(step.row_blocks()), &params, stream.handle);
 }
 
 void enqueue(const TransformStep& step, const Stream& stream) {
-  const DeviceGuard guard(stream.device);
-  Device::get(stream.device);
+  const CurrentDevice device(stream.device);
   int32_t byte = 0;
   for (size_t first = 0; first < step.tensors.size();) {
     step.tensors.size() - first <= kShortList ? transform_some<kShortList>(step, first, byte, stream)

@@ -17,8 +17,7 @@ template <class Params>
 void launch_over(const void* function, Params params, int64_t items, int64_t items_in_block,
                  const Stream& stream) {
   if (items == 0) return;
-  const DeviceGuard guard(stream.device);
-  Device::get(stream.device);  // names a GPU that has no kernels
+  const CurrentDevice device(stream.device);
   launch({function, kThreads}, static_cast<int>(std::min(ceil_div(items, items_in_block), kMaxBlocks)),
          &params, stream.handle);
 }
@@ -26,8 +25,7 @@ void launch_over(const void* function, Params params, int64_t items, int64_t ite
 }  // namespace
 
 void enqueue(const SortStep& step, const Stream& stream) {
-  const DeviceGuard guard(stream.device);
-  Device::get(stream.device);
+  const CurrentDevice device(stream.device);
   // The sort's few blocks would copy a large batch more slowly than a kernel of its own.
   constexpr int64_t kMaxGatheredElements = 1 << 25;
   const Routing& routing = step.gather.routing;
@@ -48,8 +46,8 @@ void enqueue(const SortStep& step, const Stream& stream) {
 }
 
 void enqueue(const LabelStep& step, const Stream& stream) {
-  const DeviceGuard guard(stream.device);
-  const moe::LabelParams params{step, Device::get(stream.device).error_word()};
+  const CurrentDevice device(stream.device);
+  const moe::LabelParams params{step, device->error_word()};
   launch_over(moe::label_kernel(step.groups.input_dtype), params, step.routing.tokens,
               int64_t{kWarps} * moe::kLabelledRows, stream);
 }

@@ -175,10 +175,8 @@ ScaleLayout scale_layout_of(const Scales& weights, const Shape& shape) {
 void refuse_quantized_layout(const Argument& operand) {
   fail(RAGGEDMM_UNSUPPORTED_LAYOUT,
        "%s has address %p and strides %s, expected a 16-byte aligned address, a stride of 1 along the "
-       "reduction, and "
-       "other strides that are positive multiples of 16 bytes. One-byte scales must have dense rows too, "
-       "which for "
-       "prepared weights start at multiples of 4 bytes",
+       "reduction, and other strides that are positive multiples of 16 bytes. One-byte scales must have "
+       "dense rows too, which for prepared weights start at multiples of 4 bytes",
        operand.name().data(), operand->data, operand.strides_text().data());
 }
 

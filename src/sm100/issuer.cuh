@@ -6,6 +6,7 @@
 
 #include <cstdint>
 
+#include "device/turn.cuh"
 #include "isa/tcgen05.cuh"
 #include "pipeline/descriptors.cuh"
 #include "sm100/config.cuh"

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "device/turn.cuh"
 #include "isa/tcgen05.cuh"
 #include "pipeline/listed_maps.cuh"
 #include "pipeline/narrow_epilogue.cuh"

@@ -13,7 +13,8 @@
 #include "sm90/fp8_mainloop.cuh"
 #include "sm90/handover_epilogue.cuh"
 #include "sm90/mainloop.cuh"
-#include "sm90/tall_epilogues.cuh"
+#include "sm90/quantizing_epilogue.cuh"
+#include "sm90/tall_epilogue.cuh"
 
 namespace raggedmm::sm90 {
 

@@ -14,6 +14,7 @@
 #include <cstdint>
 
 #include "device/activation.cuh"
+#include "device/turn.cuh"
 #include "pipeline/params.hpp"
 #include "sm90/config.cuh"
 

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "device/turn.cuh"
 #include "pipeline/epilogue.cuh"
 #include "pipeline/held_strip.cuh"
 #include "sm90/config.cuh"

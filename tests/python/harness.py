@@ -170,17 +170,22 @@ class Product:
         expected = reference(*values[:2], self.sizes, values[2])
         a, b, keywords = self.arguments(values, device)
         out = Guarded(expected.shape, self.out_dtype or self.dtype, device, self.out_layout)
-        old = 5 * exact(*expected.shape) if self.accumulate else torch.full_like(expected, NAN)
-        old_on_device = old.to(device)
+        check_product(a, b, keywords, out, expected, self.accumulate, repeats)
 
-        def run():
-            out.tensor.copy_(old_on_device)
-            return raggedmm.grouped_mm(a, b, out=out.tensor, accumulate=self.accumulate, **keywords)
 
-        first = run().clone()
-        assert_same(first, expected + old if self.accumulate else expected)
-        assert sum((run() != first).any() for _ in range(repeats - 1)) == 0
-        out.assert_guards_intact()
+def check_product(a, b, keywords, out, expected, accumulate, repeats):
+    """Every repeat must write the same bits into `out`, and nothing beside it."""
+    old = 5 * exact(*expected.shape) if accumulate else torch.full_like(expected, NAN)
+    old_on_device = old.to(out.tensor.device)
+
+    def run():
+        out.tensor.copy_(old_on_device)
+        return raggedmm.grouped_mm(a, b, out=out.tensor, accumulate=accumulate, **keywords)
+
+    first = run().clone()
+    assert_same(first, expected + old if accumulate else expected)
+    assert sum((run() != first).any() for _ in range(repeats - 1)) == 0
+    out.assert_guards_intact()
 
 
 def placed(values, dtype, device, layout):

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import raggedmm
 import torch
-from harness import NAN, Guarded, assert_same, exact, placed, reference, size_arguments
+from harness import NAN, Guarded, check_product, exact, placed, reference, size_arguments
 from raggedmm import QuantizedTensor
 
 E4M3, E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
@@ -181,14 +181,4 @@ class QuantizedProduct:
         a, b, keywords = self.arguments(a, b, device)
         keywords["bias"] = None if bias is None else placed(bias, self.bias_dtype, device, "spread")
         out = Guarded(expected.shape, self.out_dtype, device, self.out_layout)
-        old = 5 * exact(*expected.shape) if self.accumulate else torch.full_like(expected, NAN)
-        old_on_device = old.to(device)
-
-        def run():
-            out.tensor.copy_(old_on_device)
-            return raggedmm.grouped_mm(a, b, out=out.tensor, accumulate=self.accumulate, **keywords)
-
-        first = run().clone()
-        assert_same(first, expected + old if self.accumulate else expected)
-        assert sum((run() != first).any() for _ in range(repeats - 1)) == 0
-        out.assert_guards_intact()
+        check_product(a, b, keywords, out, expected, self.accumulate, repeats)

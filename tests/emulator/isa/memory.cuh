@@ -1,20 +1,14 @@
 // The emulator's isa/memory.cuh. Memory is sequentially consistent here, so fences do nothing.
 #pragma once
 
-#include <bit>
 #include <cstdint>
 
-#include "core/dtype.hpp"
 #include "isa/threads.cuh"
 #include "machine/warp_mma.hpp"
 
 namespace raggedmm::isa {
 
 using SharedAddress = uint32_t;
-
-constexpr emulator::Number number_of(DType dtype) {
-  return dtype == DType::kBFloat16 ? emulator::Number::kBf16 : emulator::Number::kFp16;
-}
 
 template <class Storage>
 Storage& shared_storage() {
@@ -50,18 +44,5 @@ inline const uint8_t* as_plain_memory(const uint8_t* pointer) { return pointer; 
 
 inline int32_t atomic_increment(int32_t* counter) { return (*counter)++; }
 inline void atomic_or(uint32_t* word, uint32_t bits) { *word |= bits; }
-
-inline uint32_t bits_of(float value) { return std::bit_cast<uint32_t>(value); }
-
-template <DType kDType>
-uint32_t round_pair(float low, float high) {
-  return emulator::round_to(number_of(kDType), low) | emulator::round_to(number_of(kDType), high) << 16;
-}
-
-template <DType kDType>
-float widen(uint32_t bits) {
-  if constexpr (kDType == DType::kFloat32) return std::bit_cast<float>(bits);
-  return emulator::values_of(number_of(kDType))[bits & 0xFFFF];
-}
 
 }  // namespace raggedmm::isa

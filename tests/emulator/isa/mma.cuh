@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "isa/memory.cuh"
+#include "isa/narrow_floats.cuh"
 
 namespace raggedmm::isa {
 

@@ -2,12 +2,28 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <cstdint>
 
-#include "isa/memory.cuh"
+#include "core/dtype.hpp"
 #include "machine/numbers.hpp"
 
 namespace raggedmm::isa {
+
+constexpr emulator::Number number_of(DType dtype) {
+  return dtype == DType::kBFloat16 ? emulator::Number::kBf16 : emulator::Number::kFp16;
+}
+
+template <DType kDType>
+uint32_t round_pair(float low, float high) {
+  return emulator::round_to(number_of(kDType), low) | emulator::round_to(number_of(kDType), high) << 16;
+}
+
+template <DType kDType>
+float widen(uint32_t bits) {
+  if constexpr (kDType == DType::kFloat32) return std::bit_cast<float>(bits);
+  return emulator::values_of(number_of(kDType))[bits & 0xFFFF];
+}
 
 inline uint32_t round_to_e4m3(float first, float second, float third, float fourth) {
   uint32_t codes = 0;

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "isa/memory.cuh"
+#include "isa/narrow_floats.cuh"
 #include "machine/warp_mma.hpp"
 
 namespace raggedmm::isa {

@@ -1,7 +1,4 @@
-// The C entry points, but for those of the layer.
-#include "raggedmm/raggedmm.h"
-
-#include <cstring>
+// The C entry points of the grouped products.
 #include <optional>
 #include <utility>
 
@@ -9,8 +6,10 @@
 #include "core/failure.hpp"
 #include "core/request.hpp"
 #include "cpu/grouped_mm.hpp"
+#include "raggedmm/raggedmm.h"
 #include "runtime/backend.hpp"
 #include "runtime/choice.hpp"
+#include "runtime/expansion.hpp"
 #include "runtime/gpu.hpp"
 #include "runtime/operands.hpp"
 
@@ -37,8 +36,7 @@ std::pair<bool, bool> copies_needed(const Request& request, const runtime::Choic
   if (request.problem.right_format != Format::kNone) runtime::refuse_quantized_layout(tensor);
   fail(RAGGEDMM_UNSUPPORTED_LAYOUT,
        "%s has address %p and strides %s, expected a 16-byte aligned address, a stride of 1 in a dimension "
-       "that %s, and "
-       "other strides that are positive multiples of 16 bytes",
+       "that %s, and other strides that are positive multiples of 16 bytes",
        tensor.name().data(), tensor->data, tensor.strides_text().data(),
        is_list ? "is the same for the whole list" : "the groups do not split");
 }
@@ -113,24 +111,6 @@ void run_grouped_mm(const Args& args) {
                               args.stream);
 }
 
-void load_elements(const char* name, const void* data, size_t count, DType dtype,
-                   const raggedmm_tensor* tensor, void* stream) {
-  const Argument out("out", tensor, 1, 1);
-  out.require_dtype({dtype});
-  out.require_shape({static_cast<int64_t>(count)});
-  require_on_a_device(out);
-  RAGGEDMM_REQUIRE(count <= 1 || out.stride(0) == 1, "out has strides %s, expected [1]",
-                   out.strides_text().data());
-  if (count == 0) return;
-  RAGGEDMM_REQUIRE(data != nullptr, "%s is NULL, expected %zu values", name, count);
-  const std::span bytes(static_cast<const std::byte*>(data), count * size_of(dtype));
-  if (!out.is_on_gpu()) {
-    std::memmove(out->data, bytes.data(), bytes.size());
-  } else {
-    runtime::enqueue_value(bytes, out->data, {out->device, stream});
-  }
-}
-
 }  // namespace
 }  // namespace raggedmm
 
@@ -154,45 +134,4 @@ raggedmm_status raggedmm_grouped_mm_list_plan(const raggedmm_grouped_mm_list_arg
 
 raggedmm_status raggedmm_grouped_mm_list(const raggedmm_grouped_mm_list_args* args) {
   return status_of([&] { raggedmm::run_grouped_mm(require_sized("args", args)); });
-}
-
-raggedmm_status raggedmm_load_value_on_device(const void* data, size_t bytes, const raggedmm_tensor* out,
-                                              void* stream) {
-  return status_of(
-      [&] { raggedmm::load_elements("data", data, bytes, raggedmm::DType::kUInt8, out, stream); });
-}
-
-raggedmm_status raggedmm_load_data_ptrs_on_device(const void* const* pointers, size_t count,
-                                                  const raggedmm_tensor* out, void* stream) {
-  return status_of([&] {
-    raggedmm::load_elements("pointers", static_cast<const void*>(pointers), count, raggedmm::DType::kInt64,
-                            out, stream);
-  });
-}
-
-raggedmm_status raggedmm_check_device_errors() { return status_of(raggedmm::runtime::check_device_errors); }
-
-raggedmm_status raggedmm_backend(int32_t device, const char** name) {
-  return status_of([&] {
-    using namespace raggedmm;
-    RAGGEDMM_REQUIRE(name != nullptr, "name is NULL, expected a place for a pointer");
-    const std::optional<Backend> backend = runtime::backend_of(device);
-    if (!backend) {
-      fail(RAGGEDMM_UNSUPPORTED_DEVICE, "cuda:%d cannot be used: %s", device,
-           runtime::built_variants().empty() ? "this raggedmm was built without nvcc"
-                                             : "CUDA finds no such GPU, or no driver for CUDA 13");
-    }
-    *name = runtime::name_of(*backend);
-  });
-}
-
-const char* raggedmm_last_error() { return raggedmm::last_error.data(); }
-
-const char* raggedmm_version() { return RAGGEDMM_VERSION; }
-
-int32_t raggedmm_variant_count() { return static_cast<int32_t>(raggedmm::runtime::built_variants().size()); }
-
-const char* raggedmm_variant_name(int32_t index) {
-  return index >= 0 && index < raggedmm_variant_count() ? raggedmm::runtime::built_variants()[index].name
-                                                        : nullptr;
 }

@@ -4,48 +4,10 @@
 // plus the number of earlier pairs that went to its own. Blocks never wait for each other: each counts for
 // itself.
 #include "device/scan.cuh"
-#include "device/tile_finder.cuh"
-#include "moe/pairs.cuh"
+#include "moe/gather.cuh"
 
 namespace raggedmm::moe {
 namespace {
-
-// What a slot's row gets.
-template <DType kDType>
-RAGGEDMM_DEVICE Vector<kDType> scaled(const GatherStep& step, const Slot& slot,
-                                      const Vector<kDType>& vector) {
-  if (slot.row < 0) return {};
-  if (step.scale.data == nullptr) return vector;
-  return Vector<kDType>::of([&](int index) { return slot.scale * vector[index]; });
-}
-
-// A warp loads a stretch of a token once, and stores it to each of the token's rows.
-template <DType kDType>
-RAGGEDMM_DEVICE void gather_stretch(const GatherStep& step, int32_t token, int32_t stretch) {
-  using Own = Vector<kDType>;
-  constexpr int kWarpColumns = isa::kWarpSize * kVectorSize<kDType>;
-  const Routing& routing = step.routing;
-  const int32_t first = stretch * kStretchVectors * kWarpColumns + isa::lane_index() * kVectorSize<kDType>;
-  Own vectors[kStretchVectors];
-#pragma unroll
-  for (int i = 0; i < kStretchVectors; ++i) {
-    vectors[i] = step.tokens.data != nullptr ? Own::load(step.tokens, token * step.tokens.row_stride,
-                                                         first + i * kWarpColumns, step.columns)
-                                             : Own::of([](int /*index*/) { return 1.0F; });
-  }
-  for (int32_t first_slot = 0; first_slot < routing.top_k; first_slot += isa::kWarpSize) {
-    const Slot own = slot_of<kDType>(routing, step.scale, token, first_slot + isa::lane_index());
-    for (int lane = 0; lane < isa::kWarpSize && first_slot + lane < routing.top_k; ++lane) {
-      const Slot slot = own.of_lane(lane);
-      const int32_t row = slot.row < 0 && step.zeroes_skipped_rows ? ~slot.row : slot.row;
-      if (!routing.has(row)) continue;
-#pragma unroll
-      for (int i = 0; i < kStretchVectors; ++i)
-        scaled<kDType>(step, slot, vectors[i])
-            .store(step.rows, row * step.rows.row_stride, first + i * kWarpColumns, step.columns);
-    }
-  }
-}
 
 struct Span {
   int32_t begin, end;
@@ -139,14 +101,6 @@ RAGGEDMM_DEVICE int32_t scan_counts(const SortStep& step, Counts& counts, int32_
   return first_row + isa::sum_over_warp(warp_total);
 }
 
-RAGGEDMM_DEVICE void record(const Routing& routing, int32_t pair, int32_t row, int32_t expert,
-                            bool is_skipped, float weight) {
-  routing.row_of_pair[pair] = is_skipped ? ~row : row;
-  if (routing.token_of_row != nullptr) routing.token_of_row[row] = pair / routing.top_k;
-  if (routing.expert_of_row != nullptr) routing.expert_of_row[row] = is_skipped ? 0 : expert;
-  if (routing.weight_of_row != nullptr) routing.weight_of_row[row] = weight;
-}
-
 // The warps take turns, in order, so that the sort is stable.
 template <DType kDType>
 RAGGEDMM_DEVICE void place_pairs(const SortStep& step, Counts& counts, int32_t window, Span chunk) {
@@ -217,47 +171,12 @@ __global__ void __launch_bounds__(kSortThreads, 1)
     gather_stretch<kDType>(step.gather, chunk.begin / top_k + item / stretches, item % stretches);
 }
 
-template <DType kDType>
-__global__ void __launch_bounds__(kThreads)
-    gather(const __grid_constant__ isa::KernelParameter<GatherStep> step) {
-  isa::wait_for_previous_kernel();
-  isa::let_next_kernel_launch();
-  device::for_each_item(
-      step.routing.tokens, stretches_in(step.columns, kDType),
-      [&](int32_t token, int32_t stretch) { gather_stretch<kDType>(step, token, stretch); });
-}
-
-template <DType kDType>
-__global__ void __launch_bounds__(kThreads)
-    label(const __grid_constant__ isa::KernelParameter<LabelParams> params) {
-  const LabelStep& step = params.step;
-  constexpr TileShape kShape{.max_rows = kLabelledRows, .row_step = 1, .columns = 1, .band = 1};
-  isa::wait_for_previous_kernel();
-  isa::let_next_kernel_launch();
-  device::TileFinder<Schedule<false>> finder(step.groups, kShape, params.error_word);
-  Tile tile;
-  for (int32_t number = isa::block_index() * kWarps + isa::thread_index() / isa::kWarpSize;
-       finder.find(number, tile); number += isa::block_count() * kWarps) {
-    for (int32_t row = tile.first_row + isa::lane_index(); row < tile.first_row + tile.rows;
-         row += isa::kWarpSize)
-      record(step.routing, row, row, tile.group, tile.is_blank != 0, weight_of<kDType>(step.weights, row, 0));
-  }
-}
-
 }  // namespace
 
 const void* count_kernel() { return reinterpret_cast<const void*>(&count); }
 
-const void* label_kernel(DType dtype) {
-  return device::kernel_for(dtype, [](auto type) { return &label<decltype(type)::value>; });
-}
-
 const void* sort_kernel(DType dtype) {
   return device::kernel_for(dtype, [](auto type) { return &sort<decltype(type)::value>; });
-}
-
-const void* gather_kernel(DType dtype) {
-  return device::kernel_for(dtype, [](auto type) { return &gather<decltype(type)::value>; });
 }
 
 }  // namespace raggedmm::moe
