@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from raggedmm._launch import Options, Sizes
-from raggedmm._layouts import Stack, as_list, is_column_major, transposed
+from raggedmm._layouts import Stack, as_list, is_column_major
 from raggedmm._operators import tensor_or_list
 from raggedmm._products import product, products
 
@@ -110,7 +110,7 @@ class _Product(torch.autograd.Function):
         grads_b: Sequence[Tensor | None] = [None] * len(needs_each_b)
         grad = grad.to(ctx.dtype)
         if needs_a and ctx.b_is_list:
-            grad_a = multiply(grad, transposed(mats_b), sizes)
+            grad_a = multiply(grad, [each.mT for each in mats_b], sizes)
         elif needs_a:
             grad_a = multiply_in_layout(
                 grad, mats_b[0].mT, sizes, ctx.column_major[0] and not counts_slab_rows

@@ -4,6 +4,7 @@
 // plus the number of earlier pairs that went to its own. Blocks never wait for each other: each counts for
 // itself.
 #include "device/scan.cuh"
+#include "isa/memory.cuh"
 #include "moe/gather.cuh"
 
 namespace raggedmm::moe {

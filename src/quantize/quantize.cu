@@ -4,6 +4,7 @@
 #include "device/grid.cuh"
 #include "device/packed.cuh"
 #include "device/scan.cuh"
+#include "isa/memory.cuh"
 #include "quantize/kernels.hpp"
 
 namespace raggedmm::quantized {

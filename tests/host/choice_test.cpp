@@ -18,7 +18,12 @@ namespace {
 
 using pipeline::StorePath;
 
-Choice choice_for(const Call& call) { return choose(validate(call.args())); }
+Choice choice_for(const Call& call, Backend backend = Backend::kSm90) {
+  Request request = validate(call.args());
+  request.backend = backend;
+  return choose(request);
+}
+
 std::string variant_for(const Call& call) { return kVariants.at(choice_for(call).variant).name; }
 
 TEST(Choice, FollowsTheSizes) {
@@ -48,11 +53,13 @@ TEST(Choice, ReachesEveryVariantAndNeverExceedsACapOnSms) {
       for (const int32_t max_sms : {1, 2, 7}) {
         call.a.dtype = call.b.dtype = call.out.dtype = dtype;
         call.tuning.max_sms = max_sms;
-        const Choice choice = choice_for(call);
-        const Variant& variant = kVariants.at(choice.variant);
-        const int cluster = variant.geometry.cluster_size;
-        EXPECT_EQ(grid_size(choice, 132), max_sms / cluster * cluster);
-        reached.insert(variant.name);
+        for (const Backend backend : {Backend::kSm90, Backend::kSm100}) {
+          const Choice choice = choice_for(call, backend);
+          const Variant& variant = kVariants.at(choice.variant);
+          const int cluster = variant.geometry.cluster_size;
+          EXPECT_EQ(grid_size(choice, 132), max_sms / cluster * cluster);
+          reached.insert(variant.name);
+        }
       }
     }
   }

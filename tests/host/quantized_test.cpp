@@ -13,6 +13,7 @@
 #include "call.hpp"
 #include "device/expand.cuh"
 #include "raggedmm/raggedmm.hpp"
+#include "runtime/choice.hpp"
 #include "runtime/variants.hpp"
 
 namespace raggedmm {
@@ -48,6 +49,13 @@ TEST(Quantized, ReachesEveryUnfusedVariant) {
   for (const int64_t rows : {4, 200, 8192}) {
     for (const raggedmm_format format : {RAGGEDMM_FP8_128X128, RAGGEDMM_MXFP8, RAGGEDMM_MXFP4})
       reached.insert(plan_grouped_mm(QuantizedCall(rows, format).all).variant);
+    for (const Format format : {Format::kMxFp8, Format::kMxFp4, Format::kNvFp4}) {
+      Request request = validate(QuantizedCall(rows, RAGGEDMM_FP8_128X128).all);
+      request.backend = Backend::kSm100;
+      request.set_scales({.format = format, .blocks = {.column_stride = 1}},
+                         {.format = format, .blocks = {.column_stride = 1}});
+      reached.insert(runtime::kVariants.at(runtime::choose(request).variant).name);
+    }
   }
   for (const runtime::Variant& variant : runtime::kVariants) {
     const bool is_expected =
