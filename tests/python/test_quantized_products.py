@@ -121,10 +121,9 @@ def test_a_row_has_the_same_bits_in_any_batch_with_any_kernel_and_prepared(pair,
     assert_same(grouped_mm(a, weights.mT, offs=[7])[:7], expected[:7])
     family = "fp8" if pair in FP8_PAIRS else "w4a16" if "fp4" in pair[1] else "w8a16"
     prefix = {
-        "sm90": f"sm90_{family}",
         "sm100": f"sm100_{pair[0]}" if pair[0] in FORMATS[4:] else "portable_quantized",
         "portable": "portable_quantized",
-    }[raggedmm.backend(device)]
+    }.get(raggedmm.backend(device), f"sm90_{family}")
     for variant in (
         each for each in raggedmm.variants() if each.startswith(prefix) and "activation" not in each
     ):
