@@ -135,10 +135,10 @@ struct QuantizeStep {
   RAGGEDMM_HOST_DEVICE void store_scale(int32_t group, int32_t row, uint32_t column,
                                         BlockScale<kFormat> scale) const {
     if constexpr (kFormat != Format::kFp8Tensor) {
-      constexpr int kRows = block_rows(kFormat);
       const Matrix& to = result.scales.blocks;
-      const int64_t at = to.offset(
-          group, row / kRows, block_columns(kFormat) == 0 ? 0 : column / std::max(block_columns(kFormat), 1));
+      const int64_t at =
+          to.offset(group, kFormat == Format::kFp8Squares ? row / kFp8Block : row,
+                    block_columns(kFormat) == 0 ? 0 : column / std::max(block_columns(kFormat), 1));
       using Element = std::conditional_t<has_fp32_scales(kFormat), uint32_t, uint8_t>;
       static_cast<Element*>(to.data)[at] = static_cast<Element>(scale.bits());
     }

@@ -100,7 +100,7 @@ Argument StackScales::global_scale(int32_t index) const {
 
 Matrix StackScales::blocks_of(const raggedmm_tensor& scale) const {
   const auto stride = [&](int i) {
-    return i >= 0 && i < std::min(scale.rank, RAGGEDMM_MAX_RANK) && scale.shape[i] > 1 ? scale.strides[i] : 0;
+    return i >= 0 && i < RAGGEDMM_MAX_RANK && i < scale.rank && scale.shape[i] > 1 ? scale.strides[i] : 0;
   };
   return {scale.data, stride(rank_ - 3), stride(rank_ - 2), stride(rank_ - 1)};
 }

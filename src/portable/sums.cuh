@@ -24,7 +24,7 @@ struct Fragments {
                                          swizzled(k + lane % 8, index % kLineValues * sizeof(uint16_t));
 #pragma unroll
     for (int i = 0; i < kExtent / kSquare; ++i) {
-      const int along = (kIsKMajor ? step : i) * kSquare * sizeof(uint16_t);
+      const int along = (kIsKMajor ? step : i) * kSquare * int{sizeof(uint16_t)};
       const int down = (kIsKMajor ? i : step) * kSquare * kLineBytes;
       isa::load_matrices<!kIsKMajor>(of_square[i], panel + (own ^ along) + down);
     }

@@ -35,7 +35,7 @@ inline void arrive(Barrier& barrier, bool arrives = true) {
   arrive_in_block(barrier, emulator::self().rank, arrives);
 }
 
-inline void send_to_block(void* destination, const int32_t* words, Barrier& barrier, int rank) {
+inline void send_to_block(const void* destination, const int32_t* words, Barrier& barrier, int rank) {
   const SharedAddress to = address_in_block(destination, rank);
   const std::array message{words[0], words[1], words[2], words[3]};
   std::memset(emulator::shared_bytes(to, sizeof message), emulator::kPoison, sizeof message);

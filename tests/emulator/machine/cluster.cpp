@@ -9,6 +9,7 @@
 #include <numeric>
 #include <optional>
 #include <random>
+#include <utility>
 
 namespace emulator {
 namespace {
@@ -182,6 +183,7 @@ void run(const Launch& launch, uint64_t seed) {
     cluster = &own;
     ++serial;
     own.run();
+    cluster = nullptr;
   }
 }
 
@@ -201,7 +203,7 @@ uint8_t* shared_bytes(uint32_t address, size_t count) {
 uint32_t shared_address(const void* pointer) {
   const uintptr_t offset = reinterpret_cast<uintptr_t>(pointer) -
                            reinterpret_cast<uintptr_t>(cluster->blocks[self().rank].shared.data());
-  require(offset <= static_cast<uintptr_t>(launch().shared_bytes), "a pointer that is not to shared memory");
+  require(std::cmp_less_equal(offset, launch().shared_bytes), "a pointer that is not to shared memory");
   return in_block(kSharedStart + offset, self().rank);
 }
 

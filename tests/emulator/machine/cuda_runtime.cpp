@@ -40,6 +40,7 @@ int major_version() {
   return name != nullptr && std::string_view(name) == "sm100" ? 10 : 9;
 }
 
+// NOLINTNEXTLINE(misc-const-correctness): the signature is the driver's
 CUresult encode_tiled(CUtensorMap* encoded, CUtensorMapDataType type, cuuint32_t rank, void* base,
                       const cuuint64_t* extents, const cuuint64_t* strides, const cuuint32_t* box,
                       const cuuint32_t* /*steps*/, CUtensorMapInterleave /*interleave*/,
@@ -95,6 +96,7 @@ void emulator_substitute(int variant, const void* kernel) {
 }
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
+// NOLINTNEXTLINE(misc-const-correctness): the signature is CUDA's
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* function, void** arguments) {
   const std::scoped_lock lock(gpu().mutex);
   try {

@@ -48,7 +48,7 @@ class Box {
   template <class Visitor>
   void for_each_piece(uint32_t start, const Visitor& visit) const {
     require(start % 128 == 0, "a box whose shared address is no multiple of 128");
-    uint8_t* shared = shared_bytes(start, bytes());
+    uint8_t* shared = shared_bytes(start, bytes());  // NOLINT(misc-const-correctness): a load writes it
     const auto inner_bytes = static_cast<int64_t>(map_.extents[0]) * map_.element_bytes;
     for (uint32_t line = 0; line < lines_; ++line) {
       auto address = reinterpret_cast<uintptr_t>(map_.base);  // it wraps round 2^64, as the hardware's does

@@ -23,6 +23,7 @@ template <class Move>
 void for_each_half(std::span<Matrices* const, kLanes> lanes, bool transposes, const Move& move) {
   for (int source = 0; source < kLanes; ++source) {
     require(lanes[source]->row % 16 == 0, "a row of a matrix that is not aligned to 16 bytes");
+    // NOLINTNEXTLINE(misc-const-correctness): a store writes it
     auto* halves = reinterpret_cast<uint16_t*>(shared_bytes(lanes[source]->row, 16));
     for (int place = 0; place < 8; ++place) {
       const int row = transposes ? place : source % 8;
