@@ -6,6 +6,8 @@ TOOL ?= memcheck
 TESTED_TORCH := torch==2.11.*
 SOURCES = $(shell find include src python tests examples -name '*.h' -o -name '*.c' -o -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 export PATH := $(BIN):$(PATH)
+# Ninja cannot reach the job server that these name.
+unexport MAKEFLAGS
 
 .PHONY: demo test build emulate inspect memcheck sanitize quick-packages packages lint format clean
 
