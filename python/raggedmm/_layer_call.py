@@ -63,7 +63,7 @@ class LayerCall(NamedTuple):
         x = self.x
         if not keeps_preactivations:
             return [x.new_empty(x.shape)]
-        width = sum(each.shape[-2] for each in self.weights()[:2] if each is not None)
+        width = sum(each.shape()[-2] for each in self.weights()[:2] if each is not None)
         pairs = (
             self.groups.numel()
             if self.groups is not None and self.settings.grouping == BY_IDS

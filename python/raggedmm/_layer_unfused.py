@@ -38,12 +38,12 @@ def unfused_layer(
         if up is not None:
             pre = torch.cat((pre, project(rows, up, biases[1])), dim=1)
         activations = activation(pre)
-        _check_activations(activations, (pre.shape[0], down.shape[-1]))
+        _check_activations(activations, (pre.shape[0], down.shape()[-1]))
         return project(activations.to(x.dtype), down, biases[2])
 
     if groups is not None and settings.grouping == BY_IDS:
         rows, row_of_pair, sizes = dispatch(
-            x, groups, router_weights if weight_on_input else None, down.shape[0]
+            x, groups, router_weights if weight_on_input else None, down.shape()[0]
         )
         return combine(run_experts(rows), row_of_pair, None if weight_on_input else router_weights)
     if router_weights is None:
@@ -68,11 +68,11 @@ def _check_shapes(x: Tensor, gate_up: Operand, up: Operand | None, down: Operand
             continue
         if stack.format and x.dtype != torch.bfloat16:
             raise ValueError(f"x has dtype {x.dtype} and {name} is quantized, expected bfloat16")
-        shape = stack.shape
-        if shape[dimension] != x.shape[1] or shape[0] != down.shape[0]:
+        shape = stack.shape()
+        if shape[dimension] != x.shape[1] or shape[0] != down.shape()[0]:
             sides = f"{x.shape[1]}, I" if name == "down" else f"any width, {x.shape[1]}"
             raise ValueError(
-                f"{name} has shape {shape}, expected [{down.shape[0]}, {sides}], "
+                f"{name} has shape {shape}, expected [{down.shape()[0]}, {sides}], "
                 f"with x of shape {list(x.shape)}"
             )
 

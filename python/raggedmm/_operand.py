@@ -27,9 +27,8 @@ class Operand(NamedTuple):
     def scales(self) -> NativeScales:
         return None if self.scale is None else (self.format, self.is_prepared, self.scale, self.global_scale)
 
-    @property
     def shape(self) -> list[int]:
-        """That of its values."""
+        """That of its values. PyTorch 2.10 could not compile this as a property."""
         data = self.data
         shape = [len(data), *data[0].shape] if isinstance(data, list) else list(data.shape)
         return [*shape[:-1], shape[-1] * (FORMAT_OF_CODE[self.format].codes_in_byte if self.format else 1)]

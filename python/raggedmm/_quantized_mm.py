@@ -50,7 +50,7 @@ def _product(
             rows, options.activation_format, False, None, None
         )
         a = Operand(data, scale, found[0] if found else None, options.activation_format)
-    out = rows.new_empty((*rows.shape[:-1], b.shape[-2]), dtype=out_dtype or torch.bfloat16)
+    out = rows.new_empty((*rows.shape[:-1], b.shape()[-2]), dtype=out_dtype or torch.bfloat16)
     quantized_product_into(out, a, b, sizes, bias, options, False)
     return out
 

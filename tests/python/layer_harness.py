@@ -17,7 +17,8 @@ def activate(name, gate, up, alpha=None, limit=None):
         return gate.relu().square()
     limit = limit or (7 if name == "gpt_oss" else None)
     if limit:
-        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+        # Not clamp, whose gradient at the limit itself depends on the version of PyTorch.
+        gate, up = gate.masked_fill(gate > limit, limit), up.where(~(up.abs() > limit), limit * up.sign())
     if name == "gpt_oss":
         return gate * torch.sigmoid((alpha or 1.702) * gate) * (up + 1)
     if name == "swiglu":
