@@ -27,7 +27,8 @@ def unfused_layer(
     cumulative = settings.grouping != BY_COUNTS
     options = Options(cumulative, None, settings.knobs, activation_format)
 
-    def project(rows: Tensor, weights: Operand, bias: Stack | None) -> Tensor:
+    # PyTorch 2.10 could not compile the union, were it evaluated.
+    def project(rows: Tensor, weights: Operand, bias: "Stack | None") -> Tensor:
         assert not isinstance(bias, list)
         if weights.format or activation_format:
             return differentiable_quantized_product(Operand(rows), weights, sizes, bias, options, None)
