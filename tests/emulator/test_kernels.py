@@ -16,7 +16,7 @@ from layer_harness import Layer, assert_same_results
 from quantized_harness import PAIRS, QuantizedProduct
 from raggedmm import Tuning
 from raggedmm.check import hardware, kernels
-from test_lists import SHAPES, check_listed, check_problems
+from test_lists import check_lists_on_variant
 from test_quantized_layer import QuantizedLayer, by_steps
 from test_quantized_products import SERVED
 from test_variants import DTYPES, EVERY_HEIGHT, products_for
@@ -66,14 +66,8 @@ def test_every_store_path(variant):
 
 @pytest.mark.parametrize("variant", PLAIN)
 def test_lists(variant):
-    _, dtype, layout, _ = variant.split("_")
     for tuning in tunings(variant):
-        if layout == "wgrad":
-            product = Product("depth", SIZES * 3, m=72, n=136, dtype=DTYPES[dtype], tuning=tuning)
-            check_listed(product, CPU, ("row", "padded row"))
-        else:
-            a_layout, b_layout = ("padded row" if letter == "n" else "padded column" for letter in layout)
-            check_problems(SHAPES[:-1] * 2, CPU, (a_layout,), (b_layout,), DTYPES[dtype], tuning=tuning)
+        check_lists_on_variant(tuning, CPU, sizes=SIZES * 3, m=72, n=136)
 
 
 @pytest.mark.parametrize("variant", PORTABLE)

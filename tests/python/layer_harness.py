@@ -18,7 +18,8 @@ def activate(name, gate, up, alpha=None, limit=None):
     limit = limit or (7 if name == "gpt_oss" else None)
     if limit:
         # Not clamp, whose gradient at the limit itself depends on the version of PyTorch.
-        gate, up = gate.masked_fill(gate > limit, limit), up.where(~(up.abs() > limit), limit * up.sign())
+        gate = torch.where(gate > limit, limit, gate)
+        up = torch.where(up.abs() > limit, limit * up.sign(), up)
     if name == "gpt_oss":
         return gate * torch.sigmoid((alpha or 1.702) * gate) * (up + 1)
     if name == "swiglu":

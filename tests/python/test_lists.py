@@ -122,22 +122,23 @@ def test_no_problems_only_empty_ones_and_very_many(device):
     check_problems([(1 + i % 5, 8, 8 + i % 3 * 8) for i in range(1000)], device, ("row",), ("row",))
 
 
+def check_lists_on_variant(tuning, device, **gradient_shape):
+    _, dtype_name, layout, _ = tuning.variant.split("_")
+    dtype = BF16 if dtype_name == "bf16" else torch.float16
+    if layout == "wgrad":
+        product = Product("depth", dtype=dtype, tuning=tuning, **gradient_shape)
+        check_listed(product, device, ("row", "padded row"))
+    else:
+        a_layout, b_layout = ("padded row" if letter == "n" else "padded column" for letter in layout)
+        check_problems(SHAPES[:-1] * 2, device, (a_layout,), (b_layout,), dtype, tuning=tuning)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("variant", PLAIN_VARIANTS)
 def test_every_variant_takes_lists(variant):
-    _, dtype_name, layout, _ = variant.split("_")
-    dtype = BF16 if dtype_name == "bf16" else torch.float16
     for max_sms, schedule in [(2, "static"), (None, "dynamic")]:
         tuning = Tuning(variant=variant, max_sms=max_sms, schedule=schedule)
-        if layout == "wgrad":
-            check_listed(
-                Product("depth", SIZES * 3, m=264, n=328, dtype=dtype, tuning=tuning),
-                "cuda",
-                ("row", "padded row"),
-            )
-        else:
-            a_layout, b_layout = ("padded row" if letter == "n" else "padded column" for letter in layout)
-            check_problems(SHAPES[:-1] * 2, "cuda", (a_layout,), (b_layout,), dtype, tuning=tuning)
+        check_lists_on_variant(tuning, "cuda", sizes=SIZES * 3, m=264, n=328)
 
 
 @pytest.mark.gpu
