@@ -75,6 +75,7 @@ add_library(raggedmm_gpu OBJECT
   src/runtime/gpu.cpp
   src/runtime/gpu_quantize.cpp
   src/runtime/gpu_steps.cpp
+  src/runtime/launcher.cpp
   src/runtime/send_bytes.cpp)
 target_include_directories(raggedmm_gpu SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_compile_options(raggedmm_gpu PRIVATE ${warnings})

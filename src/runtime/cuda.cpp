@@ -35,16 +35,6 @@ const Driver& driver() {
   return functions;
 }
 
-// Whether the current GPU has programmatic dependent launch.
-bool starts_kernels_early() {
-  int device = 0;
-  int major = 0;
-  check_cuda(cudaGetDevice(&device), "cudaGetDevice");
-  check_cuda(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device),
-             "cudaDeviceGetAttribute");
-  return major >= 9;
-}
-
 CUtensorMapDataType data_type_of(DType dtype) {
   switch (dtype) {
     case DType::kBFloat16:
@@ -113,22 +103,6 @@ TensorMap encode_tensor_map(const TensorMapSpec& spec) {
     fail(RAGGEDMM_RUNTIME_ERROR, "cuTensorMapEncodeTiled failed with error %d", result);
   clear_small_tensor_bit(spec, map);
   return map;
-}
-
-void launch(const Kernel& kernel, int blocks, void* params, void* stream) {
-  std::array<cudaLaunchAttribute, 2> attributes{};
-  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[0].val.programmaticStreamSerializationAllowed = 1;
-  attributes[1].id = cudaLaunchAttributeClusterDimension;
-  attributes[1].val.clusterDim = {static_cast<unsigned>(kernel.cluster_size), 1, 1};
-  cudaLaunchConfig_t config{.gridDim = dim3(blocks),
-                            .blockDim = dim3(kernel.threads),
-                            .dynamicSmemBytes = static_cast<size_t>(kernel.shared_bytes),
-                            .stream = static_cast<cudaStream_t>(stream),
-                            .attrs = attributes.data(),
-                            .numAttrs = kernel.cluster_size > 1 ? 2U : 1U};
-  if (!starts_kernels_early()) config.numAttrs = 0;
-  check_cuda(cudaLaunchKernelExC(&config, kernel.function, &params), "a kernel launch");
 }
 
 }  // namespace raggedmm::runtime

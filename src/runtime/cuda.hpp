@@ -6,7 +6,6 @@
 #include <cuda_runtime_api.h>
 
 #include "core/tensor_map.hpp"
-#include "runtime/kernel.hpp"
 
 namespace raggedmm::runtime {
 
@@ -27,8 +26,5 @@ class DeviceGuard {
 
 // The one place where tensor maps are encoded. The spec's device must be current.
 TensorMap encode_tensor_map(const TensorMapSpec& spec);
-
-// Launches a kernel of one argument. It may start before the previous kernel ends, and must wait for it.
-void launch(const Kernel& kernel, int blocks, void* params, void* stream);
 
 }  // namespace raggedmm::runtime

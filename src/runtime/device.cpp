@@ -56,6 +56,8 @@ void Device::set_up(int index) {
   backend_of(index);  // which refuses an old GPU
   check_cuda(cudaDeviceGetAttribute(&sm_count_, cudaDevAttrMultiProcessorCount, index),
              "cudaDeviceGetAttribute");
+  check_cuda(cudaDeviceGetAttribute(&major_version_, cudaDevAttrComputeCapabilityMajor, index),
+             "cudaDeviceGetAttribute");
   void* address = nullptr;
   check_cuda(cudaGetSymbolAddress(&address, status_word_symbol()), "cudaGetSymbolAddress");
   error_word_ = static_cast<uint32_t*>(address);

@@ -7,7 +7,6 @@
 #include <cstdint>
 #include <mutex>
 
-#include "runtime/cuda.hpp"
 #include "runtime/kernel.hpp"
 #include "runtime/variants.hpp"
 
@@ -22,6 +21,8 @@ class Device {
   static void check_errors();
 
   [[nodiscard]] int sm_count() const { return sm_count_; }
+  // Whether it has programmatic dependent launch.
+  [[nodiscard]] bool starts_kernels_early() const { return major_version_ >= 9; }
   [[nodiscard]] uint32_t* error_word() const { return error_word_; }
 
   // A variant's kernel, with its shared memory allowed on this device.
@@ -34,20 +35,9 @@ class Device {
   std::mutex set_up_mutex_;
   std::atomic<bool> is_set_up_ = false;
   int sm_count_ = 0;
+  int major_version_ = 0;
   uint32_t* error_word_ = nullptr;
   std::array<std::atomic<bool>, kVariants.size()> kernel_is_set_up_{};
-};
-
-// Makes a device current for as long as it lives. Throws as Device::get does.
-class CurrentDevice {
- public:
-  explicit CurrentDevice(int index) : guard_(index), device_(Device::get(index)) {}
-
-  Device* operator->() const { return &device_; }
-
- private:
-  DeviceGuard guard_;
-  Device& device_;
 };
 
 }  // namespace raggedmm::runtime

@@ -2,7 +2,7 @@
 
 #include "pipeline/params.hpp"
 #include "runtime/cuda.hpp"
-#include "runtime/device.hpp"
+#include "runtime/launcher.hpp"
 #include "runtime/operands.hpp"
 #include "runtime/preamble.hpp"
 #include "runtime/send_bytes.hpp"
@@ -41,19 +41,21 @@ std::span<const Variant> built_variants() { return kVariants; }
 
 void enqueue_grouped_mm(const Request& request, const Choice& choice, void* workspace, void* stream) {
   if (!request.problem.shape.has_output()) return;
-  const CurrentDevice device(request.device);
-  const Kernel kernel = device->kernel(choice.variant);
-  const int blocks = grid_size(choice, device->sm_count());
+  const Launcher launcher({request.device, stream});
+  Device& device = launcher.device();
+  const Kernel kernel = device.kernel(choice.variant);
+  const int blocks = grid_size(choice, device.sm_count());
 
   Problem problem = request.problem;
   OperandScales scales = request.scales;
   std::byte* preamble = static_cast<std::byte*>(workspace) + choice.slot_bytes;
-  if (choice.sent_bytes > 0) send_bytes(preamble, pack_preamble(request, preamble, problem, scales), stream);
+  if (choice.sent_bytes > 0)
+    send_bytes(preamble, pack_preamble(request, preamble, problem, scales), launcher);
 
   if (kVariants[choice.variant].is_portable()) {
-    portable::Params params{problem, choice.tile_shape,      device->error_word(),
+    portable::Params params{problem, choice.tile_shape,      device.error_word(),
                             scales,  choice.left.is_k_major, choice.right.is_k_major};
-    launch(kernel, blocks, &params, stream);
+    launcher.launch(kernel, blocks, &params);
     return;
   }
   int32_t* tile_counter = choice.sent_bytes > 0 ? reinterpret_cast<int32_t*>(preamble) : request.tile_counter;
@@ -64,25 +66,24 @@ void enqueue_grouped_mm(const Request& request, const Choice& choice, void* work
                           .out_policy = choice.out_policy,
                           .tile_counter = choice.draws_tiles ? tile_counter : nullptr,
                           .map_slots = choice.slot_bytes > 0 ? workspace : nullptr,
-                          .error_word = device->error_word(),
+                          .error_word = device.error_word(),
                           .store_path = choice.store_path,
                           .starts_early = request.starts_early && choice.sent_bytes == 0};
   set_tensor_maps(request, choice, params);
   if (problem.right_format != Format::kNone) {
     pipeline::QuantizedParams quantized{params, scales, choice.are_scales_skewed, request.step.activation,
                                         request.out_scales};
-    launch(kernel, blocks, &quantized, stream);
+    launcher.launch(kernel, blocks, &quantized);
   } else if (request.fusion != Fusion::kNone) {
     pipeline::FusedParams fused{params, request.step, request.left_rows};
-    launch(kernel, blocks, &fused, stream);
+    launcher.launch(kernel, blocks, &fused);
   } else {
-    launch(kernel, blocks, &params, stream);
+    launcher.launch(kernel, blocks, &params);
   }
 }
 
 void enqueue_value(std::span<const std::byte> value, void* destination, const Stream& stream) {
-  const CurrentDevice device(stream.device);
-  send_bytes(destination, value, stream.handle);
+  send_bytes(destination, value, Launcher(stream));
 }
 
 void check_device_errors() { Device::check_errors(); }

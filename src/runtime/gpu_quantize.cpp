@@ -2,9 +2,8 @@
 #include <algorithm>
 
 #include "quantize/kernels.hpp"
-#include "runtime/cuda.hpp"
-#include "runtime/device.hpp"
 #include "runtime/gpu.hpp"
+#include "runtime/launcher.hpp"
 
 namespace raggedmm::runtime {
 namespace {
@@ -15,25 +14,25 @@ int at_most_a_grid(int64_t blocks) { return static_cast<int>(std::min(blocks, kM
 
 // A warp for each stretch.
 template <class Step>
-void launch_over_stretches(const void* function, Step step, const Stream& stream) {
+void launch_over_stretches(const void* function, Step step, const Launcher& launcher) {
   const int64_t stretches = int64_t{step.extents.all_rows()} * ceil_div(step.extents.columns, kStretch);
   if (stretches > 0)
-    launch({function, kThreads}, at_most_a_grid(ceil_div<int64_t>(stretches, kWarps)), &step, stream.handle);
+    launcher.launch({function, kThreads}, at_most_a_grid(ceil_div<int64_t>(stretches, kWarps)), &step);
 }
 
-void launch_over_large_blocks(const void* function, QuantizeStep step, const Stream& stream) {
+void launch_over_large_blocks(const void* function, QuantizeStep step, const Launcher& launcher) {
   const Format format = step.format();
   const int64_t blocks = int64_t{step.extents.groups} * blocks_in(step.extents.rows, block_rows(format)) *
                          blocks_in(step.extents.columns, block_columns(format));
   const int32_t stretch = 32 * kPiece * 8 / size_of(step.dtype);  // what a warp keeps in registers
   const int warps =
       format == Format::kFp8Squares ? kWarps : std::clamp(ceil_div(step.extents.columns, stretch), 1, kWarps);
-  if (blocks > 0) launch({function, 32 * warps, kSharedBytes}, at_most_a_grid(blocks), &step, stream.handle);
+  if (blocks > 0) launcher.launch({function, 32 * warps, kSharedBytes}, at_most_a_grid(blocks), &step);
 }
 
 // Takes the matrices from `first` on that fit in one launch, and moves `first` and `byte` past them.
 template <int kCapacity>
-void transform_some(const TransformStep& step, size_t& first, int32_t& byte, const Stream& stream) {
+void transform_some(const TransformStep& step, size_t& first, int32_t& byte, const Launcher& launcher) {
   TransformParams<kCapacity> params{step.buffer, step.pointers + first, 0, {}};
   int32_t blocks = 0;
   for (; params.count < kCapacity && first < step.tensors.size(); ++params.count, ++first) {
@@ -42,51 +41,49 @@ void transform_some(const TransformStep& step, size_t& first, int32_t& byte, con
     blocks += matrix.columns == 0 ? 1 : std::max(matrix.row_blocks(), 1);
     byte += static_cast<int32_t>(matrix.row_blocks() * matrix.row_block_bytes());
   }
-  launch({transform_kernel<kCapacity>(), kAtomRows}, blocks, &params, stream.handle);
+  launcher.launch({transform_kernel<kCapacity>(), kAtomRows}, blocks, &params);
 }
 
 }  // namespace
 
 void enqueue(const QuantizeStep& step, const Stream& stream) {
   if (step.extents.groups == 0) return;
-  const CurrentDevice device(stream.device);
+  const Launcher launcher(stream);
   QuantizeStep params = step;
-  params.error_word = device->error_word();
+  params.error_word = launcher.device().error_word();
   if (step.finds_tensor_scale()) {
-    launch({partial_maxima_kernel(step.dtype), kThreads, kSharedBytes},
-           step.extents.groups * step.partial_maxima_in_group(), &params, stream.handle);
-    launch({tensor_scale_kernel(), kThreads, kSharedBytes}, at_most_a_grid(step.extents.groups), &params,
-           stream.handle);
+    launcher.launch({partial_maxima_kernel(step.dtype), kThreads, kSharedBytes},
+                    step.extents.groups * step.partial_maxima_in_group(), &params);
+    launcher.launch({tensor_scale_kernel(), kThreads, kSharedBytes}, at_most_a_grid(step.extents.groups),
+                    &params);
   }
   const void* function = quantize_kernel(step.dtype, step.format());
-  has_large_blocks(step.format()) ? launch_over_large_blocks(function, params, stream)
-                                  : launch_over_stretches(function, params, stream);
+  has_large_blocks(step.format()) ? launch_over_large_blocks(function, params, launcher)
+                                  : launch_over_stretches(function, params, launcher);
 }
 
 void enqueue(const DequantizeStep& step, const Stream& stream) {
-  const CurrentDevice device(stream.device);
-  launch_over_stretches(dequantize_kernel(step.dtype), step, stream);
+  launch_over_stretches(dequantize_kernel(step.dtype), step, Launcher(stream));
 }
 
 void enqueue(const PrepareStep& step, const Stream& stream) {
-  const CurrentDevice device(stream.device);
-  launch_over_stretches(prepare_kernel(), step, stream);
+  launch_over_stretches(prepare_kernel(), step, Launcher(stream));
 }
 
 void enqueue(const SwizzleStep& step, const Stream& stream) {
   if (step.row_blocks() == 0 || step.source.columns == 0) return;
-  const CurrentDevice device(stream.device);
+  const Launcher launcher(stream);
   SwizzleStep params = step;
-  params.error_word = device->error_word();
-  launch({swizzle_kernel(), kAtomRows}, static_cast<int>(step.row_blocks()), &params, stream.handle);
+  params.error_word = launcher.device().error_word();
+  launcher.launch({swizzle_kernel(), kAtomRows}, static_cast<int>(step.row_blocks()), &params);
 }
 
 void enqueue(const TransformStep& step, const Stream& stream) {
-  const CurrentDevice device(stream.device);
+  const Launcher launcher(stream);
   int32_t byte = 0;
   for (size_t first = 0; first < step.tensors.size();) {
-    step.tensors.size() - first <= kShortList ? transform_some<kShortList>(step, first, byte, stream)
-                                              : transform_some<kLongList>(step, first, byte, stream);
+    step.tensors.size() - first <= kShortList ? transform_some<kShortList>(step, first, byte, launcher)
+                                              : transform_some<kLongList>(step, first, byte, launcher);
   }
 }
 

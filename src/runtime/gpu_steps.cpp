@@ -2,9 +2,8 @@
 #include <algorithm>
 
 #include "moe/kernels.hpp"
-#include "runtime/cuda.hpp"
-#include "runtime/device.hpp"
 #include "runtime/gpu.hpp"
+#include "runtime/launcher.hpp"
 
 namespace raggedmm::runtime {
 namespace {
@@ -15,17 +14,16 @@ using moe::kWarps;
 // One launch, with a block for every `items_in_block` items, unless there are none.
 template <class Params>
 void launch_over(const void* function, Params params, int64_t items, int64_t items_in_block,
-                 const Stream& stream) {
+                 const Launcher& launcher) {
   if (items == 0) return;
-  const CurrentDevice device(stream.device);
-  launch({function, kThreads}, static_cast<int>(std::min(ceil_div(items, items_in_block), kMaxBlocks)),
-         &params, stream.handle);
+  launcher.launch({function, kThreads},
+                  static_cast<int>(std::min(ceil_div(items, items_in_block), kMaxBlocks)), &params);
 }
 
 }  // namespace
 
 void enqueue(const SortStep& step, const Stream& stream) {
-  const CurrentDevice device(stream.device);
+  const Launcher launcher(stream);
   // The sort's few blocks would copy a large batch more slowly than a kernel of its own.
   constexpr int64_t kMaxGatheredElements = 1 << 25;
   const Routing& routing = step.gather.routing;
@@ -39,23 +37,24 @@ void enqueue(const SortStep& step, const Stream& stream) {
   const int32_t chunks =
       step.chunk_counts != nullptr ? SortStep::kMaxChunks : std::clamp(wanted, 1, SortStep::kMaxChunks);
   if (step.chunk_counts != nullptr)
-    launch({moe::count_kernel(), moe::kSortThreads, moe::kSortSharedBytes}, chunks, &params, stream.handle);
-  launch({moe::sort_kernel(step.gather.dtype), moe::kSortThreads, moe::kSortSharedBytes}, chunks, &params,
-         stream.handle);
+    launcher.launch({moe::count_kernel(), moe::kSortThreads, moe::kSortSharedBytes}, chunks, &params);
+  launcher.launch({moe::sort_kernel(step.gather.dtype), moe::kSortThreads, moe::kSortSharedBytes}, chunks,
+                  &params);
   if (gathers_apart) enqueue(step.gather, stream);
 }
 
 void enqueue(const LabelStep& step, const Stream& stream) {
-  const CurrentDevice device(stream.device);
-  const moe::LabelParams params{step, device->error_word()};
+  const Launcher launcher(stream);
+  const moe::LabelParams params{step, launcher.device().error_word()};
   launch_over(moe::label_kernel(step.groups.input_dtype), params, step.routing.tokens,
-              int64_t{kWarps} * moe::kLabelledRows, stream);
+              int64_t{kWarps} * moe::kLabelledRows, launcher);
 }
 
 void enqueue(const GatherStep& step, const Stream& stream) {
   if (step.rows.data == nullptr) return;
   launch_over(moe::gather_kernel(step.dtype), step,
-              int64_t{step.routing.tokens} * moe::stretches_in(step.columns, step.dtype), kWarps, stream);
+              int64_t{step.routing.tokens} * moe::stretches_in(step.columns, step.dtype), kWarps,
+              Launcher(stream));
 }
 
 void enqueue(const CombineStep& step, const Stream& stream) {
@@ -66,17 +65,18 @@ void enqueue(const CombineStep& step, const Stream& stream) {
   const auto length = static_cast<int32_t>(std::clamp<int64_t>(vectors / kWarpsThatFill, 1, 4));
   launch_over(moe::combine_kernel(step.dtype), moe::CombineParams{step, length},
               int64_t{step.routing.tokens} * moe::stretches_in(step.columns, step.dtype, length), kWarps,
-              stream);
+              Launcher(stream));
 }
 
 void enqueue(const DotStep& step, const Stream& stream) {
-  launch_over(moe::dot_kernel(step.dtype), step, step.routing.pairs(), kThreads / moe::kDotLanes, stream);
+  launch_over(moe::dot_kernel(step.dtype), step, step.routing.pairs(), kThreads / moe::kDotLanes,
+              Launcher(stream));
 }
 
 void enqueue(const ActivationStep& step, const Stream& stream) {
   constexpr int64_t kFeaturesInBlock = 8192;
   launch_over(moe::activation_kernel(step.dtype), step, int64_t{step.rows} * step.features, kFeaturesInBlock,
-              stream);
+              Launcher(stream));
 }
 
 }  // namespace raggedmm::runtime

@@ -6,7 +6,6 @@
 
 #include "core/host_device.hpp"
 #include "portable/write_bytes.hpp"
-#include "runtime/cuda.hpp"
 
 namespace raggedmm::runtime {
 namespace {
@@ -15,19 +14,20 @@ using namespace portable;
 
 // Sends as many bytes as fit in one launch, and returns how many that was.
 template <int kCapacity>
-size_t send_some(uint8_t* destination, size_t misalignment, std::span<const std::byte> bytes, void* stream) {
+size_t send_some(uint8_t* destination, size_t misalignment, std::span<const std::byte> bytes,
+                 const Launcher& launcher) {
   const size_t count = std::min(bytes.size(), kCapacity - misalignment);
   BytesParams<kCapacity> params{destination - misalignment,
                                 static_cast<int32_t>(misalignment),
                                 static_cast<int32_t>(misalignment + count),
                                 {}};
   std::memcpy(params.bytes + misalignment, bytes.data(), count);
-  launch({write_bytes_kernel<kCapacity>(), kWriteBytesThreads},
-         ceil_div(params.end, kWriteBytesThreads * kPieceBytes), &params, stream);
+  launcher.launch({write_bytes_kernel<kCapacity>(), kWriteBytesThreads},
+                  ceil_div(params.end, kWriteBytesThreads * kPieceBytes), &params);
   return count;
 }
 
-using Sender = size_t (*)(uint8_t*, size_t, std::span<const std::byte>, void*);
+using Sender = size_t (*)(uint8_t*, size_t, std::span<const std::byte>, const Launcher&);
 
 Sender sender_for(size_t bytes) {
   if (bytes <= kTinyCapacity) return &send_some<kTinyCapacity>;
@@ -37,11 +37,11 @@ Sender sender_for(size_t bytes) {
 
 }  // namespace
 
-void send_bytes(void* destination, std::span<const std::byte> bytes, void* stream) {
+void send_bytes(void* destination, std::span<const std::byte> bytes, const Launcher& launcher) {
   for (auto* to = static_cast<uint8_t*>(destination); !bytes.empty();) {
     const size_t misalignment = reinterpret_cast<uintptr_t>(to) % kPieceBytes;
     const Sender send = sender_for(misalignment + bytes.size());
-    const size_t sent = send(to, misalignment, bytes, stream);
+    const size_t sent = send(to, misalignment, bytes, launcher);
     to += sent;
     bytes = bytes.subspan(sent);
   }

@@ -4,9 +4,11 @@
 #include <cstddef>
 #include <span>
 
+#include "runtime/launcher.hpp"
+
 namespace raggedmm::runtime {
 
-// The destination's device must be current. It may have any alignment.
-void send_bytes(void* destination, std::span<const std::byte> bytes, void* stream);
+// The destination may have any alignment.
+void send_bytes(void* destination, std::span<const std::byte> bytes, const Launcher& launcher);
 
 }  // namespace raggedmm::runtime

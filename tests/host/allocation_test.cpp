@@ -15,6 +15,7 @@
 #include "runtime/cuda.hpp"
 #include "runtime/device.hpp"
 #include "runtime/gpu.hpp"
+#include "runtime/launcher.hpp"
 
 namespace {
 std::atomic<int> allocations = 0;
@@ -81,7 +82,9 @@ std::optional<Backend> backend_of(int32_t /*device*/) { return Backend::kSm90; }
 DeviceGuard::DeviceGuard(int /*device*/) {}
 DeviceGuard::~DeviceGuard() { switched_ = previous_ != nullptr; }
 TensorMap encode_tensor_map(const TensorMapSpec& spec) { return require_encodable(spec), TensorMap{}; }
-void launch(const Kernel& /*kernel*/, int /*blocks*/, void* /*params*/, void* /*stream*/) { ++launches; }
+void Launcher::launch(const Kernel& /*kernel*/, int /*blocks*/, void* /*params*/) const {
+  if (stream_ == nullptr) ++launches;  // every call here is on the default stream
+}
 Device& Device::get(int /*index*/) {
   static Device device;
   return device;

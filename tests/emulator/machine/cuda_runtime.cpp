@@ -131,11 +131,6 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int dev
   return cudaSetDevice(device);
 }
 
-cudaError_t cudaGetDevice(int* device) {
-  *device = 0;
-  return cudaSuccess;
-}
-
 cudaError_t cudaGetSymbolAddress(void** address, const void* symbol) {
   *address = const_cast<void*>(symbol);
   return cudaSuccess;
