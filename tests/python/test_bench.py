@@ -6,7 +6,7 @@ import re
 import pytest
 import raggedmm
 import torch
-from raggedmm.bench import contenders, layer_contenders, quantized, workloads
+from raggedmm.bench import alternatives, contenders, layer_contenders, quantized, workloads
 from raggedmm.bench.measure import Result, WrongResultError, summarise
 from raggedmm.bench.workloads import Case, LayerCase
 from raggedmm.cli import main
@@ -64,6 +64,23 @@ def test_each_quantized_comparison_checks_and_times_its_contenders(device):
     ]:
         assert names | {"raggedmm"} <= seconds.keys()
         assert min(seconds.values()) > 0
+
+
+@pytest.mark.parametrize(
+    ("measure", "work", "name"),
+    [
+        (alternatives.forward_forms, "forward", "a bias"),
+        (alternatives.slab_forms, "forward", "column-major slabs"),
+        (alternatives.gradient_forms, "weight_grad", "accumulated in FP32"),
+        (alternatives.overrides, "forward", "dynamic schedule"),
+    ],
+)
+def test_each_alternative_is_checked_and_timed(device, monkeypatch, measure, work, name):
+    arguments = (Case("small", "train", work, 64, 32, (5, 0, 130)), torch.bfloat16, torch.device(device), 1)
+    assert measure(*arguments)[name] > 0
+    monkeypatch.setattr(contenders, "ours", off_by_one_element)
+    with pytest.raises(WrongResultError, match="small, train"):
+        measure(*arguments)
 
 
 def test_a_wrong_quantized_result_stops_the_run(monkeypatch):

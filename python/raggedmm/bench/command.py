@@ -11,7 +11,16 @@ from rich.console import Console
 from rich.progress import track
 
 import raggedmm
-from raggedmm.bench import contenders, host_cost, layer_contenders, lists, quantized, report, workloads
+from raggedmm.bench import (
+    alternatives,
+    contenders,
+    host_cost,
+    layer_contenders,
+    lists,
+    quantized,
+    report,
+    workloads,
+)
 from raggedmm.bench.layer_measure import compare_fusions, measure_layer
 from raggedmm.bench.measure import WrongResultError, measure, summarise
 from raggedmm.bench.timing import measure_rates
@@ -34,6 +43,8 @@ _COMPARISONS = {
     "lists": ("GPU time with lists", lists.comparisons),
     "fusions": ("GPU time of the layer with each fusion", compare_fusions),
     "quantized": ("GPU time with quantized operands", quantized.comparisons),
+    "forms": ("GPU time of the product's other forms", alternatives.compare_forms),
+    "defaults": ("GPU time with each default overridden", alternatives.compare_defaults),
 }
 _QUICK_LAYERS = ("deepseek-v3-ep8", "gpt-oss-20b", "qwen3-30b-a3b")
 

@@ -1,7 +1,6 @@
 """GPU time with experts in separate tensors, and with problems of mixed shapes."""
 
 import random
-import statistics
 from collections.abc import Iterator
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 import raggedmm
 from raggedmm.bench import foreign, workloads
 from raggedmm.bench.contenders import OURS
-from raggedmm.bench.measure import Comparison, WrongResultError
+from raggedmm.bench.measure import Comparison, WrongResultError, compare_each
 from raggedmm.bench.operands import Operands, is_within_rounding
 from raggedmm.bench.timing import Call, median_seconds
 
@@ -21,22 +20,17 @@ _MIXED_PROBLEMS = 64
 def comparisons(dtype: torch.dtype, device: torch.device, rounds: int) -> Iterator[Comparison]:
     for longest_side in (1024, 4096):
         yield _mixed_problems(longest_side, dtype, device, rounds)
-    suite = workloads.standard_workloads()
     for work, regime in [
         *(("forward", regime) for regime in workloads.REGIME_TOKENS),
         ("weight_grad", "train"),
     ]:
-        cases = [case for workload in suite if workload.regime == regime for case in workload.cases([work])]
-        each = [_listed_experts(Operands(case, dtype, device), rounds) for case in cases]
-        yield from each
-        means = {
-            name: statistics.geometric_mean(one.seconds[name] for one in each) for name in (OURS, _STACKED)
-        }
-        yield Comparison(f"Geometric mean, {regime}, {work}", means)
-        torch.cuda.empty_cache()
+        cases = workloads.standard_cases(work, regime)
+        yield from compare_each(
+            work, cases, lambda case: _listed_experts(Operands(case, dtype, device), rounds)
+        )
 
 
-def _listed_experts(operands: Operands, rounds: int) -> Comparison:
+def _listed_experts(operands: Operands, rounds: int) -> dict[str, float]:
     """A list of weights, or a list of their gradients, against the same in one tensor."""
     case, mat_a, mat_b, offs = operands.case, operands.mat_a, operands.mat_b, operands.offs
     out = mat_a.new_empty(operands.out_shape)
@@ -51,7 +45,7 @@ def _listed_experts(operands: Operands, rounds: int) -> Comparison:
         raise WrongResultError(
             f"{case.name}, {case.regime}, {case.work}: raggedmm's result with a list is wrong"
         )
-    return Comparison(f"{case.name}, {case.regime}, {case.work}", median_seconds(calls, offs.device, rounds))
+    return median_seconds(calls, offs.device, rounds)
 
 
 def _mixed_problems(longest_side: int, dtype: torch.dtype, device: torch.device, rounds: int) -> Comparison:

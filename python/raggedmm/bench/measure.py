@@ -13,6 +13,7 @@ from raggedmm.bench.operands import Operands
 from raggedmm.bench.timing import Rates, median_seconds
 from raggedmm.bench.workloads import Case, LayerCase
 
+_Case = TypeVar("_Case", Case, LayerCase)
 _Operands = TypeVar("_Operands")
 _Peer = TypeVar("_Peer")
 
@@ -57,7 +58,7 @@ class Summary:
 
 @dataclass(frozen=True)
 class Comparison:
-    """Times that have no floor: host costs, lists, fusions and quantized work."""
+    """Times that have no floor, such as host costs."""
 
     name: str
     seconds: dict[str, float]  # by contender
@@ -74,6 +75,16 @@ def with_geometric_mean(label: str, comparisons: Iterable[Comparison]) -> Iterat
     yield Comparison(
         f"Geometric mean, {label}",
         {name: statistics.geometric_mean(each[name] for each in seen) for name in names},
+    )
+
+
+def compare_each(
+    title: str, cases: list[_Case], seconds_of: Callable[[_Case], dict[str, float]]
+) -> Iterator[Comparison]:
+    """Cases of one regime, and their mean."""
+    label = f"{title}, {cases[0].regime}"
+    return with_geometric_mean(
+        label, (Comparison(f"{case.name}, {label}", seconds_of(case)) for case in cases)
     )
 
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import TypeVar, get_args
+from typing import get_args
 
 import torch
 from torch import Tensor
@@ -14,12 +14,17 @@ from raggedmm.bench import contenders, layer_contenders, workloads
 from raggedmm.bench.contenders import OURS, Contender
 from raggedmm.bench.layer_measure import layer_seconds
 from raggedmm.bench.layer_operands import LayerOperands
-from raggedmm.bench.measure import Comparison, WrongResultError, suitable_peers, with_geometric_mean
+from raggedmm.bench.measure import (
+    Comparison,
+    WrongResultError,
+    compare_each,
+    suitable_peers,
+    with_geometric_mean,
+)
 from raggedmm.bench.operands import Operands
 from raggedmm.bench.timing import Call, median_seconds
 from raggedmm.bench.workloads import REGIME_TOKENS, Case, LayerCase
 
-_Case = TypeVar("_Case", Case, LayerCase)
 _BF16 = torch.bfloat16
 _OURS_IN_BF16 = "raggedmm in BF16"
 
@@ -28,22 +33,15 @@ def comparisons(dtype: torch.dtype, device: torch.device, rounds: int) -> Iterat
     if dtype != _BF16:
         raise ValueError("--suite quantized has BF16 results, expected no other --dtype")
     for regime in REGIME_TOKENS:
+        products = workloads.standard_cases("forward", regime)
+        yield from compare_each("block FP8", products, lambda case: block_fp8(case, device, rounds))
+        yield from compare_each("row FP8", products, lambda case: row_fp8(case, device, rounds))
+        yield from compare_each("MXFP4", products, lambda case: weights_only("mxfp4", case, device, rounds))
+        yield from compare_each("NVFP4", products, lambda case: weights_only("nvfp4", case, device, rounds))
         own = [each for each in workloads.standard_workloads() if each.regime == regime]
-        products = [case for each in own for case in each.cases(["forward"])]
-        yield from _each("block FP8", products, lambda case: block_fp8(case, device, rounds))
-        yield from _each("row FP8", products, lambda case: row_fp8(case, device, rounds))
-        yield from _each("MXFP4", products, lambda case: weights_only("mxfp4", case, device, rounds))
-        yield from _each("NVFP4", products, lambda case: weights_only("nvfp4", case, device, rounds))
         layers = [each.layer_case("layer_forward") for each in own]
-        yield from _each("block-FP8 layer", layers, lambda case: fp8_layer(case, device, rounds))
+        yield from compare_each("block-FP8 layer", layers, lambda case: fp8_layer(case, device, rounds))
     yield from with_geometric_mean("quantize", quantizing(device, rounds))
-
-
-def _each(
-    title: str, cases: list[_Case], measure: Callable[[_Case], dict[str, float]]
-) -> Iterator[Comparison]:
-    label = f"{title}, {cases[0].regime}"
-    return with_geometric_mean(label, (Comparison(f"{case.name}, {label}", measure(case)) for case in cases))
 
 
 class QuantizedOperands:

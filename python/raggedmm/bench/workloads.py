@@ -167,6 +167,10 @@ def standard_workloads() -> list[Workload]:
     return _parse((files("raggedmm.bench") / "workloads.json").read_bytes(), "workloads.json")
 
 
+def standard_cases(work: str, regime: str) -> list[Case]:
+    return [case for each in standard_workloads() if each.regime == regime for case in each.cases([work])]
+
+
 def read_workloads(path: Path) -> list[Workload]:
     return _parse(path.read_bytes(), str(path))
 
