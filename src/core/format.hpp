@@ -49,6 +49,7 @@ constexpr int block_columns(Format format) {
   return has_byte_scales(format) ? 32 : kFp8Block;
 }
 constexpr int32_t blocks_in(int32_t extent, int side) { return side == 0 ? 1 : ceil_div(extent, side); }
+constexpr uint32_t block_at(uint32_t index, int side) { return side == 0 ? 0 : index / side; }
 
 constexpr int32_t code_bytes(Format format, int32_t columns) {
   return has_nibbles(format) ? columns / 2 : columns;

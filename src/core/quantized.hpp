@@ -136,9 +136,8 @@ struct QuantizeStep {
                                         BlockScale<kFormat> scale) const {
     if constexpr (kFormat != Format::kFp8Tensor) {
       const Matrix& to = result.scales.blocks;
-      constexpr int32_t kRows = block_rows(kFormat);
-      constexpr int32_t kColumns = block_columns(kFormat);
-      const int64_t at = to.offset(group, row / kRows, kColumns == 0 ? 0 : column / std::max(kColumns, 1));
+      const int64_t at =
+          to.offset(group, block_at(row, block_rows(kFormat)), block_at(column, block_columns(kFormat)));
       using Element = std::conditional_t<has_fp32_scales(kFormat), uint32_t, uint8_t>;
       static_cast<Element*>(to.data)[at] = static_cast<Element>(scale.bits());
     }
