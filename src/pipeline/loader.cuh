@@ -77,6 +77,8 @@ class Loader {
   // The next tile is drawn this many blocks before it is needed: soon enough to hide the draw, and late
   // enough that it goes to the cluster that will be free first.
   [[nodiscard]] RAGGEDMM_DEVICE int32_t lookahead_of(const Tile& tile) const {
+    // Each phase of a barrier must be waited for, so none arrives in a block that draws no tiles.
+    if (params_.tile_counter == nullptr || Config::Cluster::rank() != 0) return -1;
     const bool is_short = tile.rows <= 64;
     // With lists its maps must be prepared too, which takes longest while short tiles keep the memory bus
     // full.

@@ -1,6 +1,7 @@
 """The emulator must catch a kernel that has one mistake in its source."""
 
 import ctypes
+import dataclasses
 import os
 import re
 from contextlib import contextmanager
@@ -38,6 +39,10 @@ ISSUER = "sm100/issuer.cuh"
 
 def rows(tuning):
     Product("rows", [3, 0, 270, 1, 130], n=136, k=520, tuning=tuning).check("cpu")
+
+
+def static_rows(tuning):
+    rows(dataclasses.replace(tuning, schedule="static"))
 
 
 def scaled(tuning):
@@ -131,6 +136,13 @@ MUTANTS = [
                 "ring.wait(Config::stage_bytes(tile.rows), true)",
             )
         ],
+    ),
+    hopper(
+        "a barrier that nobody waits for",
+        "bf16_nt_single",
+        static_rows,
+        "nobody waited .* shared.tile_wanted",
+        [("pipeline/loader.cuh", "params_.tile_counter == nullptr || ", "")],
     ),
     hopper(
         "no wait for a wgmma",

@@ -33,12 +33,19 @@ struct Barrier {
   int arrivals, pending;
   int64_t bytes = 0;  // may be negative, if they come before they are expected
   uint32_t parity = 0;
+  bool is_phase_seen = true;  // the last complete one, by any thread
   Waiters waiters;
+
+  bool has_completed(uint32_t phase_parity) {
+    is_phase_seen |= parity != phase_parity;
+    return parity != phase_parity;
+  }
 
   void settle() {
     if (pending > 0 || bytes != 0) return;
     pending = arrivals;
     parity ^= 1;
+    is_phase_seen = false;
     waiters.wake();
   }
 };
@@ -87,6 +94,7 @@ void init_barrier(uint32_t address, int arrivals, const std::source_location& wh
 
 void arrive(uint32_t address, uint32_t expected_bytes) {
   Barrier& barrier = barrier_at(address);
+  if (!barrier.is_phase_seen) throw Fault(std::string("nobody waited for the last phase of ") + barrier.name);
   if (--barrier.pending < 0) throw Fault(std::string("one arrival too many at ") + barrier.name);
   barrier.bytes += expected_bytes;
   barrier.settle();
@@ -98,11 +106,11 @@ void count_bytes(uint32_t address, uint32_t bytes) {
   barrier.settle();
 }
 
-bool is_complete(uint32_t address, uint32_t parity) { return barrier_at(address).parity != parity; }
+bool is_complete(uint32_t address, uint32_t parity) { return barrier_at(address).has_completed(parity); }
 
 void wait(uint32_t address, uint32_t parity) {
   Barrier& barrier = barrier_at(address);
-  barrier.waiters.wait_until(barrier.name, [&] { return barrier.parity != parity; });
+  barrier.waiters.wait_until(barrier.name, [&] { return barrier.has_completed(parity); });
 }
 
 }  // namespace emulator
