@@ -51,6 +51,7 @@ def test_host_costs_grow_no_faster_than_the_lists(tmp_path):
         assert seconds[f"{name} 6400"] < 4 * 10 * seconds[f"{name} 640"]  # with room for a busy machine
 
 
+@pytest.mark.slow
 def test_each_quantized_comparison_checks_and_times_its_contenders(device):
     device = torch.device(device)
     workload = workloads.routed(workloads.SMALL_LAYER, "batch", 64, 0.5)
@@ -75,6 +76,7 @@ def test_each_quantized_comparison_checks_and_times_its_contenders(device):
         (alternatives.overrides, "forward", "dynamic schedule"),
     ],
 )
+@pytest.mark.slow
 def test_each_alternative_is_checked_and_timed(device, monkeypatch, measure, work, name):
     arguments = (Case("small", "train", work, 64, 32, (5, 0, 130)), torch.bfloat16, torch.device(device), 1)
     assert measure(*arguments)[name] > 0

@@ -11,6 +11,7 @@ from raggedmm.check.reference import MismatchError
 from raggedmm.cli import main
 
 
+@pytest.mark.slow
 def test_it_passes_and_describes_the_machine(device, capsys):
     assert main(["check", "--device", device]) == 0
     report = capsys.readouterr().out
