@@ -88,6 +88,15 @@ struct GroupSizes {
   }
 };
 
+// How many of the layer's rows belong to an expert, if a step has found that. Nothing writes the later ones.
+struct UsedRows {
+  int32_t* count = nullptr;
+
+  [[nodiscard]] RAGGEDMM_HOST_DEVICE int32_t among(int32_t rows) const {
+    return count == nullptr ? rows : *count;
+  }
+};
+
 struct Shape {
   Split split = Split::kRows;
   int32_t groups = 0;

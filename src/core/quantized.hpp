@@ -150,6 +150,7 @@ struct DequantizeStep {
   QuantizedMatrix source;
   Matrix values;
   DType dtype = DType::kBFloat16;
+  UsedRows used_rows;
 };
 
 // The columns are bytes of 4-bit codes, in whole runs.

@@ -28,6 +28,7 @@ struct Request {
   // For the layer's products on a GPU.
   int32_t* tile_counter = nullptr;  // one that is already zero
   bool starts_early = false;        // see pipeline::Params
+  UsedRows used_rows;
   Fusion fusion = Fusion::kNone;
   ActivationStep step;
   Matrix out_scales;                   // for a fused FP8 product, whose `out` takes the activations' codes

@@ -94,6 +94,7 @@ struct LabelStep {
   Routing routing;
   Problem groups;  // only its shape, sizes and input dtype count
   PairValues weights;
+  UsedRows used_rows;
 };
 
 // tokens[token] = the sum, in order of slot and in FP32, of scale[pair] * rows[row].
@@ -145,6 +146,7 @@ struct ActivationStep {
   Matrix grad;  // it may be the same memory as `activations`
   Halves grad_pre;
   float* partial_sums = nullptr;  // of grad * activation(pre): [rows, partial_sums_in_row()]
+  UsedRows used_rows;
 
   [[nodiscard]] RAGGEDMM_HOST_DEVICE int32_t partial_sums_in_row() const {
     return ceil_div(features, kFeaturesInPartialSum);

@@ -96,7 +96,7 @@ void run(const QuantizeStep& step) {
 }
 
 void run(const DequantizeStep& step) {
-  for_each_index(step.extents.all_rows(), step.extents.columns, [&](int32_t index) {
+  for_each_index(step.used_rows.among(step.extents.all_rows()), step.extents.columns, [&](int32_t index) {
     const int32_t group = index / step.extents.rows;
     const int32_t row = index % step.extents.rows;
     for (int32_t column = 0; column < step.extents.columns; ++column)

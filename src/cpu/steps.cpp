@@ -85,6 +85,7 @@ void run(const LabelStep& step) {
   for_each_segment(Schedule<false>(step.groups, unused), [&](const Extent& segment) {
     for (int32_t row = segment.first_row; row < segment.first_row + segment.rows; ++row)
       record(step.routing, row, row, segment.group, segment.is_blank != 0, step.weights);
+    if (segment.is_blank != 0) *step.used_rows.count = segment.first_row;
   });
 }
 
@@ -143,7 +144,7 @@ void run(const DotStep& step) {
 
 void run(const ActivationStep& step) {
   with_curve(step.activation.curve, [&](auto curve) {
-    for_each_index(step.rows, step.features,
+    for_each_index(step.used_rows.among(step.rows), step.features,
                    [&](int32_t row) { activate_row<decltype(curve)::value>(step, row); });
   });
 }

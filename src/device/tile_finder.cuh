@@ -33,6 +33,11 @@ class TileFinder {
     return true;
   }
 
+  // Once find() has returned false.
+  [[nodiscard]] RAGGEDMM_DEVICE int32_t last_segment_begin() const {
+    return isa::shuffle(begin_, schedule_.segment_count() - 1 - window_);
+  }
+
  private:
   static constexpr int kLastLane = isa::kWarpSize - 1;
 

@@ -45,7 +45,7 @@ class Backward {
     if ((wants_pre || wants_router) && down.weights) {
       differentiate(step, grad_rows, *down.weights);
     } else if (wanted_.experts.down.weights) {
-      chain_.run(step);
+      pass_.activate(step);
     }
 
     weight_gradient(wanted_.experts.down, grad_rows, step.activations);
@@ -79,7 +79,7 @@ class Backward {
     }
     step.grad = request.problem.out = step.activations.data != nullptr ? step.activations : new_activations();
     pass_.multiply(request, &down);
-    chain_.run(step);
+    pass_.activate(step);
   }
 
   void first_parameters(const Preactivations& grad_pre) {

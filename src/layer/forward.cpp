@@ -115,7 +115,7 @@ QuantizedMatrix activate_apart(const LayerRequest& layer, Chain& chain, Pass& pa
   const QuantizedMatrix rows = pass.input_rows();
   project(pass, layer.experts.gate_up, rows, pre.gate_up);
   project(pass, layer.experts.up, rows, pre.up);
-  chain.run(step);
+  pass.activate(step);
   return pass.activation_rows(step.activations);
 }
 

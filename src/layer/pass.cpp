@@ -28,15 +28,16 @@ void Pass::route(const GatherStep& gather) {
   sort.gather.routing = routing_;
   if (layer_.is_sorted) {
     const Shape shape{Split::kRows, layer_.expert_count(), pairs, 1, 0};
-    chain_.run(LabelStep{
-        routing_, {.shape = shape, .sizes = sizes_, .input_dtype = layer_.dtype()}, layer_.router_weights});
+    const Problem groups{.shape = shape, .sizes = sizes_, .input_dtype = layer_.dtype()};
+    used_rows_.count = chain_.new_array<int32_t>(1);
+    chain_.run(LabelStep{routing_, groups, layer_.router_weights, used_rows_});
     chain_.run(sort.gather);
     return;
   }
   sort.ends = chain_.new_array<int32_t>(layer_.expert_count());
   chain_.sort(sort);
   sizes_ = {.data = sort.ends, .stride = 1, .cumulative = true};
-  if (sort.ends != nullptr) used_rows_ = {.data = sort.ends + layer_.expert_count() - 1};
+  if (sort.ends != nullptr) used_rows_.count = sort.ends + layer_.expert_count() - 1;
   if (is_sparse) sizes_ = {routing_.end_of_row, 1, false, true, routing_.expert_of_row};
 }
 
@@ -87,11 +88,12 @@ QuantizedMatrix Pass::quantize(const Matrix& values, int32_t columns, bool are_t
                     .values = values,
                     .dtype = layer_.dtype(),
                     .result = chain_.new_quantized(layer_.pairs(), columns, format)};
-  // Rows of no expert may hold anything, which must not reach a scale that all share.
-  if (layer_.is_sorted ? has_tensor_scale(format) : are_tokens) {
+  if (are_tokens && !layer_.is_sorted) {
     step.routing = routing();
   } else {
-    step.counts = used_rows_;
+    // Rows of no expert may hold anything, which must not reach a scale that all share.
+    if (has_tensor_scale(format)) routing();
+    step.counts.data = used_rows_.count;
   }
   if (layer_.pairs() > 0) chain_.quantize(step);
   return step.result;
@@ -143,6 +145,12 @@ ActivationStep Pass::activation_step(const Halves& pre) const {
   return {layer_.activation, layer_.dtype(), layer_.pairs(), layer_.features, pre};
 }
 
+void Pass::activate(ActivationStep step) {
+  routing();
+  step.used_rows = used_rows_;
+  if (layer_.expert_count() > 0) chain_.run(step);
+}
+
 Request Pass::row_product(int32_t depth, int32_t columns) const {
   Request request = layer_.products;
   request.sizes_by_value = false;
@@ -155,6 +163,7 @@ Request Pass::row_product(int32_t depth, int32_t columns) const {
 void Pass::multiply(Request request, const Stack* weights) {
   if (!layer_.is_sorted) routing();
   request.problem.sizes = sizes_;
+  request.used_rows = used_rows_;
   const auto& down = layer_.experts.down.weights;
   chain_.multiply(request, weights, down && weights == &*down);
 }

@@ -50,6 +50,7 @@ class Pass {
   [[nodiscard]] Preactivations given_preactivations() const;
   Preactivations new_preactivations();
   [[nodiscard]] ActivationStep activation_step(const Halves& pre) const;
+  void activate(ActivationStep step);  // as a kernel of its own
 
   // [pairs, depth] by [E, depth, columns], with no operands yet. It leaves the rows of skipped pairs alone.
   [[nodiscard]] Request row_product(int32_t depth, int32_t columns) const;
@@ -67,7 +68,7 @@ class Pass {
   RowFacts facts_;
   int32_t parts_;
   GroupSizes sizes_;
-  GroupSizes used_rows_;  // how many are not skipped, once a sort has found that
+  UsedRows used_rows_;
   Routing routing_;
   bool is_routed_ = false;
   Matrix scratch_;

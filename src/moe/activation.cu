@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(kThreads)
   isa::let_next_kernel_launch();
   with_curve(step.activation.curve, [&](auto curve) {
     const int32_t stretches = ceil_div(step.features, isa::kWarpSize * device::kOctet);
-    device::for_each_item(step.rows, stretches, [&](int32_t row, int32_t stretch) {
+    device::for_each_item(step.used_rows.among(step.rows), stretches, [&](int32_t row, int32_t stretch) {
       run_octet<decltype(curve)::value, kDType>(
           step, row, (stretch * isa::kWarpSize + isa::lane_index()) * device::kOctet);
     });

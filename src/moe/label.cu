@@ -20,6 +20,8 @@ __global__ void __launch_bounds__(kThreads)
          row += isa::kWarpSize)
       record(step.routing, row, row, tile.group, tile.is_blank != 0, weight_of<kDType>(step.weights, row, 0));
   }
+  const int32_t first_blank = finder.last_segment_begin();
+  if (isa::block_index() == 0 && isa::thread_index() == 0) *step.used_rows.count = first_blank;
 }
 
 }  // namespace

@@ -13,20 +13,20 @@ __global__ void __launch_bounds__(kThreads, 4)
   isa::wait_for_previous_kernel();
   isa::let_next_kernel_launch();
   const Extents& extents = step.extents;
-  device::for_each_item(
-      extents.all_rows(), ceil_div(extents.columns, kStretch), [&](int32_t index, int32_t stretch) {
-        const int32_t group = index / extents.rows;
-        const int32_t row = index % extents.rows;
-        const float global = step.source.scales.of_group(group);
-        const int32_t end = std::min((stretch + 1) * kStretch, extents.columns);
-        for (int32_t column = stretch * kStretch + isa::lane_index() * kInVector; column < end;
-             column += isa::kWarpSize * kInVector) {
-          const float scale = step.source.scales.of_block(group, row, column);
-          device::Packed<kDType, kInVector>::of([&](int i) {
-            return step.source.code_at(group, row, std::min(column + i, end - 1)) * scale * global;
-          }).store(step.values, step.values.offset(group, row, 0), column, end);
-        }
-      });
+  const int32_t rows = step.used_rows.among(extents.all_rows());
+  device::for_each_item(rows, ceil_div(extents.columns, kStretch), [&](int32_t index, int32_t stretch) {
+    const int32_t group = index / extents.rows;
+    const int32_t row = index % extents.rows;
+    const float global = step.source.scales.of_group(group);
+    const int32_t end = std::min((stretch + 1) * kStretch, extents.columns);
+    for (int32_t column = stretch * kStretch + isa::lane_index() * kInVector; column < end;
+         column += isa::kWarpSize * kInVector) {
+      const float scale = step.source.scales.of_block(group, row, column);
+      device::Packed<kDType, kInVector>::of([&](int i) {
+        return step.source.code_at(group, row, std::min(column + i, end - 1)) * scale * global;
+      }).store(step.values, step.values.offset(group, row, 0), column, end);
+    }
+  });
 }
 
 __global__ void __launch_bounds__(kThreads)

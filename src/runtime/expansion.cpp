@@ -20,6 +20,7 @@ DequantizeStep expand_left(Request& request, const Matrix& expanded) {
                    "a quantized mat_a has %d slabs of %d rows, expected under 2^31 rows in all",
                    step.extents.groups, step.extents.rows);
   step.source.scales.global = {};
+  step.used_rows = request.used_rows;
   problem.left = expanded;
   problem.left_format = Format::kNone;
   return step;

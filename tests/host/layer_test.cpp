@@ -2,6 +2,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <array>
 #include <functional>
 #include <set>
@@ -108,11 +109,39 @@ TEST(Layer, ItsWorkspaceGrowsInProportionToTheTokens) {
   }
 }
 
+Tensor on_cpu(auto& values, std::initializer_list<int64_t> shape) {
+  return dense_tensor(values.data(), RAGGEDMM_FLOAT32, shape, RAGGEDMM_CPU);
+}
+
+// The workspace has each row's pre-activations, its activations, and an int32 for its place.
+TEST(Layer, ComputesNothingForRowsOfNoExpert) {
+  constexpr int64_t kRows = 1000;
+  constexpr int64_t kFeatures = 8;
+  constexpr uint32_t kUntouched = 0x3F80'0001;
+  std::vector x(kRows, 1.0F);
+  std::vector out(kRows, 1.0F);
+  std::vector weights(kFeatures, 2.0F);
+  int32_t count = 1;
+  const std::array tensors{on_cpu(x, {kRows, 1}), on_cpu(out, {kRows, 1}), on_cpu(weights, {1, kFeatures, 1}),
+                           on_cpu(weights, {1, 1, kFeatures}),
+                           dense_tensor(&count, RAGGEDMM_INT32, {1}, RAGGEDMM_BY_VALUE)};
+  const Experts experts{sizeof(Experts), &tensors[2], nullptr, &tensors[3]};
+  LayerArgs args{.x = tensors.data(),
+                 .out = &tensors[1],
+                 .counts = &tensors[4],
+                 .experts = &experts,
+                 .activation = RAGGEDMM_RELU2};
+  args.workspace_bytes = plan_layer(args).workspace_bytes;
+  std::vector workspace(args.workspace_bytes / sizeof(uint32_t), kUntouched);
+  args.workspace = workspace.data();
+
+  grouped_mlp(args);
+  EXPECT_EQ(std::tuple(out[0], out[1]), std::tuple(kFeatures * 8, 0));
+  EXPECT_GE(std::ranges::count(workspace, kUntouched), 2 * (kRows - 1) * kFeatures);
+}
+
 // Two experts of one feature, with no gate: expert e gives down[e] * (up[e] * x)^2.
 TEST(Layer, WritesGradientsIntoAList) {
-  const auto on_cpu = [](auto& values, std::initializer_list<int64_t> shape) {
-    return dense_tensor(values.data(), RAGGEDMM_FLOAT32, shape, RAGGEDMM_CPU);
-  };
   std::array x{1.0F, 2.0F, 3.0F};
   std::array up{2.0F, 1.0F};
   std::array down{1.0F, 10.0F};
