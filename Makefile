@@ -37,8 +37,9 @@ inspect: build .venv/.linters
 	$(BIN)/python -m pytest -q tests/machine_code $(PYTEST_FLAGS)
 
 # Without its caching allocator, PyTorch gives every tensor an allocation that memcheck can watch.
+# initcheck cannot see what TMA stores, so it gets the portable kernels.
 memcheck: build
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $(TOOL) --error-exitcode 1 \
+	$(if $(filter initcheck,$(TOOL)),RAGGEDMM_BACKEND=portable) PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $(TOOL) --error-exitcode 1 \
 		$(BIN)/python -m pytest -q -m 'gpu and not slow' --ignore tests/python/test_streams.py -k 'not graph' $(PYTEST_FLAGS)
 
 # The C++ tests without CUDA. ThreadSanitizer cannot see OpenMP's own locks, so its build has none.

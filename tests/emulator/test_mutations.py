@@ -33,6 +33,7 @@ extern "C" [[gnu::visibility("default")]] void substitute(bool is_on) {
 }
 """
 SEEDS = 6
+MOST_SEEDS = 200  # the rarest race shows in one order of fifteen
 WRONG = "not (close|equal)"
 ISSUER = "sm100/issuer.cuh"
 
@@ -107,7 +108,7 @@ MUTANTS = [
         "no wait for a free buffer of sums",
         "bf16_nt_single",
         rows,
-        f"deadlock|{WRONG}",
+        "nobody waited .* shared.sums_empty",
         [(ISSUER, "isa::wait(shared_.sums_empty", "isa::is_complete(shared_.sums_empty")],
     ),
     blackwell(
@@ -202,24 +203,25 @@ def substituted(variant, folder, changes):
         mutant.substitute(False)
 
 
-def failures(variant, case):
-    """Lazily, for each seed."""
-    for seed in range(SEEDS):
-        LIBRARY.emulator_seed(ctypes.c_uint64(seed))
-        try:
-            case(Tuning(variant=variant, max_sms=2 if variant.endswith("pair") else 1))
-        except (AssertionError, RuntimeError) as error:
-            yield str(error)
+def failure(variant, case, seed):
+    LIBRARY.emulator_seed(ctypes.c_uint64(seed))
+    try:
+        case(Tuning(variant=variant, max_sms=2 if variant.endswith("pair") else 1))
+    except (AssertionError, RuntimeError) as error:
+        return repr(error)
+    return ""
 
 
 @pytest.mark.parametrize(("variant", "case", "complaint", "changes"), MUTANTS)
 def test_a_mutant_fails_where_the_kernel_passes(variant, case, complaint, changes, tmp_path):
-    assert not list(failures(variant, case))
     with substituted(variant, tmp_path, changes):
-        assert re.search(complaint, next(failures(variant, case), "it passed"))
+        catching = (each for each in range(MOST_SEEDS) if re.search(complaint, failure(variant, case, each)))
+        seed = next(catching, None)
+    assert seed is not None
+    assert not any(failure(variant, case, each) for each in {seed, *range(SEEDS)})
 
 
 @on_blackwell
 def test_a_mutant_without_a_change_passes(tmp_path):
     with substituted("sm100_nvfp4_pair", tmp_path, []):
-        assert not list(failures("sm100_nvfp4_pair", scaled))
+        assert not any(failure("sm100_nvfp4_pair", scaled, seed) for seed in range(SEEDS))
