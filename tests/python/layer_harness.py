@@ -124,7 +124,10 @@ class Layer:
         }
         values["x"][is_skipped.all(1)] = NAN
         if self.weights_dtype:
-            values["weights"] = coarse(*ids.shape, scale=0.5).masked_fill(is_skipped, NAN)
+            weights = coarse(*ids.shape, scale=0.5)
+            # A token's repeats of an id share a sign, or their rows would cancel, leaving their rounding.
+            first_slot = ((ids[:, :, None] == ids[:, None]).cumsum(2) == 0).sum(2)
+            values["weights"] = weights.copysign(weights.gather(1, first_slot)).masked_fill(is_skipped, NAN)
         for half in ("gate",) if self.activation == "relu2" else ("gate", "up"):
             values[half] = coarse(experts, features, hidden, scale=3 * max(hidden, 1) ** -0.5)
             if self.bias_dtype:

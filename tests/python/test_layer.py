@@ -7,7 +7,7 @@ import pytest
 import raggedmm
 import torch
 from harness import LAYOUTS, NAN, SIZE_KINDS, assert_same
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 from layer_harness import NAMES, TOLERANCES, Layer, assert_rows_close, assert_same_results
 
@@ -142,6 +142,9 @@ def test_each_gradient_alone_is_the_same(fields, device):
         size_kind=st.sampled_from([None, None, "counts"]),
     )
 )
+@example(
+    layer=Layer(tokens=18, experts=18, hidden=136, features=152)
+)  # mostly one token, twice, for expert 5
 def test_any_layer(device, layer):
     layer.check(device, ["x", "down", "gate", "up_bias"])
 
