@@ -37,9 +37,13 @@ inspect: build .venv/.linters
 	$(BIN)/python -m pytest -q tests/machine_code $(PYTEST_FLAGS)
 
 # Without its caching allocator, PyTorch gives every tensor an allocation that memcheck can watch.
-# initcheck cannot see what TMA stores, so it gets the portable kernels.
+# docs/testing.md gives the reasons for each tool's settings.
+memcheck_COMMAND := compute-sanitizer --kernel-name kns=raggedmm
+synccheck_COMMAND := $(memcheck_COMMAND) --num-cuda-barriers 128
+initcheck_COMMAND := RAGGEDMM_BACKEND=portable compute-sanitizer
 memcheck: build
-	$(if $(filter initcheck,$(TOOL)),RAGGEDMM_BACKEND=portable) PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $(TOOL) --error-exitcode 1 \
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(or $($(TOOL)_COMMAND),compute-sanitizer) --tool $(TOOL) --error-exitcode 1 \
+		--target-processes application-only --launch-timeout 60 \
 		$(BIN)/python -m pytest -q -m 'gpu and not slow' --ignore tests/python/test_streams.py -k 'not graph' $(PYTEST_FLAGS)
 
 # The C++ tests without CUDA. ThreadSanitizer cannot see OpenMP's own locks, so its build has none.
