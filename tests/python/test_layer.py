@@ -142,9 +142,8 @@ def test_each_gradient_alone_is_the_same(fields, device):
         size_kind=st.sampled_from([None, None, "counts"]),
     )
 )
-@example(
-    layer=Layer(tokens=18, experts=18, hidden=136, features=152)
-)  # mostly one token, twice, for expert 5
+# Two of expert 5's three rows are one token's, with weights of nearly one size.
+@example(layer=Layer(tokens=18, experts=18, hidden=136, features=152))
 def test_any_layer(device, layer):
     layer.check(device, ["x", "down", "gate", "up_bias"])
 
