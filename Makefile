@@ -39,7 +39,7 @@ inspect: build .venv/.linters
 # Without its caching allocator, PyTorch gives every tensor an allocation that memcheck can watch.
 # docs/testing.md gives the reasons for each tool's settings.
 memcheck_COMMAND := compute-sanitizer --kernel-name kns=raggedmm
-synccheck_COMMAND := $(memcheck_COMMAND) --num-cuda-barriers 128
+synccheck_COMMAND := $(memcheck_COMMAND)
 initcheck_COMMAND := RAGGEDMM_BACKEND=portable compute-sanitizer
 memcheck: build
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(or $($(TOOL)_COMMAND),compute-sanitizer) --tool $(TOOL) --error-exitcode 1 \

@@ -21,8 +21,9 @@ class MaximaExchange {
     alignas(16) int32_t messages[kWarps][kSlots][kQuads][4];
     isa::Barrier full[kWarps][kSlots];
 
-    RAGGEDMM_DEVICE void init(uint32_t thread) {
-      if (thread < kWarps * kSlots) isa::init(full[thread / kSlots][thread % kSlots], kQuads);
+    RAGGEDMM_DEVICE void init() {
+#pragma unroll
+      for (int warp = 0; warp < kWarps; ++warp) isa::init(full[warp], kQuads);
     }
   };
 

@@ -29,10 +29,9 @@ class ScaleRing {
     isa::Barrier full[kSlots];
     isa::Barrier empty[kSlots];
 
-    RAGGEDMM_DEVICE void init(uint32_t thread) {
-      if (thread >= kSlots) return;
-      isa::init(full[thread], isa::kWarpSize);
-      isa::init(empty[thread], kConsumerWarps);
+    RAGGEDMM_DEVICE void init() {
+      isa::init(full, isa::kWarpSize);
+      isa::init(empty, kConsumerWarps);
     }
   };
 

@@ -30,10 +30,12 @@ class StageRing {
   struct Barriers {
     Slot slots[kSlots];
 
-    RAGGEDMM_DEVICE void init(uint32_t thread, int producer_threads) {
-      if (thread >= kSlots) return;
-      isa::init(slots[thread].full, producer_threads);
-      isa::init(slots[thread].empty, kConsumerWarps * kClusterSize);
+    RAGGEDMM_DEVICE void init(int producer_threads) {
+#pragma unroll
+      for (Slot& slot : slots) {
+        isa::init(slot.full, producer_threads);
+        isa::init(slot.empty, kConsumerWarps * kClusterSize);
+      }
     }
   };
 

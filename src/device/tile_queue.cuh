@@ -23,10 +23,9 @@ class TileQueue {
     isa::Barrier empty[kSlots];  // used in the scheduler's block only
 
     // A block's readers are warps or single threads.
-    RAGGEDMM_DEVICE void init(uint32_t thread, int readers) {
-      if (thread >= kSlots) return;
-      isa::init(full[thread], 1);
-      isa::init(empty[thread], readers * kClusterSize);
+    RAGGEDMM_DEVICE void init(int readers) {
+      isa::init(full, 1);
+      isa::init(empty, readers * kClusterSize);
     }
   };
 

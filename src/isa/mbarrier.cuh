@@ -11,9 +11,17 @@ struct Barrier {
   uint64_t state;
 };
 
+// One elected thread should initialise them all, at constant addresses. Lanes that each take one do so in
+// turn, and compute-sanitizer, which counts the instructions, then has too small a table and may hang.
 RAGGEDMM_DEVICE void init(Barrier& barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&barrier)), "r"(arrivals)
                : "memory");
+}
+
+template <int kCount>
+RAGGEDMM_DEVICE void init(Barrier (&barriers)[kCount], int arrivals) {
+#pragma unroll
+  for (Barrier& barrier : barriers) init(barrier, arrivals);
 }
 
 RAGGEDMM_DEVICE void fence_barrier_init() {

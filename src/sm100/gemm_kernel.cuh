@@ -31,19 +31,15 @@ namespace raggedmm::sm100 {
 
 template <class Config>
 RAGGEDMM_DEVICE void init_barriers(const typename Config::Params& params, typename Config::Shared& shared) {
-  const auto thread = static_cast<uint32_t>(isa::thread_index());
   const int relays = Config::kClusterSize - 1 - Config::Cluster::rank();
   const int keepers = params.map_slots != nullptr ? 1 : 0;
-  shared.ring.init(thread, 1 + relays);
-  shared.queue.init(thread, kStorerWarps + 2 + keepers + (Config::kIsQuantized ? 1 : 0));
-  if constexpr (Config::kIsQuantized) shared.scales.init(thread);
-  if (thread < kMapSets) isa::init(shared.maps_ready[thread], 1);
-  if (thread < kSumBuffers) {
-    isa::init(shared.sums_full[thread], 1);
-    isa::init(shared.sums_empty[thread], kStorerWarps * Config::kClusterSize);
-  }
-  if (thread == 0) isa::init(shared.tile_wanted, 1);
-  Config::Cluster::publish_barriers();
+  shared.ring.init(1 + relays);
+  shared.queue.init(kStorerWarps + 2 + keepers + (Config::kIsQuantized ? 1 : 0));
+  isa::init(shared.tile_wanted, 1);
+  isa::init(shared.maps_ready, 1);
+  if constexpr (Config::kIsQuantized) shared.scales.init();
+  isa::init(shared.sums_full, 1);
+  isa::init(shared.sums_empty, kStorerWarps * Config::kClusterSize);
 }
 
 template <class Config>
@@ -80,7 +76,8 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
   auto& shared = isa::shared_storage<typename Config::Shared>();
   const int warp = isa::warp_uniform(isa::thread_index() / isa::kWarpSize);
   if (warp == kLoaderWarp && isa::elect_one()) prefetch_maps<Config>(params);
-  init_barriers<Config>(params, shared);
+  if (warp == kSchedulerWarp && isa::elect_one()) init_barriers<Config>(params, shared);
+  Config::Cluster::publish_barriers();
   if (warp == kIssuerWarp)
     isa::allocate_tensor_memory<Config::kClusterSize, kTensorColumns>(shared.tensor_memory);
   sync_tensor_memory<Config>();

@@ -32,6 +32,24 @@
 
 namespace raggedmm::sm90 {
 
+template <class Config>
+RAGGEDMM_DEVICE void init_barriers(const typename Config::Params& params, typename Config::Shared& shared) {
+  const int gatherers = Config::gathers(params) ? Config::kGatherers : 0;
+  const int keepers = params.map_slots != nullptr ? 1 : 0;
+  const int finishers = Config::finishers(keepers > 0);
+  constexpr int kScalers = Config::kIsQuantized ? 1 : 0;
+  shared.ring.init(1 + gatherers * isa::kWarpSize);
+  shared.queue.init(Config::kConsumerWarps + 1 + gatherers + keepers + finishers + kScalers);
+  isa::init(shared.tile_wanted, 1);
+  isa::init(shared.maps_ready, 1);
+  if constexpr (Config::kIsQuantized) shared.scales.init();
+  if constexpr (Config::kQuantizes) shared.exchange.init();
+  if constexpr (Config::kHasFinishers) {
+    isa::init(shared.chunk_full, Config::kConsumerWarps);
+    isa::init(shared.chunk_empty, finishers);
+  }
+}
+
 template <class Config, bool kHasLists>
 RAGGEDMM_DEVICE void finish_tiles(const FusedParams& params, typename Config::Shared& shared) {
   with_curve(params.step.activation.curve, [&](auto curve) {
@@ -73,25 +91,8 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
     gemm_kernel(const __grid_constant__ isa::KernelParameter<typename Config::Params> params) {
   auto& shared = isa::shared_storage<typename Config::Shared>();
   const int warp = isa::warp_uniform(isa::thread_index() / isa::kWarpSize);
-
-  const int gatherers = Config::gathers(params) ? Config::kGatherers : 0;
-  const int keepers = params.map_slots != nullptr ? 1 : 0;
-  const int finishers = Config::finishers(keepers > 0);
-  shared.ring.init(isa::thread_index(), 1 + gatherers * isa::kWarpSize);
-  constexpr int kScalers = Config::kIsQuantized ? 1 : 0;
-  shared.queue.init(isa::thread_index(),
-                    Config::kConsumerWarps + 1 + gatherers + keepers + finishers + kScalers);
-  if constexpr (Config::kIsQuantized) shared.scales.init(isa::thread_index());
-  if constexpr (Config::kQuantizes) shared.exchange.init(isa::thread_index());
-  if (Config::kHasFinishers && isa::thread_index() < Config::kStagingBuffers) {
-    isa::init(shared.chunk_full[isa::thread_index()], Config::kConsumerWarps);
-    isa::init(shared.chunk_empty[isa::thread_index()], finishers);
-  }
-  if (isa::thread_index() < kMapSets) isa::init(shared.maps_ready[isa::thread_index()], 1);
-  if (warp == Config::kLoaderWarp && isa::elect_one()) {
-    isa::init(shared.tile_wanted, 1);
-    prefetch_maps<Config>(params);
-  }
+  if (warp == Config::kLoaderWarp && isa::elect_one()) prefetch_maps<Config>(params);
+  if (warp == Config::kSchedulerWarp && isa::elect_one()) init_barriers<Config>(params, shared);
   Config::Cluster::publish_barriers();
   const bool is_producer = warp / 4 == Config::kWarpgroups;
   if (!is_producer || !Config::starts_early(params)) {

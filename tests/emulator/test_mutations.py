@@ -94,7 +94,7 @@ MUTANTS = [
         "too many bytes expected",
         "bf16_nt_single",
         rows,
-        r"deadlock.* slots\[thread\].full \(stage_ring",
+        r"deadlock.* slot.full \(stage_ring",
         [("pipeline/loader.cuh", "full, loaded_bytes)", "full, loaded_bytes + 16)")],
     ),
     hopper(
@@ -177,7 +177,7 @@ MUTANTS = [
         "a false commit predicate",
         "bf16_nt_pair",
         rows,
-        r"deadlock.* shared.sums_full\[thread\]",
+        "deadlock.* shared.sums_full",
         [(ISSUER, "sums_full[turn_.slot()], issues)", "sums_full[turn_.slot()], false)")],
     ),
     blackwell(

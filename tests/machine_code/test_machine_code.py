@@ -108,6 +108,14 @@ def test_nothing_spills_and_no_lanes_take_turns_to_issue(variant):
     assert not electing_loops_round_issues(built(variant))
 
 
+@pytest.mark.parametrize("variant", TUNED)
+def test_each_barrier_is_initialised_by_an_instruction_of_its_own(variant):
+    """compute-sanitizer sizes its table of barriers by their number."""
+    code = built(variant)
+    first, *_, last = addresses_of(code, r"SYNCS\.EXCH")
+    assert [(start, end) for start, end in loops_in(code) if start <= last and first <= end] == []
+
+
 @pytest.mark.parametrize(
     "variant", ["sm90_fp8_tall_pair", "sm100_bf16_nt_single", "sm100_mxfp8_single", "sm100_nvfp4_pair"]
 )

@@ -19,6 +19,12 @@ inline void init(Barrier& barrier, int arrivals,
   emulator::init_barrier(shared_address(&barrier), arrivals, where);
 }
 
+template <int kCount>
+void init(Barrier (&barriers)[kCount], int arrivals,
+          const std::source_location& where = std::source_location::current()) {
+  for (Barrier& barrier : barriers) init(barrier, arrivals, where);
+}
+
 inline void fence_barrier_init() {}
 
 inline void arrive_expecting_in_block(Barrier& barrier, uint32_t bytes, int rank) {

@@ -61,7 +61,7 @@ Barrier& barrier_at(uint32_t address) {
   return barriers()[word - kTag];
 }
 
-// From "isa::init(slots[thread].full, ...)" comes "slots[thread].full (stage_ring.cuh)".
+// From "isa::init(slot.full, ...)" comes "slot.full (stage_ring.cuh)".
 const char* name_at(const std::source_location& where) {
   static std::map<std::pair<std::string, uint32_t>, std::string> names;
   std::string& name = names[{where.file_name(), where.line()}];
