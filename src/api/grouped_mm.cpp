@@ -81,7 +81,7 @@ void plan_grouped_mm(const Args& args, raggedmm_plan& plan) {
     plan = {.struct_size = sizeof plan, .variant = "cpu"};
     return;
   }
-  runtime::select_backend(request, runtime::backend_of(request.device));
+  runtime::set_target(request, runtime::target_of(request.device));
   const Expansion expansion(request, nullptr);
   const runtime::Choice choice = runtime::choose(request);
   const auto [copy_a, copy_b] = copies_needed(request, choice);
@@ -99,7 +99,7 @@ void run_grouped_mm(const Args& args) {
     cpu::grouped_mm(request.problem, request.scales);
     return;
   }
-  runtime::select_backend(request, runtime::backend_of(request.device));
+  runtime::set_target(request, runtime::target_of(request.device));
   const Expansion expansion(request, args.workspace);
   require_workspace(args, expansion.bytes);
   const runtime::Choice choice = runtime::choose(request);

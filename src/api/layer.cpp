@@ -20,8 +20,7 @@ auto walk_of(const LayerRequest& layer) {
 
 LayerRequest request_of(const raggedmm_layer_args& args, const raggedmm_layer_gradients* gradients) {
   LayerRequest layer = validate(args, gradients);
-  if (layer.products.on_gpu)
-    runtime::select_backend(layer.products, runtime::backend_of(layer.products.device));
+  if (layer.products.on_gpu) runtime::set_target(layer.products, runtime::target_of(layer.products.device));
   return layer;
 }
 

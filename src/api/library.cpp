@@ -14,13 +14,13 @@ raggedmm_status raggedmm_backend(int32_t device, const char** name) {
   return status_of([&] {
     using namespace raggedmm;
     RAGGEDMM_REQUIRE(name != nullptr, "name is NULL, expected a place for a pointer");
-    const std::optional<Backend> backend = runtime::backend_of(device);
-    if (!backend) {
+    const std::optional<runtime::Target> target = runtime::target_of(device);
+    if (!target) {
       fail(RAGGEDMM_UNSUPPORTED_DEVICE, "cuda:%d cannot be used: %s", device,
            runtime::built_variants().empty() ? "this raggedmm was built without nvcc"
                                              : "CUDA finds no such GPU, or no driver for CUDA 13");
     }
-    *name = runtime::name_of(*backend);
+    *name = runtime::name_of(target->backend);
   });
 }
 

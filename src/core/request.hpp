@@ -22,6 +22,7 @@ struct Request {
   bool on_gpu = false;
   int32_t device = 0;
   Backend backend = Backend::kSm90;
+  int32_t memory_bus_bits = 0;
   bool sizes_by_value = false;  // problem.sizes points to host memory, even if the operands are on a GPU
   bool transposed = false;      // left is mat_b's transpose, and right is mat_a's
   OperandScales scales;

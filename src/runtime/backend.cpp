@@ -40,11 +40,13 @@ const char* notice_for(const Gpu& gpu, const Settings& settings) {
 }
 
 // Where CUDA sees no such device, a plan is Hopper's, and the call itself says what is wrong.
-void select_backend(Request& request, std::optional<Backend> of_device) {
+void set_target(Request& request, std::optional<Target> of_device) {
+  const Target target = of_device.value_or(Target{});
   const char* variant = request.tuning.variant;
   const bool is_forced = variant != nullptr && std::string_view(variant).starts_with("portable_") &&
                          std::string_view(variant) != "portable_fp32";
-  request.backend = is_forced ? Backend::kPortable : of_device.value_or(Backend::kSm90);
+  request.backend = is_forced ? Backend::kPortable : target.backend;
+  request.memory_bus_bits = target.memory_bus_bits;
 }
 
 const char* name_of(Backend backend) {

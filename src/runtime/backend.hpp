@@ -26,8 +26,14 @@ Backend backend_for(const Gpu& gpu, const Settings& settings);
 // What a user should hear once about that choice, or null.
 const char* notice_for(const Gpu& gpu, const Settings& settings);
 
-// Gives a GPU request its device's back end, unless it forces a portable variant.
-void select_backend(Request& request, std::optional<Backend> of_device);
+// What the choice of a kernel knows of a GPU. It is aligned to be atomic without a lock.
+struct alignas(8) Target {
+  Backend backend = Backend::kSm90;
+  int32_t memory_bus_bits = 0;
+};
+
+// Gives a GPU request its device's target. A forced portable variant overrides the back end.
+void set_target(Request& request, std::optional<Target> of_device);
 
 const char* name_of(Backend backend);
 

@@ -59,8 +59,17 @@ int32_t promotion_bytes_of(int32_t promotion, int32_t by_default) {
   return std::array{by_default, 0, 64, 128, 256}[promotion];
 }
 
+// Where reading the weights takes the time, an H100's memory is faster in longer fetches. An H200's is
+// slower.
+bool fetches_weights_widely(const Request& request, int32_t tile_rows) {
+  constexpr int32_t kH100BusBits = 5120;
+  const Shape& shape = request.problem.shape;
+  if (request.memory_bus_bits != kH100BusBits || shape.split == Split::kDepth) return false;
+  if (has_nibbles(request.problem.right_format)) return streams_weights(shape);
+  return !has_mean_rows_over(shape, tile_rows);
+}
+
 void choose_cache_hints(const Request& request, Choice& choice) {
-  constexpr int32_t kPromotionBytes = 128;
   const raggedmm_tuning& tuning = request.tuning;
   std::pair promotions(tuning.l2_promotion_a, tuning.l2_promotion_b);
   std::pair evictions(tuning.eviction_a, tuning.eviction_b);
@@ -68,8 +77,9 @@ void choose_cache_hints(const Request& request, Choice& choice) {
     std::swap(promotions.first, promotions.second);
     std::swap(evictions.first, evictions.second);
   }
-  choice.left.l2_promotion_bytes = promotion_bytes_of(promotions.first, kPromotionBytes);
-  choice.right.l2_promotion_bytes = promotion_bytes_of(promotions.second, kPromotionBytes);
+  choice.left.l2_promotion_bytes = promotion_bytes_of(promotions.first, 128);
+  choice.right.l2_promotion_bytes = promotion_bytes_of(
+      promotions.second, fetches_weights_widely(request, choice.tile_shape.max_rows) ? 256 : 128);
   const CachePolicy once =
       streams_weights(request.problem.shape) ? CachePolicy::kEvictFirst : CachePolicy::kEvictNormal;
   choice.left.policy = policy_of(evictions.first, CachePolicy::kEvictNormal);

@@ -1,5 +1,5 @@
-// How a GPU call will run: a pure function of its sizes, layouts and tuning. Group sizes play no part, since
-// only the GPU knows them.
+// How a GPU call will run: a pure function of its target, sizes, layouts and tuning. Group sizes play no
+// part, since only the GPU knows them.
 #pragma once
 
 #include <cstddef>

@@ -23,21 +23,22 @@ constexpr auto kVariantKernels = []<size_t... kIndex>(std::index_sequence<kIndex
 
 }  // namespace
 
-std::optional<Backend> backend_of(int32_t device) {
-  static constinit std::array<std::atomic<uint8_t>, kMaxDevices> known{};  // one more than the back end
+std::optional<Target> target_of(int32_t device) {
+  static constinit std::array<std::atomic<Target>, kMaxDevices> targets{};
+  static constinit std::array<std::atomic<bool>, kMaxDevices> is_known{};
   if (device < 0 || device >= kMaxDevices) return std::nullopt;
-  if (known[device].load(std::memory_order_relaxed) == 0) {
+  if (!is_known[device]) {
     cudaDeviceProp properties{};
     if (cudaGetDeviceProperties(&properties, device) != cudaSuccess) return std::nullopt;
     const Gpu gpu{device, properties.name, properties.major, properties.minor};
     const Settings settings{std::getenv("RAGGEDMM_BACKEND"), std::getenv("RAGGEDMM_SM100")};
-    const Backend backend = backend_for(gpu, settings);
+    targets[device] = {backend_for(gpu, settings), properties.memoryBusWidth};
     static constinit std::atomic_flag has_told;
     if (const char* notice = notice_for(gpu, settings); notice != nullptr && !has_told.test_and_set())
       std::fputs(notice, stderr);
-    known[device].store(static_cast<uint8_t>(backend) + 1, std::memory_order_relaxed);
+    is_known[device] = true;
   }
-  return static_cast<Backend>(known[device].load(std::memory_order_relaxed) - 1);
+  return targets[device].load();
 }
 
 Device& Device::get(int index) {
@@ -53,7 +54,7 @@ Device& Device::get(int index) {
 void Device::set_up(int index) {
   const std::scoped_lock lock(set_up_mutex_);
   if (is_set_up_) return;
-  backend_of(index);  // which refuses an old GPU
+  target_of(index);  // which refuses an old GPU
   check_cuda(cudaDeviceGetAttribute(&sm_count_, cudaDevAttrMultiProcessorCount, index),
              "cudaDeviceGetAttribute");
   check_cuda(cudaDeviceGetAttribute(&major_version_, cudaDevAttrComputeCapabilityMajor, index),

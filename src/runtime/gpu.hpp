@@ -10,6 +10,7 @@
 #include "core/steps.hpp"
 #include "core/swizzle.hpp"
 #include "raggedmm/raggedmm.h"
+#include "runtime/backend.hpp"
 #include "runtime/choice.hpp"
 #include "runtime/variants.hpp"
 
@@ -23,7 +24,7 @@ struct Stream {
 std::span<const Variant> built_variants();
 
 // None if CUDA sees no such device. It starts no context. Throws as backend_for does.
-std::optional<Backend> backend_of(int32_t device);
+std::optional<Target> target_of(int32_t device);
 
 // The choice must be runnable, and the workspace as large as it asks.
 void enqueue_grouped_mm(const Request& request, const Choice& choice, void* workspace, void* stream);

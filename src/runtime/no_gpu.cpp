@@ -16,7 +16,7 @@ namespace {
 
 std::span<const Variant> built_variants() { return {}; }
 
-std::optional<Backend> backend_of(int32_t /*device*/) { return std::nullopt; }
+std::optional<Target> target_of(int32_t /*device*/) { return std::nullopt; }
 
 void enqueue_grouped_mm(const Request& request, const Choice& /*choice*/, void* /*workspace*/,
                         void* /*stream*/) {

@@ -14,10 +14,6 @@ namespace {
 using pipeline::Geometry;
 using pipeline::Method;
 
-bool has_mean_rows_over(const Shape& shape, int64_t rows) {
-  return shape.rows > rows * (shape.split == Split::kRows ? shape.groups : 1);
-}
-
 // On Blackwell, other quantized operands take the portable kernels, which apply every scale as it is.
 Backend kernels_for(const Request& request) {
   const bool lacks_kernel = request.backend == Backend::kSm100 &&
@@ -146,6 +142,10 @@ bool is_served_by(const Request& request, const char* variant) {
            return std::strcmp(each.name, variant) == 0 && serves(each, *operands, request) &&
                   (each.geometry.can_gather() || !must_gather(request));
          });
+}
+
+bool has_mean_rows_over(const Shape& shape, int64_t rows) {
+  return shape.rows > rows * (shape.split == Split::kRows ? shape.groups : 1);
 }
 
 bool streams_weights(const Shape& shape) {

@@ -19,6 +19,7 @@ int choose_variant(const Request& request, const pipeline::Geometry& operands);
 // Whether the variant of this name could compute the request.
 bool is_served_by(const Request& request, const char* variant);
 
+bool has_mean_rows_over(const Shape& shape, int64_t rows);
 // So few rows in a group that the time goes into streaming weights which only one tile reads.
 bool streams_weights(const Shape& shape);
 // Whether an FP8 product's groups are large enough for tall tiles, which alone can quantize an activation.

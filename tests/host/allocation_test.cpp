@@ -78,7 +78,7 @@ template const void* quantized::transform_kernel<quantized::kLongList>();
 
 namespace runtime {
 
-std::optional<Backend> backend_of(int32_t /*device*/) { return Backend::kSm90; }
+std::optional<Target> target_of(int32_t /*device*/) { return Target{}; }
 DeviceGuard::DeviceGuard(int /*device*/) {}
 DeviceGuard::~DeviceGuard() { switched_ = previous_ != nullptr; }
 TensorMap encode_tensor_map(const TensorMapSpec& spec) { return require_encodable(spec), TensorMap{}; }

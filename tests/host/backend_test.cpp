@@ -25,7 +25,7 @@ std::string refusal_of(const Gpu& gpu, const Settings& settings) {
 
 Choice portable_choice(const Call& call) {
   Request request = validate(call.args());
-  select_backend(request, Backend::kPortable);
+  set_target(request, Target{Backend::kPortable});
   return choose(request);
 }
 

@@ -10,6 +10,7 @@
 
 #include "call.hpp"
 #include "core/request.hpp"
+#include "runtime/backend.hpp"
 #include "runtime/operands.hpp"
 #include "runtime/variants.hpp"
 
@@ -83,6 +84,24 @@ TEST(Choice, GivesEachCacheHintToItsOwnOperandWhenTheProblemIsTransposed) {
   EXPECT_EQ(choice_for(mirrored).left.l2_promotion_bytes, 256);
   EXPECT_EQ(choice_for(mirrored).right.policy, CachePolicy::kEvictLast);
   EXPECT_EQ(choice_for(mirrored).store_path, StorePath::kNarrow);
+}
+
+TEST(Choice, FetchesWeightsWidelyOnlyOnAnH100AndIfOneTileReadsThem) {
+  const auto promotion = [](const Call& call, int32_t memory_bus_bits, Format weights = Format::kNone) {
+    Request request = validate(call.args());
+    request.problem.right_format = weights;
+    set_target(request, Target{Backend::kSm90, memory_bus_bits});
+    return choose(request).right.l2_promotion_bytes;
+  };
+  const Call decode = Call::forward(8, 8 * 16, 2048, 1024);
+  const Call one_tile = Call::forward(8, 8 * 128, 2048, 1024);
+  EXPECT_EQ(promotion(decode, 5120), 256);
+  EXPECT_EQ(promotion(decode, 6144), 128);
+  EXPECT_EQ(promotion(one_tile, 5120), 256);
+  EXPECT_EQ(promotion(Call::forward(8, 8 * 257, 2048, 1024), 5120), 128);
+  EXPECT_EQ(promotion(Call::weight_gradient(8, 128, 128, 128), 5120), 128);
+  EXPECT_EQ(promotion(decode, 5120, Format::kMxFp4), 256);
+  EXPECT_EQ(promotion(one_tile, 5120, Format::kMxFp4), 128);
 }
 
 TEST(Choice, StoresByTmaWhereverItCan) {

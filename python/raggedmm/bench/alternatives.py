@@ -20,6 +20,7 @@ _OVERRIDES = {
     "dynamic schedule": Tuning(schedule="dynamic"),
     "band of 16 tiles": Tuning(band=16),
     "no promotion": Tuning(l2_promotion_a=0, l2_promotion_b=0),
+    "promotion of 128": Tuning(l2_promotion_a=128, l2_promotion_b=128),
     "promotion of 256": Tuning(l2_promotion_a=256, l2_promotion_b=256),
     "normal eviction": Tuning(eviction_b="normal", eviction_out="normal"),
     "weights evicted first": Tuning(eviction_b="first"),
