@@ -38,11 +38,9 @@ inspect: build .venv/.linters
 
 # Without its caching allocator, PyTorch gives every tensor an allocation that memcheck can watch.
 # docs/testing.md gives the reasons for each tool's settings.
-memcheck_COMMAND := compute-sanitizer --kernel-name kns=raggedmm
-synccheck_COMMAND := $(memcheck_COMMAND)
-initcheck_COMMAND := RAGGEDMM_BACKEND=portable compute-sanitizer
+SANITIZER = $(if $(filter initcheck,$(TOOL)),RAGGEDMM_BACKEND=portable compute-sanitizer,compute-sanitizer --kernel-name kns=raggedmm)
 memcheck: build
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(or $($(TOOL)_COMMAND),compute-sanitizer) --tool $(TOOL) --error-exitcode 1 \
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(SANITIZER) --tool $(TOOL) --error-exitcode 1 \
 		--target-processes application-only --launch-timeout 60 \
 		$(BIN)/python -m pytest -q -m 'gpu and not slow' --ignore tests/python/test_streams.py -k 'not graph' $(PYTEST_FLAGS)
 
