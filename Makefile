@@ -45,13 +45,15 @@ memcheck: build
 		$(BIN)/python -m pytest -q -m 'gpu and not slow' --ignore tests/python/test_streams.py -k 'not graph' $(PYTEST_FLAGS)
 
 # The C++ tests without CUDA. ThreadSanitizer cannot see OpenMP's own locks, so its build has none.
+# It skips the tests of the schedule, which take it minutes and start no thread.
 sanitize: .venv/.ready
 	for kinds in address,undefined thread; do \
 		folder=build/sanitize-$${kinds%,*}; \
 		cmake -B $$folder -G Ninja --log-level=ERROR -DRAGGEDMM_CUDA=OFF -DRAGGEDMM_TESTS=ON -DCMAKE_BUILD_TYPE=Debug \
 			-DCMAKE_DISABLE_FIND_PACKAGE_OpenMP=$$([ $$kinds = thread ] && echo ON || echo OFF) \
 			-DCMAKE_CXX_FLAGS="-O1 -g1 -Wno-unknown-pragmas -fsanitize=$$kinds -fno-sanitize-recover=all" && \
-		cmake --build $$folder --target host_tests && $$folder/tests/host/host_tests --gtest_brief=1 || exit; \
+		cmake --build $$folder --target host_tests && $$folder/tests/host/host_tests --gtest_brief=1 \
+			--gtest_filter=$$([ $$kinds = thread ] && echo '-Schedule*' || echo '*') || exit; \
 	done
 
 quick-packages: .venv/.ready

@@ -93,12 +93,12 @@ TEST(Choice, FetchesWeightsWidelyOnlyOnAnH100AndIfOneTileReadsThem) {
     set_target(request, Target{Backend::kSm90, memory_bus_bits});
     return choose(request).right.l2_promotion_bytes;
   };
-  const Call decode = Call::forward(8, 8 * 16, 2048, 1024);
-  const Call one_tile = Call::forward(8, 8 * 128, 2048, 1024);
+  const Call decode = Call::forward(8, 128, 2048, 1024);
+  const Call one_tile = Call::forward(8, 1024, 2048, 1024);
   EXPECT_EQ(promotion(decode, 5120), 256);
   EXPECT_EQ(promotion(decode, 6144), 128);
   EXPECT_EQ(promotion(one_tile, 5120), 256);
-  EXPECT_EQ(promotion(Call::forward(8, 8 * 257, 2048, 1024), 5120), 128);
+  EXPECT_EQ(promotion(Call::forward(8, 4096, 2048, 1024), 5120), 128);
   EXPECT_EQ(promotion(Call::weight_gradient(8, 128, 128, 128), 5120), 128);
   EXPECT_EQ(promotion(decode, 5120, Format::kMxFp4), 256);
   EXPECT_EQ(promotion(one_tile, 5120, Format::kMxFp4), 128);
