@@ -12,7 +12,7 @@ clang-tidy --quiet build/every_emulated_instruction.cpp -- -std=c++20 -Itests/em
 
 # Between them, these variants take every compile-time branch of the kernel.
 # The const check is off here, because it does not see that inline PTX writes its operands.
-# The analyzer stays shallow, or it would spend minutes on the instantiations of one kernel.
+# The analyzer gets fewer steps for each function, or it would spend minutes on the instantiations of a kernel.
 for source in build/variants/sm90_bf16_nt_pair.cu build/variants/sm90_fp16_wgrad_single.cu \
   build/variants/sm90_bf16_nt_activation_single.cu build/variants/sm90_bf16_nn_gradient_pair.cu \
   build/variants/sm90_fp8_single.cu build/variants/sm90_fp8_tall_pair.cu \
@@ -23,5 +23,5 @@ for source in build/variants/sm90_bf16_nt_pair.cu build/variants/sm90_fp16_wgrad
   $(find src tests examples -name '*.cu'); do
   echo "$source" -- -x cuda -std=c++20 --cuda-path="$cuda" --cuda-device-only --cuda-gpu-arch=sm_90a \
     -Wno-unknown-cuda-version -isystem "$cuda/include/cccl" -Isrc -Iinclude \
-    -Xclang -analyzer-config -Xclang mode=shallow
+    -Xclang -analyzer-config -Xclang max-nodes=30000
 done | xargs -P "$(nproc)" -L 1 clang-tidy --quiet --checks=-misc-const-correctness
