@@ -9,7 +9,8 @@ if("$ENV{RAGGEDMM_CUDA}" STREQUAL "OFF")
   set(wants_cuda OFF)
 endif()
 option(RAGGEDMM_CUDA "Build the GPU kernels, if nvcc is found" ${wants_cuda})
-option(RAGGEDMM_TESTS "Build the C++ tests and the C example" OFF)
+option(RAGGEDMM_TESTS "Build the C++ tests and the C examples" OFF)
+option(RAGGEDMM_STRICT "Fail on a warning, and on a kernel that ptxas made slow" OFF)
 option(RAGGEDMM_BOUNDED_WAITS "Make a deadlocked kernel trap instead of hang" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -21,7 +22,7 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
-set(warnings -Wall -Wextra -Wno-missing-field-initializers -Wno-psabi)
+set(warnings -Wall -Wextra -Wno-missing-field-initializers -Wno-psabi $<$<BOOL:${RAGGEDMM_STRICT}>:-Werror>)
 
 # Everything that needs no CUDA, so that the tests can reach it on any machine.
 add_library(raggedmm_host STATIC
@@ -31,9 +32,12 @@ add_library(raggedmm_host STATIC
   src/core/request.cpp
   src/core/scale_checks.cpp
   src/core/tensor_checks.cpp
+  src/core/tensor_fields.cpp
   src/core/tensor_lists.cpp
   src/core/tensor_map.cpp
+  src/core/workspace.cpp
   src/cpu/grouped_mm.cpp
+  src/cpu/interruption.cpp
   src/cpu/quantize.cpp
   src/cpu/steps.cpp
   src/quantize/request.cpp
@@ -51,6 +55,7 @@ find_package(OpenMP COMPONENTS CXX)
 if(OpenMP_CXX_FOUND)
   target_link_libraries(raggedmm_host PRIVATE OpenMP::OpenMP_CXX)
 else()
+  target_compile_options(raggedmm_host PRIVATE -Wno-unknown-pragmas)
   message(WARNING "raggedmm: no OpenMP, so the CPU back end will use one thread")
 endif()
 
@@ -83,6 +88,8 @@ include(cmake/kernels.cmake)
 if(SKBUILD)
   add_subdirectory(python/binding)
 else()
+  # A wheel holds no links, so its copy has the plain name. The interface only grows, so the soname stays.
+  set_target_properties(raggedmm PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
   include(cmake/install.cmake)
 endif()
 

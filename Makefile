@@ -4,26 +4,30 @@ BIN := $(CURDIR)/.venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 TOOL ?= memcheck
 TESTED_TORCH := torch==2.11.*
-SOURCES = $(shell find include src python tests examples -name '*.h' -o -name '*.c' -o -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
+SOURCES = $(shell find include src python tests examples -name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 export PATH := $(BIN):$(PATH)
 # Ninja cannot reach the job server that these name.
 unexport MAKEFLAGS
 
-.PHONY: demo test build emulate inspect memcheck sanitize quick-packages packages lint format clean
+.PHONY: demo test library build newest-transformers compilers emulate inspect memcheck sanitize quick-packages packages lint format clean
 
-demo: build
+demo: library
 	$(BIN)/raggedmm bench --quick
 
 test: build
 	build/examples/experts_example
+	build/examples/layer_example
 	@if [ -x build/tests/host/host_tests ]; then for tests in build/tests/host/*_tests; do CUDA_VISIBLE_DEVICES= $$tests --gtest_brief=1 || exit; done; \
 	else echo "The C++ tests were skipped: install GoogleTest and GoogleMock (libgmock-dev) to run them."; fi
 	$(BIN)/python -m pytest -q $(PYTEST_FLAGS)
 
 # CMAKE_ARGS reaches CMake, for example CMAKE_ARGS=-DRAGGEDMM_BOUNDED_WAITS=ON.
+# `library` is the Python package alone. `build` adds the C++ tests and the examples, and reuses its objects.
+library: .venv/.builders
 build: .venv/.ready
-	$(PIP) install --verbose --no-build-isolation --no-deps --editable . \
-		--config-settings=build-dir=build --config-settings=cmake.define.RAGGEDMM_TESTS=ON
+library build:
+	$(PIP) install --verbose --no-build-isolation --no-deps --editable . --config-settings=build-dir=build \
+		--config-settings=cmake.define.RAGGEDMM_TESTS=$(if $(filter build,$@),ON,OFF)
 	@$(BIN)/python -c 'import raggedmm; count = len(raggedmm.variants()); \
 		print(f"Built with {count} GPU kernels." if count else "Built without nvcc: this build is CPU-only.")'
 
@@ -56,6 +60,16 @@ sanitize: .venv/.ready
 			--gtest_filter=$$([ $$kinds = thread ] && echo '-Schedule*' || echo '*') || exit; \
 	done
 
+# The newest release lies in a folder of its own, with the packages whose versions it dictates.
+newest-transformers: build
+	rm -rf build/newest-transformers
+	$(PIP) install --quiet --no-warn-conflicts --target build/newest-transformers transformers
+	PYTHONPATH=build/newest-transformers $(BIN)/python -m pytest -q tests/python/test_transformers*.py $(PYTEST_FLAGS)
+
+# It fetches each compiler from conda-forge, with micromamba.
+compilers: .venv/.builders
+	tests/package/compilers.sh
+
 quick-packages: .venv/.ready
 	tests/package/check.sh quick
 
@@ -83,8 +97,12 @@ $(BIN)/python:
 		$(PYTHON) -m venv --without-pip .venv && echo "$$packages" > "$$(echo .venv/lib/python*/site-packages)/inherited.pth"; \
 	else $(PYTHON) -m venv .venv; fi
 
-.venv/.ready: requirements-dev.txt | $(BIN)/python
+.venv/.builders: requirements-build.txt | $(BIN)/python
 	$(BIN)/python -c 'import torch' 2>/dev/null || $(PIP) install '$(TESTED_TORCH)'
+	$(PIP) install --quiet --requirement requirements-build.txt
+	touch $@
+
+.venv/.ready: requirements-dev.txt .venv/.builders
 	$(PIP) install --quiet --requirement requirements-dev.txt
 	touch $@
 

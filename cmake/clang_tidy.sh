@@ -3,9 +3,10 @@
 set -eu
 cuda=$(sed -n 's/^set(CMAKE_CUDA_COMPILER_TOOLKIT_ROOT "\(.*\)")/\1/p' build/CMakeFiles/*/CMakeCUDACompiler.cmake | head -n 1)
 
-find src python tests/host tests/emulator examples -name '*.cpp' -o -name '*.c' |
+find src python tests/host tests/emulator tests/gpu examples -name '*.cpp' -o -name '*.c' |
   xargs -P "$(nproc)" -n 1 clang-tidy --quiet -p build --extra-arg=-Wno-unknown-warning-option
 clang-tidy --quiet tests/package/*.cpp -- -std=c++20 -Iinclude
+clang-tidy --quiet tests/released/*/program.c -- -std=c99
 : > build/every_emulated_instruction.cpp
 clang-tidy --quiet build/every_emulated_instruction.cpp -- -std=c++20 -Itests/emulator -Isrc -Iinclude \
   $(find tests/emulator -name '*.cuh' -printf '-include %p ')

@@ -9,6 +9,16 @@ if(NOT RAGGEDMM_CUDA OR NOT (CMAKE_CUDA_COMPILER OR DEFINED ENV{CUDACXX}))
   return()
 endif()
 
+# Left to itself, nvcc takes the g++ on the PATH. It gets this build's compiler, unless it refuses that one.
+if(NOT CMAKE_CUDA_HOST_COMPILER AND NOT DEFINED ENV{CUDAHOSTCXX})
+  set(nvcc ${CMAKE_CUDA_COMPILER} $ENV{CUDACXX})
+  list(GET nvcc 0 nvcc)
+  execute_process(COMMAND "${nvcc}" -ccbin "${CMAKE_CXX_COMPILER}" -std=c++20 -E -x cu /dev/null
+                  RESULT_VARIABLE refused OUTPUT_QUIET ERROR_QUIET)
+  if(NOT refused)
+    set(CMAKE_CUDA_HOST_COMPILER "${CMAKE_CXX_COMPILER}")
+  endif()
+endif()
 enable_language(CUDA)
 # CMake before 3.25.2 does not know that nvcc has C++20.
 set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
@@ -20,22 +30,30 @@ endif()
 
 # Left to itself, nvcc would fuse multiply-adds differently in each kernel, and their bits would differ.
 set(nvcc_flags -fmad=false --expt-relaxed-constexpr -Xptxas=-v -Xcompiler=-fvisibility=hidden,-Wno-psabi)
+set(slow_code warning)
+if(RAGGEDMM_STRICT)
+  set(slow_code error)
+endif()
 function(add_kernels family)
   set(kernel_families ${kernel_families} ${family} PARENT_SCOPE)
   set(name ${family}_kernels)
   add_library(${name} OBJECT)
-  set_target_properties(${name} PROPERTIES CUDA_STANDARD 20 CUDA_ARCHITECTURES "${ARGN}")
+  set_target_properties(${name} PROPERTIES CUDA_STANDARD 20 CUDA_ARCHITECTURES OFF)
+  list(TRANSFORM ARGN PREPEND "-gencode=" OUTPUT_VARIABLE targets)
   set_property(TARGET ${name} PROPERTY CUDA_COMPILER_LAUNCHER
-               sh "${PROJECT_SOURCE_DIR}/cmake/check_ptxas.sh" ${CMAKE_CUDA_COMPILER_LAUNCHER})
+               sh "${PROJECT_SOURCE_DIR}/cmake/check_ptxas.sh" ${slow_code} ${CMAKE_CUDA_COMPILER_LAUNCHER})
   target_include_directories(${name} PRIVATE include src)
-  target_compile_options(${name} PRIVATE ${nvcc_flags})
+  target_compile_options(${name} PRIVATE ${nvcc_flags} ${targets})
   target_compile_definitions(${name} PRIVATE $<$<BOOL:${RAGGEDMM_BOUNDED_WAITS}>:RAGGEDMM_BOUNDED_WAITS>)
   target_link_libraries(raggedmm PRIVATE ${name})
 endfunction()
-add_kernels(sm90 90a-real)
-add_kernels(sm100 100f-real)  # the family: B200 and B300
-# Code for sm_80 runs on all of 8.x. Later GPUs compile the PTX for sm_90, which waits for the previous kernel.
-add_kernels(portable 80-real 90)
+add_kernels(sm90 arch=compute_90a,code=sm_90a)
+add_kernels(sm100 arch=compute_100f,code=sm_100f)  # the family: B200 and B300
+# Code runs on the later GPUs of its major version. Others, such as Jetsons, compile the nearest PTX.
+# That for sm_90 waits for the previous kernel.
+add_kernels(portable
+  arch=compute_80,code=sm_80 arch=compute_80,code=compute_80
+  arch=compute_90,code=sm_90 arch=compute_90,code=sm_100 arch=compute_90,code=sm_120 arch=compute_90,code=compute_90)
 set_target_properties(raggedmm PROPERTIES CUDA_RUNTIME_LIBRARY Static CUDA_ARCHITECTURES OFF)
 
 # One translation unit for each line of the table of variants.

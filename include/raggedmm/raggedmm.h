@@ -3,7 +3,8 @@
  * The caller owns the stream, the output and the workspace. A GPU call only enqueues kernels, so it can be
  * captured in a CUDA graph. Every function may be called from any thread. docs/interface.md has the details.
  *
- * Zero is the default of every field. A struct that may grow leads with its size: set it with sizeof. */
+ * A struct that may grow leads with its size: set it with sizeof. Zero is the default of its other fields.
+ * A raggedmm_tensor has no defaults. */
 #ifndef RAGGEDMM_RAGGEDMM_H_
 #define RAGGEDMM_RAGGEDMM_H_
 
@@ -25,8 +26,9 @@ typedef enum raggedmm_status {
   RAGGEDMM_INVALID_ARGUMENT = 1,
   RAGGEDMM_UNSUPPORTED_LAYOUT = 2, /* an operand needs a copy first: see raggedmm_plan */
   RAGGEDMM_UNSUPPORTED_DEVICE = 3,
-  RAGGEDMM_RUNTIME_ERROR = 4,  /* CUDA or the system failed */
-  RAGGEDMM_BAD_DEVICE_DATA = 5 /* from raggedmm_check_device_errors() */
+  RAGGEDMM_RUNTIME_ERROR = 4,   /* CUDA or the system failed */
+  RAGGEDMM_BAD_DEVICE_DATA = 5, /* from raggedmm_check_device_errors() */
+  RAGGEDMM_INTERRUPTED = 6      /* see raggedmm_set_interrupt_check(); the outputs are partly written */
 } raggedmm_status;
 
 enum raggedmm_dtype {
@@ -48,10 +50,15 @@ enum raggedmm_memory {
 };
 
 #define RAGGEDMM_MAX_RANK 3
+#define RAGGEDMM_MAX_EXTENT 2147482624 /* of any dimension: 2^31 - 1024 */
+#define RAGGEDMM_MAX_GROUPS 536870912  /* 2^29 */
+
+/* A stride of zero that is meant. Several elements whose strides are all a plain zero are refused. */
+#define RAGGEDMM_BROADCAST INT64_MIN
 
 /* A strided view. Its layout never changes, so it carries no size. */
 typedef struct raggedmm_tensor {
-  void* data;
+  void* data;     /* a plan accepts NULL, and takes it for an address that is aligned to 16 bytes */
   int32_t dtype;  /* raggedmm_dtype */
   int32_t memory; /* raggedmm_memory */
   int32_t device; /* the CUDA device's index */
@@ -138,7 +145,7 @@ typedef struct raggedmm_grouped_mm_args {
   const raggedmm_tensor* bias;   /* or NULL */
   const raggedmm_tuning* tuning; /* or NULL */
   int64_t accumulate;            /* not zero: add into out */
-  void* workspace;               /* device memory that no concurrent call uses; need not be initialised */
+  void* workspace; /* device memory that no tensor and no concurrent call uses; need not be initialised */
   size_t workspace_bytes;
   void* stream;                    /* a cudaStream_t */
   int64_t mat_b_count;             /* not zero: mat_b points to a list of this many matrices */
@@ -363,12 +370,23 @@ RAGGEDMM_API raggedmm_status raggedmm_load_value_on_device(const void* data, siz
 RAGGEDMM_API raggedmm_status raggedmm_load_data_ptrs_on_device(const void* const* pointers, size_t count,
                                                                const raggedmm_tensor* out, void* stream);
 
-/* Waits for every GPU that the library has used, then reports and clears what their kernels found wrong. */
+/* Waits for every GPU that the library has used, then reports and clears what their kernels found wrong. On
+ * each it looks in this thread's current context, or else in the primary one. */
 RAGGEDMM_API raggedmm_status raggedmm_check_device_errors(void);
 
 /* Which kernels a GPU gets: "sm90", "sm100" or "portable". In the environment, RAGGEDMM_SM100=1 allows
  * the second, and RAGGEDMM_BACKEND=portable forces the last. */
 RAGGEDMM_API raggedmm_status raggedmm_backend(int32_t device, const char** name);
+
+/* From now on, every thread calls `observer` before each launch; NULL ends that. `kernel` is a static string:
+ * a variant, or a step such as "sort". A product on the CPU counts as "cpu", with no blocks. */
+typedef void (*raggedmm_launch_observer)(const char* kernel, int32_t blocks);
+RAGGEDMM_API void raggedmm_set_launch_observer(raggedmm_launch_observer observer);
+
+/* This thread's calls on the CPU will ask `check` ten times a second, and stop if it is not zero. It may be
+ * NULL. Returns the one that it replaces. */
+typedef int32_t (*raggedmm_interrupt_check)(void);
+RAGGEDMM_API raggedmm_interrupt_check raggedmm_set_interrupt_check(raggedmm_interrupt_check check);
 
 /* The message of this thread's latest failure; valid until its next one. */
 RAGGEDMM_API const char* raggedmm_last_error(void);

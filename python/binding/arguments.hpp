@@ -58,12 +58,13 @@ class Scales {
   raggedmm_scales view_{};
 };
 
-// None, a tensor, or a list of integers.
+// None, a tensor, or a list of integers. A tensor on the CPU is passed by value to `rows` on a GPU.
 class Sizes {
  public:
-  Sizes(nanobind::handle object, const char* name) {
+  Sizes(nanobind::handle object, const char* name, const raggedmm_tensor& rows) {
     if (!nanobind::isinstance<nanobind::list>(object)) {
       if (!object.is_none()) view_ = view_of(object, {name});
+      if (view_.memory == RAGGEDMM_CPU && rows.memory == RAGGEDMM_CUDA) view_.memory = RAGGEDMM_BY_VALUE;
       return;
     }
     if (!nanobind::try_cast(object, values_)) {

@@ -12,20 +12,33 @@ namespace raggedmm::binding {
 
 inline void raise_on_failure(raggedmm_status status) {
   if (status == RAGGEDMM_OK) return;
+  if (status == RAGGEDMM_INTERRUPTED) throw nanobind::python_error();
   if (status == RAGGEDMM_INVALID_ARGUMENT || status == RAGGEDMM_UNSUPPORTED_LAYOUT) {
     throw nanobind::value_error(raggedmm_last_error());
   }
   throw std::runtime_error(raggedmm_last_error());
 }
 
+// The one thread that Python lets handle signals.
+inline unsigned long main_thread = 0;
+
+// Whether a handler raised, as that of Ctrl-C does.
+inline int32_t run_signal_handlers() {
+  const nanobind::gil_scoped_acquire locked;
+  return PyErr_CheckSignals();
+}
+
 // Other threads run meanwhile: a launch blocks when the GPU's queue is full.
 template <class Function, class... Arguments>
 void call_unlocked(Function function, Arguments... arguments) {
   raggedmm_status status = RAGGEDMM_OK;
+  const raggedmm_interrupt_check outer = raggedmm_set_interrupt_check(
+      PyThread_get_thread_ident() == main_thread ? &run_signal_handlers : nullptr);
   {
     const nanobind::gil_scoped_release unlocked;
     status = function(arguments...);
   }
+  raggedmm_set_interrupt_check(outer);
   raise_on_failure(status);
 }
 

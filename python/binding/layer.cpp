@@ -43,8 +43,8 @@ nb::object layer(nb::handle x, nb::handle topk_ids, nb::handle offs, nb::handle 
                  nb::handle out, nb::handle gradients, nb::handle new_workspace) {
   const raggedmm_tensor x_view = view_of(x, {"x"});
   const Tensors ids_view(topk_ids, "topk_ids");
-  const Sizes offs_view(offs, "offs");
-  const Sizes counts_view(counts, "counts");
+  const Sizes offs_view(offs, "offs", x_view);
+  const Sizes counts_view(counts, "counts", x_view);
   const Tensors weights_view(router_weights, topk_ids.is_none() ? "row_weights" : "topk_weights");
   const Experts experts_view(experts, scales);
   const Tensors pre_view(preactivations, "preactivations");

@@ -1,6 +1,7 @@
 // The Python binding: it fills the C structs on the stack.
 #include <nanobind/nanobind.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -8,6 +9,7 @@
 #include "arguments.hpp"
 #include "calls.hpp"
 #include "eager.hpp"
+#include "launches.hpp"
 #include "layer.hpp"
 #include "quantize.hpp"
 #include "raggedmm/raggedmm.h"
@@ -24,8 +26,8 @@ nb::object grouped_mm(nb::handle mat_a, nb::handle mat_b, nb::handle out, nb::ha
   const raggedmm_tensor a_view = view_of(mat_a, {"mat_a"});
   const Tensors b_views(mat_b, "mat_b");
   const Tensors out_views(out, "out");
-  const Sizes offs_view(offs, "offs");
-  const Sizes counts_view(counts, "counts");
+  const Sizes offs_view(offs, "offs", a_view);
+  const Sizes counts_view(counts, "counts", a_view);
   const Tensors bias_view(bias, "bias");
   const Scales a_scales(scales_a);
   const Scales b_scales(scales_b);
@@ -61,7 +63,9 @@ nb::object try_plain_forward(nb::handle mat_a, nb::handle mat_b, nb::handle offs
   } catch (const nb::builtin_exception&) {
     return nb::none();  // such as meta tensors, which the general path serves
   }
-  if (a_view.rank != 2 || b_view.rank != 3) return nb::none();
+  if (a_view.rank != 2 || b_view.rank != 3 ||
+      std::max(a_view.shape[0], b_view.shape[2]) > RAGGEDMM_MAX_EXTENT)
+    return nb::none();
   const nb::object out = new_matrix(mat_a, a_view.shape[0], b_view.shape[2], dtype_of(mat_a));
   const nb::object none = nb::none();
   return grouped_mm(mat_a, mat_b, out, offs, counts, bias, false, none, none, none, none, new_workspace)
@@ -138,12 +142,18 @@ nb::list variant_names() {
 NB_MODULE(_native, module) {
   using namespace raggedmm::binding;
   const auto any = nb::arg().none();
+  main_thread =
+      nb::cast<unsigned long>(nb::module_::import_("threading").attr("main_thread")().attr("ident"));
+  module.attr("MAX_EXTENT") = RAGGEDMM_MAX_EXTENT;
+  module.attr("MAX_GROUPS") = RAGGEDMM_MAX_GROUPS;
+  module.def("check_memory", [](nb::handle tensor, const char* name) { place_of(tensor, {name}); });
   module.def("use_tensor_type", &use_tensor_type);
   module.def("grouped_mm", &grouped_mm, any, any, any, any, any, any, nb::arg(), any, any, any, any, any);
   module.def("try_plain_forward", &try_plain_forward, any, any, any, any, any, any);
   module.def("new_vector", &new_vector);
   module.def("new_matrix", &new_matrix);
   module.def("grouped_mm_list", &grouped_mm_list, nb::arg(), nb::arg(), nb::arg(), any, any, any);
+  define_launches(module);
   define_layer(module);
   define_quantize(module);
   module.def("load_value", &load_value);

@@ -62,6 +62,26 @@ int32_t dtype_code_of(nb::dlpack::dtype dtype) {
       (name.text() + " has " + attribute + " " + value.c_str() + ", expected " + expected).c_str());
 }
 
+// DLPack gives a tensor's address even if its storage has been freed or cut short since.
+void require_storage(nb::handle tensor, const nb::dlpack::dltensor& source, Name name) {
+  // To ask costs 0.1 us, so a tensor on a GPU is asked only if its address is an offset from null.
+  constexpr uintptr_t kPastAnyOffset = uintptr_t{1} << 40;
+  if (source.device.device_type == kDlCuda && reinterpret_cast<uintptr_t>(source.data) >= kPastAnyOffset)
+    return;
+  int64_t last = 0;
+  for (int i = 0; i < source.ndim; ++i) {
+    if (source.shape[i] == 0) return;
+    last += (source.shape[i] - 1) * source.strides[i];
+  }
+  const int64_t needed =
+      (nb::cast<int64_t>(tensor.attr("storage_offset")()) + last + 1) * source.dtype.bits / 8;
+  const auto held = nb::cast<int64_t>(tensor.attr("untyped_storage")().attr("nbytes")());
+  if (held >= needed) return;
+  throw nb::value_error((name.text() + " has a storage of " + std::to_string(held) +
+                         " bytes, expected at least " + std::to_string(needed) + ": it was freed or resized")
+                            .c_str());
+}
+
 nb::dlpack::dltensor borrow(nb::handle tensor, Name name) {
   if (PyObject_TypeCheck(tensor.ptr(), tensor_type) == 0) {
     throw nb::type_error(
@@ -70,15 +90,17 @@ nb::dlpack::dltensor borrow(nb::handle tensor, Name name) {
   nb::dlpack::dltensor source;
   if (table->export_borrowed(tensor.ptr(), &source) != 0) {
     const nb::python_error cause;
-    const nb::str reason(cause.value());
-    throw nb::value_error(
-        (name.text() + " cannot be read (" + reason.c_str() + "), expected a dense CPU or CUDA tensor")
-            .c_str());
+    if (nb::cast<bool>(tensor.attr("is_meta"))) refuse(tensor, name, "device", "a CPU or a CUDA device");
+    const std::string reason = nb::str(cause.value()).c_str();  // its later lines are a C++ stack trace
+    throw nb::value_error((name.text() + " cannot be read (" + reason.substr(0, reason.find('\n')) +
+                           "), expected a dense CPU or CUDA tensor")
+                              .c_str());
   }
   const int32_t device_type = source.device.device_type;
   if (device_type != kDlCpu && device_type != kDlCuda && device_type != kDlPinnedHost) {
     refuse(tensor, name, "device", "a CPU or a CUDA device");
   }
+  require_storage(tensor, source, name);
   return source;
 }
 
@@ -114,7 +136,7 @@ raggedmm_tensor view_of(nb::handle tensor, Name name) {
   // The library refuses a higher rank, by its number.
   for (int i = 0; i < source.ndim && i < RAGGEDMM_MAX_RANK; ++i) {
     view.shape[i] = source.shape[i];
-    view.strides[i] = source.strides[i];
+    view.strides[i] = source.strides[i] == 0 ? RAGGEDMM_BROADCAST : source.strides[i];
   }
   return view;
 }

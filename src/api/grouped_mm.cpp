@@ -16,10 +16,6 @@
 namespace raggedmm {
 namespace {
 
-raggedmm_grouped_mm_args read_args(const raggedmm_grouped_mm_args* args) {
-  return read_grown("args", args, offsetof(raggedmm_grouped_mm_args, scales_a));
-}
-
 // Whether mat_a, and whether mat_b, must be copied.
 std::pair<bool, bool> copies_needed(const Request& request, const runtime::Choice& choice) {
   if (request.transposed) return {choice.right.needs_copy, choice.left.needs_copy};
@@ -50,17 +46,6 @@ std::pair<bool, bool> copies_needed(const Request& request, const runtime::Choic
   refuse_layout(request, is_a, is_a ? "mats_a" : "mats_b", is_a ? args.mats_a : args.mats_b);
 }
 
-template <class Args>
-void require_workspace(const Args& args, size_t bytes) {
-  if (bytes == 0) return;
-  RAGGEDMM_REQUIRE(args.workspace_bytes >= bytes, "workspace_bytes is %zu, expected at least %zu",
-                   args.workspace_bytes, bytes);
-  RAGGEDMM_REQUIRE(args.workspace != nullptr &&
-                       reinterpret_cast<uintptr_t>(args.workspace) % RAGGEDMM_WORKSPACE_ALIGNMENT == 0,
-                   "workspace is %p, expected an address that is not NULL and is a multiple of %d",
-                   args.workspace, RAGGEDMM_WORKSPACE_ALIGNMENT);
-}
-
 // A `left` that must be expanded goes at the start of the workspace.
 struct Expansion {
   std::optional<DequantizeStep> step;
@@ -75,18 +60,14 @@ struct Expansion {
 };
 
 template <class Args>
-void plan_grouped_mm(const Args& args, raggedmm_plan& plan) {
+raggedmm_plan plan_grouped_mm(const Args& args) {
   Request request = validate(args);
-  if (!request.on_gpu) {
-    plan = {.struct_size = sizeof plan, .variant = "cpu"};
-    return;
-  }
+  if (!request.on_gpu) return {.variant = "cpu"};
   runtime::set_target(request, runtime::target_of(request.device));
   const Expansion expansion(request, nullptr);
   const runtime::Choice choice = runtime::choose(request);
   const auto [copy_a, copy_b] = copies_needed(request, choice);
-  plan = {.struct_size = sizeof plan,
-          .workspace_bytes = expansion.bytes + choice.workspace_bytes(),
+  return {.workspace_bytes = expansion.bytes + choice.workspace_bytes(),
           .variant = copy_a || copy_b ? nullptr : runtime::kVariants[choice.variant].name,
           .copy_a = copy_a ? 1 : 0,
           .copy_b = copy_b ? 1 : 0};
@@ -101,12 +82,13 @@ void run_grouped_mm(const Args& args) {
   }
   runtime::set_target(request, runtime::target_of(request.device));
   const Expansion expansion(request, args.workspace);
-  require_workspace(args, expansion.bytes);
+  request.workspace.require(expansion.bytes, RAGGEDMM_WORKSPACE_ALIGNMENT);
   const runtime::Choice choice = runtime::choose(request);
   const auto [copy_a, copy_b] = copies_needed(request, choice);
   if (copy_a || copy_b) refuse_layout(request, copy_a, args);
-  require_workspace(args, expansion.bytes + choice.workspace_bytes());
-  if (expansion.step) runtime::enqueue(*expansion.step, {request.device, args.stream});
+  request.workspace.require(expansion.bytes + choice.workspace_bytes(), RAGGEDMM_WORKSPACE_ALIGNMENT);
+  if (expansion.step)
+    runtime::enqueue(*expansion.step, {request.device, args.stream, request.tuning.max_sms});
   runtime::enqueue_grouped_mm(request, choice, static_cast<std::byte*>(args.workspace) + expansion.bytes,
                               args.stream);
 }
@@ -114,24 +96,22 @@ void run_grouped_mm(const Args& args) {
 }  // namespace
 }  // namespace raggedmm
 
-using raggedmm::require_sized;
-using raggedmm::status_of;
+using raggedmm::status_of_call;
+using raggedmm::status_of_plan;
 
 raggedmm_status raggedmm_grouped_mm_plan(const raggedmm_grouped_mm_args* args, raggedmm_plan* plan) {
-  return status_of(
-      [&] { raggedmm::plan_grouped_mm(raggedmm::read_args(args), require_sized("plan", plan)); });
+  return status_of_plan(args, plan, raggedmm::plan_grouped_mm<raggedmm_grouped_mm_args>);
 }
 
 raggedmm_status raggedmm_grouped_mm(const raggedmm_grouped_mm_args* args) {
-  return status_of([&] { raggedmm::run_grouped_mm(raggedmm::read_args(args)); });
+  return status_of_call(args, raggedmm::run_grouped_mm<raggedmm_grouped_mm_args>);
 }
 
 raggedmm_status raggedmm_grouped_mm_list_plan(const raggedmm_grouped_mm_list_args* args,
                                               raggedmm_plan* plan) {
-  return status_of(
-      [&] { raggedmm::plan_grouped_mm(require_sized("args", args), require_sized("plan", plan)); });
+  return status_of_plan(args, plan, raggedmm::plan_grouped_mm<raggedmm_grouped_mm_list_args>);
 }
 
 raggedmm_status raggedmm_grouped_mm_list(const raggedmm_grouped_mm_list_args* args) {
-  return status_of([&] { raggedmm::run_grouped_mm(require_sized("args", args)); });
+  return status_of_call(args, raggedmm::run_grouped_mm<raggedmm_grouped_mm_list_args>);
 }

@@ -2,6 +2,8 @@
 #include <optional>
 
 #include "api/status.hpp"
+#include "core/launch_observer.hpp"
+#include "cpu/interruption.hpp"
 #include "raggedmm/raggedmm.h"
 #include "runtime/backend.hpp"
 #include "runtime/gpu.hpp"
@@ -22,6 +24,12 @@ raggedmm_status raggedmm_backend(int32_t device, const char** name) {
     }
     *name = runtime::name_of(target->backend);
   });
+}
+
+void raggedmm_set_launch_observer(raggedmm_launch_observer observer) { raggedmm::launch_observer = observer; }
+
+raggedmm_interrupt_check raggedmm_set_interrupt_check(raggedmm_interrupt_check check) {
+  return raggedmm::cpu::set_interrupt_check(check);
 }
 
 const char* raggedmm_last_error() { return raggedmm::last_error.data(); }

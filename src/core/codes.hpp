@@ -72,6 +72,10 @@ RAGGEDMM_HOST_DEVICE TensorScale tensor_scale_of(Format format, float largest) {
   return {1 / reciprocal, reciprocal};
 }
 
+// Every byte of codes in a block whose scale is NaN. MXFP8's is what other libraries write.
+template <Format kFormat>
+inline constexpr uint32_t kNanBlockByte = kFormat == Format::kMxFp8 ? kE4M3NaN : 0;
+
 // How a block's values become codes.
 template <Format kFormat>
 class BlockScale {
@@ -99,7 +103,6 @@ class BlockScale {
 
   // As it is stored.
   [[nodiscard]] RAGGEDMM_HOST_DEVICE uint32_t bits() const { return bits_; }
-  // The codes of such a block are zero.
   [[nodiscard]] RAGGEDMM_HOST_DEVICE bool is_nan() const { return is_nan_; }
 
   [[nodiscard]] RAGGEDMM_HOST_DEVICE float divide(float value) const {

@@ -7,5 +7,6 @@ namespace raggedmm {
 
 inline constexpr uint32_t kBadOffsets = 1U << 0;
 inline constexpr uint32_t kBadCounts = 1U << 1;
+inline constexpr uint32_t kBadGlobalScale = 1U << 2;
 
 }  // namespace raggedmm

@@ -12,7 +12,8 @@ Request validate(const raggedmm_grouped_mm_list_args& args) {
   const TensorList outs("outs", args.outs, args.count);
   Request request{.problem = {.shape = {.split = Split::kSlabs, .groups = mats_a.size()},
                               .accumulate = args.accumulate != 0},
-                  .tuning = checked_tuning(args.tuning)};
+                  .tuning = checked_tuning(args.tuning),
+                  .workspace = Workspace::of(args)};
   if (mats_a.size() == 0) return request;
 
   const Argument first = mats_a[0];
@@ -24,7 +25,7 @@ Request validate(const raggedmm_grouped_mm_list_args& args) {
   auto& rights = new_table(Table::kRight);
   auto& results = new_table(Table::kOut);
   auto& shapes = new_shape_table();
-  Outputs outputs;
+  Outputs outputs(request.workspace);
   for (int32_t i = 0; i < mats_a.size(); ++i) {
     const Argument a = mats_a[i];
     const Argument b = mats_b[i];

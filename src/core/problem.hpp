@@ -10,14 +10,15 @@
 #include "core/dtype.hpp"
 #include "core/format.hpp"
 #include "core/host_device.hpp"
+#include "raggedmm/raggedmm.h"
 
 namespace raggedmm {
 
 // Rows, columns, depth and groups stay below this, so that they can be rounded up to a tile in 32 bits.
-inline constexpr int64_t kMaxExtent = (int64_t{1} << 31) - 1024;
+inline constexpr int64_t kMaxExtent = RAGGEDMM_MAX_EXTENT;
 
 // Blank slabs double the number of segments, which must fit in 32 bits.
-inline constexpr int32_t kMaxGroups = 1 << 29;
+inline constexpr int32_t kMaxGroups = RAGGEDMM_MAX_GROUPS;
 
 // What the group sizes measure.
 enum class Split : int32_t {

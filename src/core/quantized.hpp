@@ -86,6 +86,7 @@ struct QuantizeStep {
   // For a tensor's scale on a GPU: [groups], and [groups, partial_maxima_in_group()].
   TensorScale* tensor_scales = nullptr;
   float* partial_maxima = nullptr;
+  int32_t most_partial_maxima = 2048;  // as many blocks as fill a GPU
   uint32_t* error_word = nullptr;
 
   [[nodiscard]] RAGGEDMM_HOST_DEVICE Format format() const { return result.scales.format; }
@@ -93,9 +94,8 @@ struct QuantizeStep {
     return has_tensor_scale(format()) && !has_global_scale;
   }
   [[nodiscard]] RAGGEDMM_HOST_DEVICE int32_t partial_maxima_in_group() const {
-    constexpr int32_t kBlocksThatFill = 2048;
     return std::clamp(ceil_div(extents.rows, 8), 1,
-                      std::max(kBlocksThatFill / std::max(extents.groups, 1), 1));
+                      std::max(most_partial_maxima / std::max(extents.groups, 1), 1));
   }
 
   [[nodiscard]] RAGGEDMM_HOST_DEVICE bool is_counted(int32_t group, int32_t row) const {
@@ -119,6 +119,13 @@ struct QuantizeStep {
     bool has_place = false;
     for_each_place(row, [&](int32_t /*place*/) { has_place = true; });
     return has_place && is_counted(group, row);
+  }
+
+  // Block scales would take its sign, and Blackwell reads them without one.
+  [[nodiscard]] RAGGEDMM_HOST_DEVICE bool has_bad_global_scale(int32_t group) const {
+    if (!has_global_scale) return false;
+    const float scale = result.scales.of_group(group);
+    return !(scale > 0) || !is_finite(scale);
   }
 
   [[nodiscard]] RAGGEDMM_HOST_DEVICE TensorScale given_tensor_scale(int32_t group) const {

@@ -51,9 +51,9 @@ void require_valid_sizes(const Problem& problem, const Argument& sizes) {
 void set_sizes(const Argument& sizes, bool cumulative, Request& request) {
   Problem& problem = request.problem;
   sizes.require_shape({problem.shape.groups});
-  problem.sizes = {sizes->data, sizes.stride(0), sizes.dtype() == DType::kInt64, cumulative};
+  problem.sizes = {sizes.data(), sizes.stride(0), sizes.dtype() == DType::kInt64, cumulative};
   request.sizes_by_value = sizes->memory == RAGGEDMM_BY_VALUE;
-  if (request.sizes_by_value || !request.on_gpu) require_valid_sizes(problem, sizes);
+  if ((request.sizes_by_value || !request.on_gpu) && sizes.has_memory()) require_valid_sizes(problem, sizes);
 }
 
 Split split_of(const Argument& a, const Stack& b) {
@@ -115,7 +115,7 @@ std::pair<StackScales, StackScales> read_scales(const raggedmm_grouped_mm_args& 
 
 raggedmm_tuning checked_tuning(const raggedmm_tuning* pointer) {
   if (pointer == nullptr) return {};
-  const raggedmm_tuning& tuning = require_sized("tuning", pointer);
+  const raggedmm_tuning tuning = read_struct("tuning", pointer);
   const auto require_up_to = [](const char* field, int32_t value, int32_t most) {
     RAGGEDMM_REQUIRE(value >= 0 && value <= most, "tuning.%s is %d, expected 0 to %d", field, value, most);
   };
@@ -172,7 +172,8 @@ Request validate(const raggedmm_grouped_mm_args& args) {
                   .tuning = checked_tuning(args.tuning),
                   .on_gpu = a.is_on_gpu(),
                   .device = a->device,
-                  .transposed = transposed};
+                  .transposed = transposed,
+                  .workspace = Workspace::of(args)};
   Problem& problem = request.problem;
   request.set_scales(scales_a.scales(), scales_b.scales());
   if (transposed) {  // out^T = mat_b^T * mat_a^T
@@ -180,7 +181,7 @@ Request validate(const raggedmm_grouped_mm_args& args) {
     problem.left = std::exchange(problem.right, problem.left.transposed());
   }
 
-  Outputs outputs;
+  Outputs outputs(request.workspace);
   out.for_each([&](const Argument& each) { outputs.add(each); });
   outputs.require_apart_from_each_other();
   outputs.require_apart_from(a);
@@ -198,7 +199,7 @@ Request validate(const raggedmm_grouped_mm_args& args) {
     bias.require_dtype({dtype, DType::kFloat32});
     bias.require_device_of(a);
     outputs.require_apart_from(bias);
-    problem.bias = {bias->data, bias.stride(0), 0, bias.stride(1)};
+    problem.bias = {bias.data(), bias.stride(0), 0, bias.stride(1)};
     problem.bias_dtype = bias.dtype();
   }
   return request;

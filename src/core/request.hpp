@@ -9,6 +9,7 @@
 #include "core/sized_structs.hpp"
 #include "core/steps.hpp"
 #include "core/tensor_checks.hpp"
+#include "core/workspace.hpp"
 #include "raggedmm/raggedmm.h"
 
 namespace raggedmm {
@@ -26,6 +27,7 @@ struct Request {
   bool sizes_by_value = false;  // problem.sizes points to host memory, even if the operands are on a GPU
   bool transposed = false;      // left is mat_b's transpose, and right is mat_a's
   OperandScales scales;
+  Workspace workspace;
   // For the layer's products on a GPU.
   int32_t* tile_counter = nullptr;  // one that is already zero
   bool starts_early = false;        // see pipeline::Params
@@ -43,7 +45,7 @@ struct Request {
   }
 };
 
-// Checks everything that the host can see, but for the workspace, and restates the call as a Problem.
+// Checks everything that the host can see, but for the workspace's size, and restates the call as a Problem.
 // Its tables, if it has lists, last until this thread's next validation.
 Request validate(const raggedmm_grouped_mm_args& args);
 Request validate(const raggedmm_grouped_mm_list_args& args);

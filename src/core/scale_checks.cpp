@@ -33,24 +33,24 @@ Format checked_format(const char* name, int64_t value) {
 }
 
 Format format_of(const char* name, const raggedmm_scales* scales) {
-  return scales == nullptr ? Format::kNone : checked_format(name, require_sized(name, scales).format);
+  return scales == nullptr ? Format::kNone : checked_format(name, read_struct(name, scales).format);
 }
 
 StackScales::StackScales(const ScaleNames& names, const raggedmm_scales* scales, const Stack& codes,
                          bool are_transposed)
     : names_(names),
-      given_(scales),
       format_(format_of(names.scales, scales)),
       count_(codes.is_list() ? codes.groups() : 0),
       rank_(codes.first()->rank) {
   if (format_ == Format::kNone) return;
+  given_ = read_struct(names.scales, scales);
   const Argument& first = codes.first();
   const int64_t columns = elements_in(first.extent(are_transposed ? -2 : -1));
-  require_codes(first, format_, scales->is_prepared != 0, columns);
-  RAGGEDMM_REQUIRE(scales->scale != nullptr, "%s is NULL, expected a tensor", names.scale);
-  RAGGEDMM_REQUIRE((scales->global_scale != nullptr) == (format_ == Format::kNvFp4),
+  require_codes(first, format_, given_.is_prepared != 0, columns);
+  RAGGEDMM_REQUIRE(given_.scale != nullptr, "%s is NULL, expected a tensor", names.scale);
+  RAGGEDMM_REQUIRE((given_.global_scale != nullptr) == (format_ == Format::kNvFp4),
                    "%s is %s for %s, expected one for nvfp4 and no other format", names.global_scale,
-                   scales->global_scale != nullptr ? "given" : "missing", name_of(format_));
+                   given_.global_scale != nullptr ? "given" : "missing", name_of(format_));
   for (int32_t i = 0; i < std::max(count_, 1); ++i) {
     require_fitting(scale(i), first, first.extent(are_transposed ? -1 : -2), static_cast<int32_t>(columns));
     if (format_ != Format::kNvFp4) continue;
@@ -91,36 +91,37 @@ void StackScales::require_global_scale_for(int32_t groups) const {
 }
 
 Argument StackScales::scale(int32_t index) const {
-  return {names_.scale, &given_->scale[index], 0, rank_, count_ > 0 ? index : -1};
+  return {names_.scale, &given_.scale[index], 0, rank_, count_ > 0 ? index : -1};
 }
 
 Argument StackScales::global_scale(int32_t index) const {
-  return {names_.global_scale, &given_->global_scale[index], 0, 1, count_ > 0 ? index : -1};
+  return {names_.global_scale, &given_.global_scale[index], 0, 1, count_ > 0 ? index : -1};
 }
 
 Matrix StackScales::blocks_of(const raggedmm_tensor& scale) const {
   const auto stride = [&](int i) {
-    return i >= 0 && i < RAGGEDMM_MAX_RANK && i < scale.rank && scale.shape[i] > 1 ? scale.strides[i] : 0;
+    return i >= 0 && i < RAGGEDMM_MAX_RANK && i < scale.rank && scale.shape[i] > 1 ? stride_of(scale, i) : 0;
   };
-  return {scale.data, stride(rank_ - 3), stride(rank_ - 2), stride(rank_ - 1)};
+  return {address_of(scale), stride(rank_ - 3), stride(rank_ - 2), stride(rank_ - 1)};
 }
 
 Scales StackScales::scales(bool is_up, int32_t first_row) const {
   if (format_ == Format::kNone) return {};
-  Scales result{format_, given_->is_prepared != 0, first_row};
-  const raggedmm_tensor* global = given_->global_scale;
+  Scales result{format_, given_.is_prepared != 0, first_row};
+  const raggedmm_tensor* global = given_.global_scale;
   if (count_ == 0) {
-    result.blocks = blocks_of(*given_->scale);
+    result.blocks = blocks_of(*given_.scale);
     if (global != nullptr)
-      result.global = {global->data, global->rank == 1 && global->shape[0] > 1 ? global->strides[0] : 0};
+      result.global = {address_of(*global),
+                       global->rank == 1 && global->shape[0] > 1 ? stride_of(*global, 0) : 0};
     return result;
   }
   auto& blocks = new_table(is_up ? Table::kUpScales : Table::kScales);
   auto& globals = new_table(is_up ? Table::kUpGlobalScales : Table::kGlobalScales);
   for (int32_t i = 0; i < count_; ++i) {
-    const Matrix own = blocks_of(given_->scale[i]);
+    const Matrix own = blocks_of(given_.scale[i]);
     blocks.push_back({own.data, own.row_stride, own.column_stride});
-    if (global != nullptr) globals.push_back({global[i].data, 0, 0});
+    if (global != nullptr) globals.push_back({address_of(global[i]), 0, 0});
   }
   result.blocks.list = blocks.data();
   if (global != nullptr) result.global.list = globals.data();

@@ -31,6 +31,9 @@ class StackScales {
     return has_nibbles(format_) ? 2 * int64_t{codes} : codes;
   }
 
+  [[nodiscard]] Argument scale(int32_t index) const;
+  [[nodiscard]] Argument global_scale(int32_t index) const;
+
   // One value, or one for each group.
   void require_global_scale_for(int32_t groups) const;
 
@@ -46,13 +49,11 @@ class StackScales {
   }
 
  private:
-  [[nodiscard]] Argument scale(int32_t index) const;
-  [[nodiscard]] Argument global_scale(int32_t index) const;
   [[nodiscard]] Matrix blocks_of(const raggedmm_tensor& scale) const;
   void require_fitting(const Argument& scale, const Argument& codes, int32_t rows, int32_t columns) const;
 
   ScaleNames names_{};
-  const raggedmm_scales* given_ = nullptr;
+  raggedmm_scales given_{};
   Format format_ = Format::kNone;
   int32_t count_ = 0;  // zero unless it is a list
   int rank_ = 2;       // of each tensor of codes

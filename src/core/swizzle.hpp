@@ -9,6 +9,7 @@
 
 #include "core/host_device.hpp"
 #include "core/problem.hpp"
+#include "core/tensor_fields.hpp"
 #include "raggedmm/raggedmm.h"
 
 namespace raggedmm {
@@ -84,7 +85,7 @@ struct TransformStep {
   [[nodiscard]] ScaleMatrix matrix(size_t index) const {
     const raggedmm_tensor& tensor = tensors[index];
     const int rows = are_transposed ? 1 : 0;
-    return {static_cast<const uint8_t*>(tensor.data), tensor.strides[rows], tensor.strides[1 - rows],
+    return {static_cast<const uint8_t*>(tensor.data), stride_of(tensor, rows), stride_of(tensor, 1 - rows),
             static_cast<int32_t>(tensor.shape[rows]), static_cast<int32_t>(tensor.shape[1 - rows])};
   }
 };

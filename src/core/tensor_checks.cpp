@@ -36,6 +36,11 @@ std::span<const int64_t> strides_of(const raggedmm_tensor& tensor) {
   return std::span(tensor.strides).first(tensor.rank);
 }
 
+bool lacks_strides(const raggedmm_tensor& tensor) {
+  return std::ranges::all_of(strides_of(tensor), [](int64_t stride) { return stride == 0; }) &&
+         std::ranges::any_of(shape_of(tensor), [](int64_t extent) { return extent > 1; });
+}
+
 }  // namespace
 
 Argument::Argument(const char* base_name, const raggedmm_tensor* tensor, int min_rank, int max_rank,
@@ -73,6 +78,12 @@ Argument::Argument(const char* base_name, const raggedmm_tensor* tensor, int min
                    "%s has address %p and strides %s, expected it to end below 2^63", name().data(),
                    tensor->data, strides_text().data());
   if (std::ranges::count(shape_of(*tensor), 0) > 0) return;  // nothing will be read through an empty tensor
+
+  RAGGEDMM_REQUIRE(!lacks_strides(*tensor),
+                   "%s has shape %s and strides that are all zero, expected its strides in elements, or "
+                   "RAGGEDMM_BROADCAST to repeat one element",
+                   name().data(), shape_text().data());
+  if (!has_memory()) return;
 
   bytes_spanned_ = element_bytes;
   for (int i = 0; i < tensor->rank; ++i) bytes_spanned_ += stride(i) * (extent(i) - 1) * element_bytes;
@@ -154,7 +165,10 @@ Argument::Text Argument::name() const {
 
 Argument::Text Argument::shape_text() const { return list_text(shape_of(*tensor_)); }
 
-Argument::Text Argument::strides_text() const { return list_text(strides_of(*tensor_)); }
+Argument::Text Argument::strides_text() const {
+  const std::array strides = {stride(0), stride(1), stride(2)};
+  return list_text(std::span(strides).first(tensor_->rank));
+}
 
 Argument::Text Argument::device_text() const {
   if (tensor_->memory == RAGGEDMM_CPU) return {"cpu"};

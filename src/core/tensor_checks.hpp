@@ -8,6 +8,7 @@
 
 #include "core/dtype.hpp"
 #include "core/memory.hpp"
+#include "core/tensor_fields.hpp"
 #include "raggedmm/raggedmm.h"
 
 namespace raggedmm {
@@ -20,13 +21,16 @@ class Argument {
   Argument(const char* name, const raggedmm_tensor* tensor, int min_rank, int max_rank, int32_t index = -1);
 
   [[nodiscard]] const raggedmm_tensor* operator->() const { return tensor_; }
+  [[nodiscard]] void* data() const { return address_of(*tensor_); }
+  // False only in a plan.
+  [[nodiscard]] bool has_memory() const { return data() == tensor_->data; }
   [[nodiscard]] DType dtype() const { return static_cast<DType>(tensor_->dtype); }
   [[nodiscard]] bool is_on_gpu() const { return raggedmm::is_on_gpu(*tensor_); }
   // Negative dimensions count from the last, as in Python.
   [[nodiscard]] int32_t extent(int dimension) const {
     return static_cast<int32_t>(tensor_->shape[resolve(dimension)]);
   }
-  [[nodiscard]] int64_t stride(int dimension) const { return tensor_->strides[resolve(dimension)]; }
+  [[nodiscard]] int64_t stride(int dimension) const { return stride_of(*tensor_, resolve(dimension)); }
   [[nodiscard]] bool is_column_major() const { return stride(-2) == 1 && stride(-1) != 1; }
 
   // The addresses that it spans.
@@ -56,7 +60,7 @@ class Argument {
   const char* name_;
   int32_t index_;
   const raggedmm_tensor* tensor_;
-  int64_t bytes_spanned_ = 0;  // from the first element to past the last; zero if there is none
+  int64_t bytes_spanned_ = 0;  // from the first element to past the last; zero if there is none yet
 };
 
 void require_on_a_device(const Argument& tensor);

@@ -1,7 +1,6 @@
 #include "core/tensor_lists.hpp"
 
 #include <algorithm>
-#include <array>
 #include <cinttypes>
 
 #include "core/failure.hpp"
@@ -15,15 +14,19 @@ TensorList::TensorList(const char* name, const raggedmm_tensor* tensors, int64_t
   RAGGEDMM_REQUIRE(tensors != nullptr || count == 0, "%s is NULL, expected %d tensors", name, count_);
 }
 
+Tables& thread_tables() {
+  thread_local Tables tables;
+  return tables;
+}
+
 std::vector<ListedMatrix>& new_table(Table which) {
-  thread_local std::array<std::vector<ListedMatrix>, static_cast<size_t>(Table::kCount)> tables;
-  auto& table = tables[static_cast<size_t>(which)];
+  auto& table = thread_tables().matrices[static_cast<size_t>(which)];
   table.clear();
   return table;
 }
 
 std::vector<ListedShape>& new_shape_table() {
-  thread_local std::vector<ListedShape> table;
+  auto& table = thread_tables().shapes;
   table.clear();
   return table;
 }
@@ -45,7 +48,7 @@ Matrix Stack::matrix(Table which, bool transposed, int32_t first_row) const {
   if (!is_list()) return arranged(matrix_of(first_));
   auto& table = new_table(which);
   for (const raggedmm_tensor& each : list_.unchecked()) {
-    const Matrix own = arranged({each.data, 0, each.strides[0], each.strides[1]});
+    const Matrix own = arranged({address_of(each), 0, stride_of(each, 0), stride_of(each, 1)});
     table.push_back({own.data, own.row_stride, own.column_stride});
   }
   return {.list = table.data()};
@@ -56,10 +59,13 @@ std::vector<Outputs::Entry>& Outputs::thread_entries() {
   return entries;
 }
 
-Outputs::Outputs() : entries_(thread_entries()) { entries_.clear(); }
+Outputs::Outputs(Workspace& workspace) : workspace_(workspace), entries_(thread_entries()) {
+  entries_.clear();
+}
 
 void Outputs::add(const Argument& output) {
   output.require_distinct_elements();
+  workspace_.note(output);
   if (output.end() != output.begin()) entries_.push_back({output, output.end()});
 }
 
@@ -72,6 +78,7 @@ void Outputs::require_apart_from_each_other() {
 }
 
 void Outputs::require_apart_from(const Argument& input) const {
+  workspace_.note(input);
   const auto past = std::ranges::partition_point(
       entries_, [&](const Entry& entry) { return entry.tensor.begin() < input.end(); });
   require_apart(input, {entries_.begin(), past});

@@ -4,12 +4,14 @@
 // until its thread builds the next one of the same kind.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <span>
 #include <vector>
 
 #include "core/problem.hpp"
 #include "core/tensor_checks.hpp"
+#include "core/workspace.hpp"
 
 namespace raggedmm {
 
@@ -42,16 +44,22 @@ enum class Table : uint8_t {
   kCount
 };
 
+struct Tables {
+  std::array<std::vector<ListedMatrix>, static_cast<size_t>(Table::kCount)> matrices;
+  std::vector<ListedShape> shapes;
+};
+Tables& thread_tables();
+
 // Empty buffers to fill.
 std::vector<ListedMatrix>& new_table(Table which);
 std::vector<ListedShape>& new_shape_table();
 
 inline Matrix matrix_of(const Argument& tensor) {
-  return {tensor->data, tensor->rank == 3 ? tensor.stride(0) : 0, tensor.stride(-2), tensor.stride(-1)};
+  return {tensor.data(), tensor->rank == 3 ? tensor.stride(0) : 0, tensor.stride(-2), tensor.stride(-1)};
 }
 
 inline ListedMatrix listed_matrix_of(const Argument& tensor) {
-  return {tensor->data, tensor.stride(0), tensor.stride(1)};
+  return {tensor.data(), tensor.stride(0), tensor.stride(1)};
 }
 
 // One tensor, or a list that stands for a 3-D one.
@@ -84,10 +92,10 @@ class Stack {
 };
 
 // Outputs sorted by address, so that overlaps among n tensors are found in n log n steps. One at a time on a
-// thread.
+// thread. The workspace learns of every tensor, input or output.
 class Outputs {
  public:
-  Outputs();
+  explicit Outputs(Workspace& workspace);
 
   void add(const Argument& output);
   // After the last add.
@@ -103,6 +111,7 @@ class Outputs {
   static void require_apart(const Argument& tensor, std::span<const Entry> starting_before_its_end);
   static std::vector<Entry>& thread_entries();
 
+  Workspace& workspace_;
   std::vector<Entry>& entries_;
 };
 

@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <array>
 
+#include "core/launch_observer.hpp"
 #include "core/schedule.hpp"
 #include "cpu/elements.hpp"
+#include "cpu/interruption.hpp"
 
 // The loader picks the widest clone that the processor runs. All of them give the same bits.
 #if defined(__x86_64__) && !defined(__SANITIZE_THREAD__)
@@ -80,12 +82,14 @@ void write(const Problem& problem, const Tile& tile, int columns, const Block& s
   }
 }
 
-void compute_tile(const Problem& problem, const OperandScales& scales, const Tile& tile) {
+void compute_tile(const Problem& problem, const OperandScales& scales, const Tile& tile,
+                  Interruption& interruption) {
   const int columns = std::min(kSide, tile.columns - tile.first_column);
   Block left{};
   Block right{};
   Block sums{};
   for (int32_t done = 0; done < tile.depth; done += kSide) {
+    if (interruption.is_requested()) return;
     const int32_t k = tile.first_k + done;
     const int depth = std::min(kSide, tile.depth - done);
     const Window of_left{tile.group, tile.first_row, tile.rows, k, depth};
@@ -109,14 +113,18 @@ template <bool kRaggedDepth>
 void compute_all_tiles(const Problem& problem, const OperandScales& scales) {
   const Schedule<kRaggedDepth> schedule(problem, kTileShape);
   [[maybe_unused]] const double work = problem.multiplications();
+  Interruption interruption;
   // Every thread walks the segments, and takes tiles of each until none is left.
 #pragma omp parallel if (work >= kMinThreadedWork)
   for_each_segment(schedule, [&](const Extent& segment) {
     const int32_t tiles = schedule.tile_count(segment);
 #pragma omp for schedule(dynamic) nowait
-    for (int32_t index = 0; index < tiles; ++index)
-      compute_tile(problem, scales, schedule.tile(segment, index));
+    for (int32_t index = 0; index < tiles; ++index) {
+      if (!interruption.is_requested())
+        compute_tile(problem, scales, schedule.tile(segment, index), interruption);
+    }
   });
+  interruption.throw_if_requested();
 }
 
 }  // namespace
@@ -124,6 +132,7 @@ void compute_all_tiles(const Problem& problem, const OperandScales& scales) {
 void grouped_mm(const Problem& problem, const OperandScales& scales) {
   if (!problem.shape.has_output()) return;
   require_countable_tiles(problem, kTileShape);
+  report_launch("cpu", 0);
   if (problem.shape.split == Split::kDepth) {
     compute_all_tiles<true>(problem, scales);
   } else {

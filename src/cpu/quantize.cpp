@@ -20,13 +20,15 @@ TensorScale tensor_scale_of(const QuantizeStep& step, int32_t group) {
   if (!has_tensor_scale(step.format())) return {};
   if (step.has_global_scale) return step.given_tensor_scale(group);
   float largest = 0;
-  for (int32_t row = 0; row < step.extents.rows; ++row) {
+  Interruption interruption;
+  for (int32_t row = 0; row < step.extents.rows && !interruption.is_requested(); ++row) {
     if (!step.bears_on_tensor_scale(group, row)) continue;
     for (int32_t column = 0; column < step.extents.columns; ++column) {
       const float magnitude = std::fabs(value_of(step, group, row, column));
       if (is_finite(magnitude)) largest = std::max(largest, magnitude);
     }
   }
+  interruption.throw_if_requested();
   const TensorScale found = tensor_scale_of(step.format(), largest);
   step.store_tensor_scale(group, found.scale);
   return found;
@@ -54,15 +56,19 @@ void quantize_block(const QuantizeStep& step, const Block& block, TensorScale te
   const Matrix& codes = step.result.codes;
   for (int32_t row = block.first_row; row < block.end_row; ++row) {
     const auto divided = [&](int32_t column) {
-      return scale.is_nan() ? 0 : scale.divide(value_of(step, block.group, row, column));
+      return scale.divide(value_of(step, block.group, row, column));
+    };
+    const auto byte_at = [&](int32_t i) {
+      if (scale.is_nan()) return kNanBlockByte<kFormat>;
+      return has_nibbles(kFormat) ? to_e2m1(divided(2 * i)) | to_e2m1(divided(2 * i + 1)) << 4
+                                  : to_e4m3(divided(i));
     };
     step.for_each_place(row, [&](int32_t place) {
       step.store_scale(block.group, place, block.first_column, scale);
       uint8_t* line = static_cast<uint8_t*>(codes.data) + codes.offset(block.group, place, 0);
       for (int32_t i = code_bytes(kFormat, block.first_column); i < code_bytes(kFormat, block.end_column);
            ++i)
-        line[i] = has_nibbles(kFormat) ? to_e2m1(divided(2 * i)) | to_e2m1(divided(2 * i + 1)) << 4
-                                       : to_e4m3(divided(i));
+        line[i] = byte_at(i);
     });
   }
 }

@@ -37,7 +37,7 @@ RAGGEDMM_DEVICE uint32_t encode_word(const BlockScale<kFormat>& scale, const Val
   } else {
     word = isa::round_to_e4m3(divided(0), divided(1), divided(2), divided(3));
   }
-  return scale.is_nan() ? 0 : word;
+  return scale.is_nan() ? kNanBlockByte<kFormat> * 0x0101'0101 : word;
 }
 
 }  // namespace raggedmm::device

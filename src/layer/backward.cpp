@@ -154,7 +154,7 @@ class Backward {
   void bias_gradient(const Projection& gradients, const Matrix& grad, const Matrix& column) {
     if (!gradients.bias) return;
     const Argument& bias = *gradients.bias;
-    sum_over_rows(column, 1, grad, bias.extent(1), {bias->data, bias.stride(0), 0, bias.stride(1)},
+    sum_over_rows(column, 1, grad, bias.extent(1), {bias.data(), bias.stride(0), 0, bias.stride(1)},
                   bias.dtype());
   }
 

@@ -28,10 +28,10 @@ void drop_unsuitable_variant(Request& request) {
 }  // namespace
 
 // The workspace has room to be aligned here, because allocators for the CPU align less.
-Chain::Chain(bool on_gpu, int32_t device, void* stream, void* workspace)
+Chain::Chain(bool on_gpu, const runtime::Stream& stream, void* workspace)
     : on_gpu_(on_gpu),
       runs_(true),
-      stream_{device, stream},
+      stream_(stream),
       next_address_(round_up<uintptr_t>(reinterpret_cast<uintptr_t>(workspace), kAlignment)) {}
 
 void* Chain::allocate(double bytes) {
@@ -62,6 +62,7 @@ QuantizedMatrix Chain::new_quantized(int32_t rows, int32_t columns, Format forma
 
 void Chain::quantize(QuantizeStep step) {
   if (on_gpu_ && step.finds_tensor_scale()) {
+    if (stream_.max_sms > 0) step.most_partial_maxima = std::min(step.most_partial_maxima, stream_.max_sms);
     step.tensor_scales = new_array<TensorScale>(step.extents.groups);
     step.partial_maxima = new_array<float>(int64_t{step.extents.groups} * step.partial_maxima_in_group());
   }
@@ -92,9 +93,9 @@ void Chain::multiply(Request request, const Stack* weights, bool is_second_proje
   if (choice.variant < 0) {
     RAGGEDMM_REQUIRE(weights != nullptr && !choice.left.needs_copy,
                      "the layer's rows are too long, expected under 2^39 bytes");
-    (is_second_projection ? plan_.second_projection : plan_.first_projection) = {
-        weights, runtime::first_unreadable(request.problem, runtime::Side::kRight),
-        request.problem.right_format != Format::kNone};
+    (is_second_projection ? plan_.second_projection : plan_.first_projection) =
+        ChainPlan::Unreadable{weights, runtime::first_unreadable(request.problem, runtime::Side::kRight),
+                              request.problem.right_format != Format::kNone};
     return;
   }
   if (plan_.first_variant == nullptr) plan_.first_variant = runtime::kVariants[choice.variant].name;
@@ -114,7 +115,7 @@ GroupSizes Chain::on_device(GroupSizes sizes, int32_t groups) {
   return sizes;
 }
 
-void require_runnable(const ChainPlan& plan, const void* workspace, size_t workspace_bytes) {
+void require_runnable(const ChainPlan& plan, const Workspace& workspace) {
   for (const auto& [weights, index, is_quantized] : {plan.first_projection, plan.second_projection}) {
     if (weights == nullptr) continue;
     const Argument tensor = (*weights)[index];
@@ -124,17 +125,13 @@ void require_runnable(const ChainPlan& plan, const void* workspace, size_t works
          "row-major or all column-major, and other strides that are positive multiples of 16 bytes",
          tensor.name().data(), tensor->data, tensor.strides_text().data());
   }
-  RAGGEDMM_REQUIRE(workspace_bytes >= plan.workspace_bytes, "workspace_bytes is %zu, expected at least %zu",
-                   workspace_bytes, plan.workspace_bytes);
-  RAGGEDMM_REQUIRE(workspace != nullptr || plan.workspace_bytes == 0, "workspace is NULL, expected %zu bytes",
-                   plan.workspace_bytes);
+  workspace.require(plan.workspace_bytes, 1);
 }
 
 raggedmm_plan public_plan(const ChainPlan& plan) {
   const bool copies_first = plan.first_projection.weights != nullptr;
   const bool copies_second = plan.second_projection.weights != nullptr;
-  return {.struct_size = sizeof(raggedmm_plan),
-          .workspace_bytes = plan.workspace_bytes,
+  return {.workspace_bytes = plan.workspace_bytes,
           .variant = copies_first || copies_second ? nullptr : plan.first_variant,
           .copy_a = copies_first ? 1 : 0,
           .copy_b = copies_second ? 1 : 0};

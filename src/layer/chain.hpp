@@ -31,8 +31,8 @@ struct ChainPlan {
 class Chain {
  public:
   // For the first walk, and for the second.
-  Chain(bool on_gpu, int32_t device) : on_gpu_(on_gpu), stream_{device, nullptr} {}
-  Chain(bool on_gpu, int32_t device, void* stream, void* workspace);
+  Chain(bool on_gpu, const runtime::Stream& stream) : on_gpu_(on_gpu), stream_(stream) {}
+  Chain(bool on_gpu, const runtime::Stream& stream, void* workspace);
 
   [[nodiscard]] const ChainPlan& plan() const { return plan_; }
 
@@ -81,19 +81,18 @@ class Chain {
 };
 
 template <class Walk>
-ChainPlan plan_chain(bool on_gpu, int32_t device, const Walk& walk) {
-  Chain chain(on_gpu, device);
+ChainPlan plan_chain(bool on_gpu, const runtime::Stream& stream, const Walk& walk) {
+  Chain chain(on_gpu, stream);
   walk(chain);
   return chain.plan();
 }
 
-void require_runnable(const ChainPlan& plan, const void* workspace, size_t workspace_bytes);
+void require_runnable(const ChainPlan& plan, const Workspace& workspace);
 
-// `args` has the stream and the workspace.
-template <class Args, class Walk>
-void run_chain(bool on_gpu, int32_t device, const Args& args, const Walk& walk) {
-  require_runnable(plan_chain(on_gpu, device, walk), args.workspace, args.workspace_bytes);
-  Chain chain(on_gpu, device, args.stream, args.workspace);
+template <class Walk>
+void run_chain(bool on_gpu, const runtime::Stream& stream, const Workspace& workspace, const Walk& walk) {
+  require_runnable(plan_chain(on_gpu, stream, walk), workspace);
+  Chain chain(on_gpu, stream, workspace.data());
   walk(chain);
 }
 

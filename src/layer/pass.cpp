@@ -172,7 +172,7 @@ Matrix bias_matrix(const Projection& projection, int32_t first, Problem& problem
   if (!projection.bias) return {};
   const Argument& bias = *projection.bias;
   problem.bias_dtype = bias.dtype();
-  return Matrix{bias->data, bias.stride(0), 0, bias.stride(1)}.moved(bias.dtype(), 0, first);
+  return Matrix{bias.data(), bias.stride(0), 0, bias.stride(1)}.moved(bias.dtype(), 0, first);
 }
 
 }  // namespace raggedmm::layer

@@ -53,7 +53,7 @@ constexpr std::array<ScaleNames, 3> kScaleNames = {
 
 Experts experts_of(const char* name, const raggedmm_experts* given, const Names& names,
                    bool may_be_quantized) {
-  const raggedmm_experts experts = read_grown(name, given, offsetof(raggedmm_experts, gate_up_scales));
+  const raggedmm_experts experts = read_struct(name, given);
   const auto projection = [&](size_t index, const raggedmm_tensor* weights, int64_t count,
                               const raggedmm_tensor* bias, const raggedmm_scales* scales) {
     Projection result{.bias = maybe(names[2 * index + 1], bias, 2)};
@@ -228,7 +228,7 @@ Argument read_gradients(const raggedmm_layer_gradients& given, const Argument& x
 }  // namespace
 
 PairValues pair_values_of(const Argument& tensor) {
-  return {tensor->data, tensor.stride(0), tensor.stride(-1), tensor.dtype()};
+  return {tensor.data(), tensor.stride(0), tensor.stride(-1), tensor.dtype()};
 }
 
 void require_ids(const Argument& ids, const Argument& tokens) {
@@ -252,7 +252,8 @@ LayerRequest validate(const raggedmm_layer_args& args, const raggedmm_layer_grad
       .products = {.problem = {.input_dtype = x.dtype(), .out_dtype = x.dtype()},
                    .tuning = checked_tuning(args.tuning),
                    .on_gpu = x.is_on_gpu(),
-                   .device = x->device},
+                   .device = x->device,
+                   .workspace = Workspace::of(args)},
       .tokens = x.extent(0),
       .hidden = x.extent(1),
       .x = matrix_of(x),
@@ -279,7 +280,7 @@ LayerRequest validate(const raggedmm_layer_args& args, const raggedmm_layer_grad
     layer.pre.column_stride = 1;
   }
 
-  Outputs outputs;
+  Outputs outputs(layer.products.workspace);
   Maybe grad_out;
   if (gradients == nullptr) {
     const Argument out = matrix_like("out", args.out, layer.tokens, layer.hidden, x);

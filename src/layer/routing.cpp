@@ -20,26 +20,17 @@ void require_dense_int32(const Argument& tensor) {
                    tensor.name().data(), tensor.strides_text().data());
 }
 
-void require_apart(std::initializer_list<Maybe> written, std::initializer_list<Maybe> read) {
-  Outputs outputs;
-  for (const Maybe& each : written) {
-    if (each) outputs.add(*each);
-  }
-  outputs.require_apart_from_each_other();
-  for (const Maybe& each : read) {
-    if (each) outputs.require_apart_from(*each);
-  }
-}
-
 // The tensors that all three calls take, checked against each other.
 struct Pairs {
   Argument tokens, rows, row_of_pair;
   Maybe weights;
+  Workspace workspace;
 
   explicit Pairs(const raggedmm_routing_args& args)
       : tokens("tokens", args.tokens, 2, 2),
         rows("rows", args.rows, 2, 2),
-        row_of_pair("row_of_pair", args.row_of_pair, 2, 2) {
+        row_of_pair("row_of_pair", args.row_of_pair, 2, 2),
+        workspace(Workspace::of(args)) {
     require_operand(tokens);
     require_dense_int32(row_of_pair);
     require_ids(row_of_pair, tokens);
@@ -54,18 +45,29 @@ struct Pairs {
 
   [[nodiscard]] bool on_gpu() const { return tokens.is_on_gpu(); }
   [[nodiscard]] Routing routing() const {
-    return {tokens.extent(0), row_of_pair.extent(1), static_cast<int32_t*>(row_of_pair->data)};
+    return {tokens.extent(0), row_of_pair.extent(1), static_cast<int32_t*>(row_of_pair.data())};
   }
   [[nodiscard]] PairValues scale() const { return weights ? pair_values_of(*weights) : PairValues{}; }
 
+  void require_apart(std::initializer_list<Maybe> written, std::initializer_list<Maybe> read) {
+    Outputs outputs(workspace);
+    for (const Maybe& each : written) {
+      if (each) outputs.add(*each);
+    }
+    outputs.require_apart_from_each_other();
+    for (const Maybe& each : read) {
+      if (each) outputs.require_apart_from(*each);
+    }
+  }
+
   template <class Step>
   void run(const raggedmm_routing_args& args, const Step& step) const {
-    run_chain(on_gpu(), tokens->device, args, [&](Chain& chain) { chain.run(step); });
+    Chain(on_gpu(), {tokens->device, args.stream}, nullptr).run(step);
   }
 };
 
 // Checks a dispatch, and returns its walk.
-auto dispatch_walk(const raggedmm_routing_args& args, const Pairs& pairs) {
+auto dispatch_walk(const raggedmm_routing_args& args, Pairs& pairs) {
   SortStep step{.gather = {pairs.routing(), matrix_of(pairs.tokens), matrix_of(pairs.rows), pairs.scale(),
                            pairs.tokens.dtype(), pairs.tokens.extent(1), true}};
   const bool sorts = args.topk_ids != nullptr;
@@ -77,13 +79,13 @@ auto dispatch_walk(const raggedmm_routing_args& args, const Pairs& pairs) {
     require_dense_int32(offs);
     offs.require_device_of(pairs.tokens);
     require_group_count(offs.extent(0), "experts");
-    require_apart({pairs.rows, pairs.row_of_pair, offs}, {pairs.tokens, pairs.weights, ids});
+    pairs.require_apart({pairs.rows, pairs.row_of_pair, offs}, {pairs.tokens, pairs.weights, ids});
     step.gather.routing.ids = pair_values_of(ids);
     step.gather.routing.experts = offs.extent(0);
-    step.ends = static_cast<int32_t*>(offs->data);
+    step.ends = static_cast<int32_t*>(offs.data());
   } else {
     RAGGEDMM_REQUIRE(args.offs == nullptr, "offs is given without topk_ids, expected both or neither");
-    require_apart({pairs.rows}, {pairs.tokens, pairs.weights, pairs.row_of_pair});
+    pairs.require_apart({pairs.rows}, {pairs.tokens, pairs.weights, pairs.row_of_pair});
   }
   return [step, sorts](Chain& chain) { sorts ? chain.sort(step) : chain.run(step.gather); };
 }
@@ -91,26 +93,27 @@ auto dispatch_walk(const raggedmm_routing_args& args, const Pairs& pairs) {
 }  // namespace
 
 raggedmm_plan plan_dispatch(const raggedmm_routing_args& args) {
-  const Pairs pairs(args);
-  return public_plan(plan_chain(pairs.on_gpu(), pairs.tokens->device, dispatch_walk(args, pairs)));
+  Pairs pairs(args);
+  return public_plan(plan_chain(pairs.on_gpu(), {pairs.tokens->device}, dispatch_walk(args, pairs)));
 }
 
 void dispatch(const raggedmm_routing_args& args) {
-  const Pairs pairs(args);
-  run_chain(pairs.on_gpu(), pairs.tokens->device, args, dispatch_walk(args, pairs));
+  Pairs pairs(args);
+  const auto walk = dispatch_walk(args, pairs);
+  run_chain(pairs.on_gpu(), {pairs.tokens->device, args.stream}, pairs.workspace, walk);
 }
 
 void combine(const raggedmm_routing_args& args) {
-  const Pairs pairs(args);
-  require_apart({pairs.tokens}, {pairs.rows, pairs.weights, pairs.row_of_pair});
+  Pairs pairs(args);
+  pairs.require_apart({pairs.tokens}, {pairs.rows, pairs.weights, pairs.row_of_pair});
   pairs.run(args, CombineStep{pairs.routing(), matrix_of(pairs.rows), matrix_of(pairs.tokens), pairs.scale(),
                               pairs.tokens.dtype(), pairs.tokens.extent(1)});
 }
 
 void dot_pairs(const raggedmm_routing_args& args) {
-  const Pairs pairs(args);
+  Pairs pairs(args);
   RAGGEDMM_REQUIRE(pairs.weights.has_value(), "router_weights is NULL, expected a tensor");
-  require_apart({pairs.weights}, {pairs.tokens, pairs.rows, pairs.row_of_pair});
+  pairs.require_apart({pairs.weights}, {pairs.tokens, pairs.rows, pairs.row_of_pair});
   pairs.run(args, DotStep{pairs.routing(), pairs.scale(), nullptr, 0, matrix_of(pairs.tokens),
                           matrix_of(pairs.rows), pairs.tokens.dtype(), pairs.tokens.dtype(),
                           pairs.tokens.extent(1)});

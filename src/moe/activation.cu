@@ -30,7 +30,7 @@ RAGGEDMM_DEVICE void run_octet(const ActivationStep& step, int32_t row, int32_t 
 }
 
 template <DType kDType>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kMostThreads)
     activation(const __grid_constant__ isa::KernelParameter<ActivationStep> step) {
   isa::wait_for_previous_kernel();
   isa::let_next_kernel_launch();

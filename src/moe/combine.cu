@@ -75,7 +75,7 @@ RAGGEDMM_DEVICE void combine_stretch(const CombineStep& step, int32_t token, int
 }
 
 template <DType kDType>
-__global__ void __launch_bounds__(kThreads, 3)
+__global__ void __launch_bounds__(kMostCombineThreads, 1)
     combine(const __grid_constant__ isa::KernelParameter<CombineParams> params) {
   constexpr int kWarpColumns = isa::kWarpSize * kVectorSize<kDType>;
   const CombineStep& step = params.step;

@@ -25,7 +25,8 @@ RAGGEDMM_DEVICE float add_products(const DotStep& step, int32_t token, int32_t r
 }
 
 template <DType kDType>
-__global__ void __launch_bounds__(kThreads) dot(const __grid_constant__ isa::KernelParameter<DotStep> step) {
+__global__ void __launch_bounds__(kMostThreads)
+    dot(const __grid_constant__ isa::KernelParameter<DotStep> step) {
   isa::wait_for_previous_kernel();
   isa::let_next_kernel_launch();
   const Routing& routing = step.routing;

@@ -11,6 +11,9 @@ inline constexpr int kSortThreads = 1024;
 inline constexpr int kSortSharedBytes = sizeof(int32_t) * (2 * kSortThreads + 32);
 inline constexpr int kThreads = 256;  // of every other kernel
 inline constexpr int kWarps = kThreads / 32;
+// What their registers allow, for a grid that may have only one block on an SM.
+inline constexpr int kMostThreads = 1024;
+inline constexpr int kMostCombineThreads = 768;
 inline constexpr int kVectorBytes = 16;    // what a thread moves at once
 inline constexpr int kDotLanes = 8;        // that share a pair
 inline constexpr int kLabelledRows = 128;  // by a warp at once

@@ -59,7 +59,7 @@ RAGGEDMM_DEVICE void count_pairs(const SortStep& step, Counts& counts, int32_t w
   isa::sync_block();
 }
 
-// The table is [experts + 1, kMaxChunks]. A warp sums a line of it.
+// The table is [experts + 1, kMaxChunks], with a column written for each block. A warp sums a line of it.
 RAGGEDMM_DEVICE void count_chunks(const SortStep& step, Counts& counts, int32_t window) {
   constexpr int kChunksInLane = SortStep::kMaxChunks / isa::kWarpSize;
   struct alignas(16) Entries {
@@ -75,8 +75,10 @@ RAGGEDMM_DEVICE void count_chunks(const SortStep& step, Counts& counts, int32_t 
     int32_t earlier = 0;
     int32_t others = 0;
 #pragma unroll
-    for (int i = 0; i < kChunksInLane; ++i)
-      (isa::lane_index() * kChunksInLane + i < isa::block_index() ? earlier : others) += entries.of_chunk[i];
+    for (int i = 0; i < kChunksInLane; ++i) {
+      const int chunk = isa::lane_index() * kChunksInLane + i;
+      if (chunk < isa::block_count()) (chunk < isa::block_index() ? earlier : others) += entries.of_chunk[i];
+    }
     counts.earlier[slot] = isa::sum_over_warp(earlier);
     counts.others[slot] = isa::sum_over_warp(others);
   }

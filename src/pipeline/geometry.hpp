@@ -95,6 +95,8 @@ struct Geometry {
   // compiled once for each height.
   [[nodiscard]] constexpr int row_step(bool narrow_store) const {
     if (is_tall()) return kMmaRows;
+    // Each block of a Blackwell pair holds half of the rows, which must be whole lines if they are MN-major.
+    if (is_blackwell && left == Major::kMN) return cluster_size * left_box_rows();
     return (narrow_store || is_blackwell) && left == Major::kK && (!expands() || cluster_size == 1)
                ? 16
                : left_box_rows();

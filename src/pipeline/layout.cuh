@@ -94,7 +94,7 @@ struct Layout {
   }
 
   static_assert(size_of(kDType) * kBlockDepth == kSwizzleBytes);
-  static_assert(kMaxRows % kLeftBoxRows == 0 && kLeftBoxRows % kNarrowRowStep == 0);
+  static_assert(kMaxRows % kLeftBoxRows == 0 && kLeftBoxRows % rows_in_block(kNarrowRowStep) == 0);
   static_assert(kMaxRows % kNarrowStagedRows == 0 && kWideRowStep % kWideStagedRows == 0);
   static_assert(!kRaggedDepth || (kLeft == Major::kMN && kRight == Major::kMN), "TMA cannot split a line");
   static_assert(kLeftBoxBytes % 1024 == 0, "the swizzle repeats every 1024 bytes");

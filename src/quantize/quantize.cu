@@ -114,15 +114,16 @@ RAGGEDMM_DEVICE float largest_over_block(float value) {
 RAGGEDMM_DEVICE void begin(const QuantizeStep& step) {
   isa::wait_for_previous_kernel();
   isa::let_next_kernel_launch();
-  if (step.counts.data == nullptr || isa::block_index() > 0) return;
+  if ((step.counts.data == nullptr && !step.has_global_scale) || isa::block_index() > 0) return;
   for (int32_t group = isa::thread_index(); group < step.extents.groups; group += isa::block_size()) {
-    if (step.counts[group] < 0 || step.counts[group] > step.extents.rows)
+    if (step.counts.data != nullptr && (step.counts[group] < 0 || step.counts[group] > step.extents.rows))
       isa::atomic_or(step.error_word, kBadCounts);
+    if (step.has_bad_global_scale(group)) isa::atomic_or(step.error_word, kBadGlobalScale);
   }
 }
 
 template <DType kDType>
-__global__ void __launch_bounds__(kThreads, 4)
+__global__ void __launch_bounds__(kThreads, size_of(kDType) == 2 ? 4 : 3)
     partial_maxima(const __grid_constant__ isa::KernelParameter<QuantizeStep> step) {
   begin(step);
   const int32_t blocks = step.partial_maxima_in_group();

@@ -39,7 +39,7 @@ struct Conversion {
   explicit Conversion(const raggedmm_quantize_args& args)
       : values("values", args.values, 2, 3), codes("data", args.data, 0), extents(extents_of(values)) {
     require_operand(values);
-    const Format format = format_of("scales", &require_sized("scales", args.scales));
+    const Format format = checked_format("scales", read_struct("scales", args.scales).format);
     RAGGEDMM_REQUIRE(!has_byte_scales(format) || extents.columns % block_columns(format) == 0,
                      "values has shape %s, expected a last dimension that is a multiple of %d for %s",
                      values.shape_text().data(), block_columns(format), name_of(format));
@@ -91,7 +91,7 @@ std::pair<TransformStep, double> read_list(const raggedmm_transform_args& args, 
 
 }  // namespace
 
-QuantizeStep quantize_step(const raggedmm_quantize_args& args) {
+QuantizeStep quantize_step(const raggedmm_quantize_args& args, Workspace& workspace) {
   const Conversion conversion(args);
   const Argument& values = conversion.values;
   const Argument& data = conversion.codes.first();
@@ -111,11 +111,11 @@ QuantizeStep quantize_step(const raggedmm_quantize_args& args) {
   RAGGEDMM_REQUIRE(data.extent(-1) <= 1 || data.stride(-1) == 1 || step.extents.is_empty(),
                    "data has strides %s, expected dense rows", data.strides_text().data());
 
-  Outputs outputs;
+  Outputs outputs(workspace);
   outputs.add(data);
-  outputs.add(Argument("scale", args.scales->scale, 0, 3));
+  outputs.add(conversion.scales.scale(0));
   std::optional<Argument> global;
-  if (format == Format::kNvFp4) global.emplace("global_scale", args.scales->global_scale, 0, 1);
+  if (format == Format::kNvFp4) global = conversion.scales.global_scale(0);
   if (global && !step.has_global_scale) {
     if (step.extents.groups != 1) global->require_shape({step.extents.groups});
     outputs.add(*global);
@@ -123,6 +123,12 @@ QuantizeStep quantize_step(const raggedmm_quantize_args& args) {
   outputs.require_apart_from_each_other();
   outputs.require_apart_from(values);
   if (global && step.has_global_scale) outputs.require_apart_from(*global);
+  for (int32_t group = 0;
+       global && !values.is_on_gpu() && global->has_memory() && group < step.extents.groups; ++group) {
+    RAGGEDMM_REQUIRE(!step.has_bad_global_scale(group),
+                     "global_scale holds %g, expected a positive number that is finite",
+                     step.result.scales.of_group(group));
+  }
   if (args.counts != nullptr) {
     Request sized{.problem = {.shape = {Split::kSlabs, step.extents.groups, step.extents.rows}},
                   .on_gpu = values.is_on_gpu()};

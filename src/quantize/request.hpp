@@ -6,11 +6,12 @@
 
 #include "core/quantized.hpp"
 #include "core/swizzle.hpp"
+#include "core/workspace.hpp"
 #include "raggedmm/raggedmm.h"
 
 namespace raggedmm::quantized {
 
-QuantizeStep quantize_step(const raggedmm_quantize_args& args);
+QuantizeStep quantize_step(const raggedmm_quantize_args& args, Workspace& workspace);
 DequantizeStep dequantize_step(const raggedmm_quantize_args& args);
 PrepareStep prepare_step(const raggedmm_tensor* data, const raggedmm_tensor* out);
 SwizzleStep swizzle_step(const raggedmm_tensor* scale, const raggedmm_tensor* offs,

@@ -26,6 +26,7 @@ struct Driver {
   PFN_cuCtxGetCurrent_v4000 get_context = driver_function<PFN_cuCtxGetCurrent_v4000>("cuCtxGetCurrent");
   PFN_cuCtxSetCurrent_v4000 set_context = driver_function<PFN_cuCtxSetCurrent_v4000>("cuCtxSetCurrent");
   PFN_cuCtxGetDevice_v2000 get_device = driver_function<PFN_cuCtxGetDevice_v2000>("cuCtxGetDevice");
+  PFN_cuCtxGetId_v12000 get_context_id = driver_function<PFN_cuCtxGetId_v12000>("cuCtxGetId");
   PFN_cuTensorMapEncodeTiled_v12000 encode_tiled =
       driver_function<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
 };
@@ -77,12 +78,17 @@ void check_cuda(cudaError_t result, const char* what) {
 DeviceGuard::DeviceGuard(int device) {
   CUdevice current = 0;
   driver().get_context(&previous_);
-  if (previous_ != nullptr && driver().get_device(&current) == CUDA_SUCCESS && current == device) return;
+  // A context that was reset is still current, but has no id until cudaSetDevice starts it again.
+  if (previous_ != nullptr && driver().get_device(&current) == CUDA_SUCCESS && current == device &&
+      driver().get_context_id(nullptr, &drivers_id_) == CUDA_SUCCESS) {
+    return;
+  }
   const cudaError_t result = cudaSetDevice(device);
   if (result != cudaSuccess) {
     fail(RAGGEDMM_UNSUPPORTED_DEVICE, "cuda:%d cannot be used: %s", device, cudaGetErrorString(result));
   }
   switched_ = true;
+  driver().get_context_id(nullptr, &drivers_id_);
 }
 
 DeviceGuard::~DeviceGuard() {

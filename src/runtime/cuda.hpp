@@ -11,6 +11,10 @@ namespace raggedmm::runtime {
 
 void check_cuda(cudaError_t result, const char* what);
 
+// It differs between any two contexts of a process, even between a primary one before and after a reset.
+// It is never zero.
+using ContextId = unsigned long long;
+
 // Makes a device current for this thread, and puts back what was current before.
 class DeviceGuard {
  public:
@@ -19,7 +23,10 @@ class DeviceGuard {
   DeviceGuard(const DeviceGuard&) = delete;
   DeviceGuard& operator=(const DeviceGuard&) = delete;
 
+  [[nodiscard]] ContextId context() const { return drivers_id_ + 1; }
+
  private:
+  ContextId drivers_id_ = 0;
   CUcontext previous_ = nullptr;
   bool switched_ = false;
 };

@@ -52,38 +52,47 @@ Device& Device::get(int index) {
 }
 
 void Device::set_up(int index) {
-  const std::scoped_lock lock(set_up_mutex_);
+  const std::scoped_lock lock(mutex_);
   if (is_set_up_) return;
   target_of(index);  // which refuses an old GPU
   check_cuda(cudaDeviceGetAttribute(&sm_count_, cudaDevAttrMultiProcessorCount, index),
              "cudaDeviceGetAttribute");
   check_cuda(cudaDeviceGetAttribute(&major_version_, cudaDevAttrComputeCapabilityMajor, index),
              "cudaDeviceGetAttribute");
-  void* address = nullptr;
-  check_cuda(cudaGetSymbolAddress(&address, status_word_symbol()), "cudaGetSymbolAddress");
-  error_word_ = static_cast<uint32_t*>(address);
   is_set_up_.store(true, std::memory_order_release);
 }
 
-Kernel Device::kernel(int variant) {
+uint32_t* Device::error_word(ContextId context) {
+  const std::scoped_lock lock(mutex_);
+  if (context_of_error_word_ != context) {
+    void* address = nullptr;
+    check_cuda(cudaGetSymbolAddress(&address, status_word_symbol()), "cudaGetSymbolAddress");
+    error_word_ = static_cast<uint32_t*>(address);
+    context_of_error_word_ = context;
+  }
+  return error_word_;
+}
+
+Kernel Device::kernel(int variant, ContextId context) {
   const Kernel kernel = kVariantKernels[variant]();
   // Two threads may both get here, which does no harm.
-  if (!kernel_is_set_up_[variant].load(std::memory_order_acquire)) {
+  if (context_of_kernel_[variant].load(std::memory_order_acquire) != context) {
     check_cuda(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                     kernel.shared_bytes),
                "cudaFuncSetAttribute");
-    kernel_is_set_up_[variant].store(true, std::memory_order_release);
+    context_of_kernel_[variant].store(context, std::memory_order_release);
   }
   return kernel;
 }
 
-uint32_t Device::take_errors(int index) const {
+uint32_t Device::take_errors(int index) {
   const DeviceGuard guard(index);
+  uint32_t* word = error_word(guard.context());
   uint32_t errors = 0;
   check_cuda(cudaDeviceSynchronize(), "cudaDeviceSynchronize");
-  check_cuda(cudaMemcpy(&errors, error_word_, sizeof errors, cudaMemcpyDeviceToHost), "cudaMemcpy");
+  check_cuda(cudaMemcpy(&errors, word, sizeof errors, cudaMemcpyDeviceToHost), "cudaMemcpy");
   if (errors != 0) {
-    check_cuda(cudaMemset(error_word_, 0, sizeof errors), "cudaMemset");
+    check_cuda(cudaMemset(word, 0, sizeof errors), "cudaMemset");
     check_cuda(cudaDeviceSynchronize(), "cudaDeviceSynchronize");
   }
   return errors;
@@ -100,7 +109,10 @@ void Device::check_errors() {
     }
   }
   if (errors == 0) return;
-  fail(RAGGEDMM_BAD_DEVICE_DATA, "a kernel on cuda:%d clamped bad group sizes.%s%s", last_failed,
+  fail(RAGGEDMM_BAD_DEVICE_DATA, "a kernel on cuda:%d %s.%s%s%s", last_failed,
+       errors == kBadGlobalScale ? "wrote useless codes" : "clamped bad group sizes",
+       (errors & kBadGlobalScale) != 0 ? " global_scale was bad, expected a positive number that is finite."
+                                       : "",
        (errors & kBadOffsets) != 0
            ? " offs decreased or left the tensor, expected ends that rise from 0 to its size."
            : "",

@@ -1,5 +1,5 @@
 // What the library keeps for each GPU. All of it is filled in on first use, and safe to share between
-// threads.
+// threads. What belongs to a context is kept for the latest one, and set up again when another comes.
 #pragma once
 
 #include <array>
@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <mutex>
 
+#include "runtime/cuda.hpp"
 #include "runtime/kernel.hpp"
 #include "runtime/variants.hpp"
 
@@ -23,21 +24,23 @@ class Device {
   [[nodiscard]] int sm_count() const { return sm_count_; }
   // Whether it has programmatic dependent launch.
   [[nodiscard]] bool starts_kernels_early() const { return major_version_ >= 9; }
-  [[nodiscard]] uint32_t* error_word() const { return error_word_; }
 
-  // A variant's kernel, with its shared memory allowed on this device.
-  Kernel kernel(int variant);
+  // The context of these two must be current.
+  uint32_t* error_word(ContextId context);
+  // A variant's kernel, with its shared memory allowed.
+  Kernel kernel(int variant, ContextId context);
 
  private:
   void set_up(int index);
-  [[nodiscard]] uint32_t take_errors(int index) const;
+  [[nodiscard]] uint32_t take_errors(int index);
 
-  std::mutex set_up_mutex_;
+  std::mutex mutex_;
   std::atomic<bool> is_set_up_ = false;
   int sm_count_ = 0;
   int major_version_ = 0;
   uint32_t* error_word_ = nullptr;
-  std::array<std::atomic<bool>, kVariants.size()> kernel_is_set_up_{};
+  ContextId context_of_error_word_ = 0;
+  std::array<std::atomic<ContextId>, kVariants.size()> context_of_kernel_{};
 };
 
 }  // namespace raggedmm::runtime

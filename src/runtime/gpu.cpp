@@ -41,10 +41,9 @@ std::span<const Variant> built_variants() { return kVariants; }
 
 void enqueue_grouped_mm(const Request& request, const Choice& choice, void* workspace, void* stream) {
   if (!request.problem.shape.has_output()) return;
-  const Launcher launcher({request.device, stream});
-  Device& device = launcher.device();
-  const Kernel kernel = device.kernel(choice.variant);
-  const int blocks = grid_size(choice, device.sm_count());
+  const Launcher launcher({request.device, stream, request.tuning.max_sms});
+  const Kernel kernel = launcher.kernel(choice.variant);
+  const int blocks = grid_size(choice, launcher.sm_count());
 
   Problem problem = request.problem;
   OperandScales scales = request.scales;
@@ -53,7 +52,7 @@ void enqueue_grouped_mm(const Request& request, const Choice& choice, void* work
     send_bytes(preamble, pack_preamble(request, preamble, problem, scales), launcher);
 
   if (kVariants[choice.variant].is_portable()) {
-    portable::Params params{problem, choice.tile_shape,      device.error_word(),
+    portable::Params params{problem, choice.tile_shape,      launcher.error_word(),
                             scales,  choice.left.is_k_major, choice.right.is_k_major};
     launcher.launch(kernel, blocks, &params);
     return;
@@ -66,7 +65,7 @@ void enqueue_grouped_mm(const Request& request, const Choice& choice, void* work
                           .out_policy = choice.out_policy,
                           .tile_counter = choice.draws_tiles ? tile_counter : nullptr,
                           .map_slots = choice.slot_bytes > 0 ? workspace : nullptr,
-                          .error_word = device.error_word(),
+                          .error_word = launcher.error_word(),
                           .store_path = choice.store_path,
                           .starts_early = request.starts_early && choice.sent_bytes == 0};
   set_tensor_maps(request, choice, params);

@@ -18,7 +18,8 @@ namespace raggedmm::runtime {
 
 struct Stream {
   int32_t device;
-  void* handle;
+  void* handle = nullptr;
+  int32_t max_sms = 0;  // that the call's kernels may take; zero for all
 };
 
 std::span<const Variant> built_variants();

@@ -10,14 +10,13 @@ namespace {
 
 using namespace quantized;
 
-int at_most_a_grid(int64_t blocks) { return static_cast<int>(std::min(blocks, kMaxBlocks)); }
-
 // A warp for each stretch.
 template <class Step>
-void launch_over_stretches(const void* function, Step step, const Launcher& launcher) {
+void launch_over_stretches(const char* name, const void* function, Step step, const Launcher& launcher) {
   const int64_t stretches = int64_t{step.extents.all_rows()} * ceil_div(step.extents.columns, kStretch);
   if (stretches > 0)
-    launcher.launch({function, kThreads}, at_most_a_grid(ceil_div<int64_t>(stretches, kWarps)), &step);
+    launcher.launch({name, function, kThreads}, launcher.allowed_blocks(ceil_div<int64_t>(stretches, kWarps)),
+                    &step);
 }
 
 void launch_over_large_blocks(const void* function, QuantizeStep step, const Launcher& launcher) {
@@ -27,7 +26,8 @@ void launch_over_large_blocks(const void* function, QuantizeStep step, const Lau
   const int32_t stretch = 32 * kPiece * 8 / size_of(step.dtype);  // what a warp keeps in registers
   const int warps =
       format == Format::kFp8Squares ? kWarps : std::clamp(ceil_div(step.extents.columns, stretch), 1, kWarps);
-  if (blocks > 0) launcher.launch({function, 32 * warps, kSharedBytes}, at_most_a_grid(blocks), &step);
+  if (blocks > 0)
+    launcher.launch({"quantize", function, 32 * warps, kSharedBytes}, launcher.allowed_blocks(blocks), &step);
 }
 
 // Takes the matrices from `first` on that fit in one launch, and moves `first` and `byte` past them.
@@ -41,7 +41,7 @@ void transform_some(const TransformStep& step, size_t& first, int32_t& byte, con
     blocks += matrix.columns == 0 ? 1 : std::max(matrix.row_blocks(), 1);
     byte += static_cast<int32_t>(matrix.row_blocks() * matrix.row_block_bytes());
   }
-  launcher.launch({transform_kernel<kCapacity>(), kAtomRows}, blocks, &params);
+  launcher.launch({"transform", transform_kernel<kCapacity>(), kAtomRows}, blocks, &params);
 }
 
 }  // namespace
@@ -50,32 +50,32 @@ void enqueue(const QuantizeStep& step, const Stream& stream) {
   if (step.extents.groups == 0) return;
   const Launcher launcher(stream);
   QuantizeStep params = step;
-  params.error_word = launcher.device().error_word();
+  params.error_word = launcher.error_word();
   if (step.finds_tensor_scale()) {
-    launcher.launch({partial_maxima_kernel(step.dtype), kThreads, kSharedBytes},
+    launcher.launch({"partial_maxima", partial_maxima_kernel(step.dtype), kThreads, kSharedBytes},
                     step.extents.groups * step.partial_maxima_in_group(), &params);
-    launcher.launch({tensor_scale_kernel(), kThreads, kSharedBytes}, at_most_a_grid(step.extents.groups),
-                    &params);
+    launcher.launch({"tensor_scale", tensor_scale_kernel(), kThreads, kSharedBytes},
+                    launcher.allowed_blocks(step.extents.groups), &params);
   }
   const void* function = quantize_kernel(step.dtype, step.format());
   has_large_blocks(step.format()) ? launch_over_large_blocks(function, params, launcher)
-                                  : launch_over_stretches(function, params, launcher);
+                                  : launch_over_stretches("quantize", function, params, launcher);
 }
 
 void enqueue(const DequantizeStep& step, const Stream& stream) {
-  launch_over_stretches(dequantize_kernel(step.dtype), step, Launcher(stream));
+  launch_over_stretches("dequantize", dequantize_kernel(step.dtype), step, Launcher(stream));
 }
 
 void enqueue(const PrepareStep& step, const Stream& stream) {
-  launch_over_stretches(prepare_kernel(), step, Launcher(stream));
+  launch_over_stretches("prepare", prepare_kernel(), step, Launcher(stream));
 }
 
 void enqueue(const SwizzleStep& step, const Stream& stream) {
   if (step.row_blocks() == 0 || step.source.columns == 0) return;
   const Launcher launcher(stream);
   SwizzleStep params = step;
-  params.error_word = launcher.device().error_word();
-  launcher.launch({swizzle_kernel(), kAtomRows}, static_cast<int>(step.row_blocks()), &params);
+  params.error_word = launcher.error_word();
+  launcher.launch({"swizzle", swizzle_kernel(), kAtomRows}, static_cast<int>(step.row_blocks()), &params);
 }
 
 void enqueue(const TransformStep& step, const Stream& stream) {

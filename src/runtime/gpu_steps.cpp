@@ -11,13 +11,16 @@ namespace {
 using moe::kThreads;
 using moe::kWarps;
 
-// One launch, with a block for every `items_in_block` items, unless there are none.
+// One launch, with a block of kThreads for every `items_in_block` items, unless there are none. Blocks that
+// must be fewer get all of the kernel's threads.
 template <class Params>
-void launch_over(const void* function, Params params, int64_t items, int64_t items_in_block,
+void launch_over(Kernel kernel, Params params, int64_t items, int64_t items_in_block,
                  const Launcher& launcher) {
   if (items == 0) return;
-  launcher.launch({function, kThreads},
-                  static_cast<int>(std::min(ceil_div(items, items_in_block), kMaxBlocks)), &params);
+  const int64_t wanted = ceil_div(items, items_in_block);
+  const int blocks = launcher.allowed_blocks(wanted);
+  if (blocks == wanted || !launcher.leaves_sms_free()) kernel.threads = kThreads;
+  launcher.launch(kernel, blocks, &params);
 }
 
 }  // namespace
@@ -34,25 +37,26 @@ void enqueue(const SortStep& step, const Stream& stream) {
   constexpr int32_t kPairsWorthABlock = 64;
   const int32_t wanted =
       params.gather.rows.data != nullptr ? routing.tokens : ceil_div(routing.pairs(), kPairsWorthABlock);
-  const int32_t chunks =
-      step.chunk_counts != nullptr ? SortStep::kMaxChunks : std::clamp(wanted, 1, SortStep::kMaxChunks);
+  const int32_t chunks = launcher.allowed_blocks(
+      step.chunk_counts != nullptr ? SortStep::kMaxChunks : std::clamp(wanted, 1, SortStep::kMaxChunks));
   if (step.chunk_counts != nullptr)
-    launcher.launch({moe::count_kernel(), moe::kSortThreads, moe::kSortSharedBytes}, chunks, &params);
-  launcher.launch({moe::sort_kernel(step.gather.dtype), moe::kSortThreads, moe::kSortSharedBytes}, chunks,
-                  &params);
+    launcher.launch({"count", moe::count_kernel(), moe::kSortThreads, moe::kSortSharedBytes}, chunks,
+                    &params);
+  launcher.launch({"sort", moe::sort_kernel(step.gather.dtype), moe::kSortThreads, moe::kSortSharedBytes},
+                  chunks, &params);
   if (gathers_apart) enqueue(step.gather, stream);
 }
 
 void enqueue(const LabelStep& step, const Stream& stream) {
   const Launcher launcher(stream);
-  const moe::LabelParams params{step, launcher.device().error_word()};
-  launch_over(moe::label_kernel(step.groups.input_dtype), params, step.routing.tokens,
+  const moe::LabelParams params{step, launcher.error_word()};
+  launch_over({"label", moe::label_kernel(step.groups.input_dtype), kThreads}, params, step.routing.tokens,
               int64_t{kWarps} * moe::kLabelledRows, launcher);
 }
 
 void enqueue(const GatherStep& step, const Stream& stream) {
   if (step.rows.data == nullptr) return;
-  launch_over(moe::gather_kernel(step.dtype), step,
+  launch_over({"gather", moe::gather_kernel(step.dtype), moe::kMostThreads}, step,
               int64_t{step.routing.tokens} * moe::stretches_in(step.columns, step.dtype), kWarps,
               Launcher(stream));
 }
@@ -63,20 +67,21 @@ void enqueue(const CombineStep& step, const Stream& stream) {
   constexpr int64_t kWarpsThatFill = 4096;
   const int64_t vectors = int64_t{step.routing.tokens} * moe::stretches_in(step.columns, step.dtype, 1);
   const auto length = static_cast<int32_t>(std::clamp<int64_t>(vectors / kWarpsThatFill, 1, 4));
-  launch_over(moe::combine_kernel(step.dtype), moe::CombineParams{step, length},
+  launch_over({"combine", moe::combine_kernel(step.dtype), moe::kMostCombineThreads},
+              moe::CombineParams{step, length},
               int64_t{step.routing.tokens} * moe::stretches_in(step.columns, step.dtype, length), kWarps,
               Launcher(stream));
 }
 
 void enqueue(const DotStep& step, const Stream& stream) {
-  launch_over(moe::dot_kernel(step.dtype), step, step.routing.pairs(), kThreads / moe::kDotLanes,
-              Launcher(stream));
+  launch_over({"dot", moe::dot_kernel(step.dtype), moe::kMostThreads}, step, step.routing.pairs(),
+              kThreads / moe::kDotLanes, Launcher(stream));
 }
 
 void enqueue(const ActivationStep& step, const Stream& stream) {
   constexpr int64_t kFeaturesInBlock = 8192;
-  launch_over(moe::activation_kernel(step.dtype), step, int64_t{step.rows} * step.features, kFeaturesInBlock,
-              Launcher(stream));
+  launch_over({"activation", moe::activation_kernel(step.dtype), moe::kMostThreads}, step,
+              int64_t{step.rows} * step.features, kFeaturesInBlock, Launcher(stream));
 }
 
 }  // namespace raggedmm::runtime

@@ -13,11 +13,12 @@ Kernel variant_kernel() {
   constexpr portable::Geometry kGeometry = kVariants[kIndex].portable;
   if constexpr (kGeometry.is_fp32()) {
     static_assert(kGeometry.max_rows == portable::kFp32Side);
-    return {portable::fp32_gemm_kernel(), portable::kFp32Threads, portable::kFp32SharedBytes};
+    return {kVariants[kIndex].name, portable::fp32_gemm_kernel(), portable::kFp32Threads,
+            portable::kFp32SharedBytes};
   } else {
     using Config = portable::Config<kGeometry>;
-    return {reinterpret_cast<const void*>(&portable::mma_kernel<Config>), portable::kThreads,
-            sizeof(typename Config::Shared)};
+    return {kVariants[kIndex].name, reinterpret_cast<const void*>(&portable::mma_kernel<Config>),
+            portable::kThreads, sizeof(typename Config::Shared)};
   }
 }
 

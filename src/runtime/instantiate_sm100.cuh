@@ -10,8 +10,8 @@ namespace raggedmm::runtime {
 template <int kIndex>
 Kernel variant_kernel() {
   using Config = sm100::Config<kVariants[kIndex].geometry>;
-  return {reinterpret_cast<const void*>(&sm100::gemm_kernel<Config>), Config::kThreads,
-          sizeof(typename Config::Shared), Config::kClusterSize};
+  return {kVariants[kIndex].name, reinterpret_cast<const void*>(&sm100::gemm_kernel<Config>),
+          Config::kThreads, sizeof(typename Config::Shared), Config::kClusterSize};
 }
 
 template Kernel variant_kernel<RAGGEDMM_VARIANT>();

@@ -10,7 +10,7 @@ namespace raggedmm::runtime {
 template <int kIndex>
 Kernel variant_kernel() {
   using Config = sm90::Config<kVariants[kIndex].geometry>;
-  return {reinterpret_cast<const void*>(&sm90::gemm_kernel<Config>), Config::kThreads,
+  return {kVariants[kIndex].name, reinterpret_cast<const void*>(&sm90::gemm_kernel<Config>), Config::kThreads,
           sizeof(typename Config::Shared), Config::kClusterSize};
 }
 

@@ -8,6 +8,7 @@ namespace raggedmm::runtime {
 inline constexpr int64_t kMaxBlocks = 1 << 22;  // of a grid, so that its threads are numbered in 32 bits
 
 struct Kernel {
+  const char* name = nullptr;
   const void* function = nullptr;
   int threads = 0;
   int shared_bytes = 0;

@@ -2,21 +2,29 @@
 
 #include <array>
 
+#include "core/launch_observer.hpp"
+
 namespace raggedmm::runtime {
 
 void Launcher::launch(const Kernel& kernel, int blocks, void* params) const {
   std::array<cudaLaunchAttribute, 2> attributes{};
-  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[0].val.programmaticStreamSerializationAllowed = 1;
-  attributes[1].id = cudaLaunchAttributeClusterDimension;
-  attributes[1].val.clusterDim = {static_cast<unsigned>(kernel.cluster_size), 1, 1};
-  cudaLaunchConfig_t config{.gridDim = dim3(blocks),
-                            .blockDim = dim3(kernel.threads),
-                            .dynamicSmemBytes = static_cast<size_t>(kernel.shared_bytes),
-                            .stream = static_cast<cudaStream_t>(stream_),
-                            .attrs = attributes.data(),
-                            .numAttrs = kernel.cluster_size > 1 ? 2U : 1U};
-  if (!device_.starts_kernels_early()) config.numAttrs = 0;
+  unsigned count = 0;
+  // A kernel that starts early would wait on the SMs that are to stay free.
+  if (device_.starts_kernels_early() && !leaves_sms_free()) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (kernel.cluster_size > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(kernel.cluster_size), 1, 1};
+  }
+  const cudaLaunchConfig_t config{.gridDim = dim3(blocks),
+                                  .blockDim = dim3(kernel.threads),
+                                  .dynamicSmemBytes = static_cast<size_t>(kernel.shared_bytes),
+                                  .stream = static_cast<cudaStream_t>(stream_.handle),
+                                  .attrs = attributes.data(),
+                                  .numAttrs = count};
+  report_launch(kernel.name, blocks);
   check_cuda(cudaLaunchKernelExC(&config, kernel.function, &params), "a kernel launch");
 }
 

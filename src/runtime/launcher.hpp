@@ -1,6 +1,9 @@
 // The one place where kernels are launched.
 #pragma once
 
+#include <algorithm>
+#include <cstdint>
+
 #include "runtime/cuda.hpp"
 #include "runtime/device.hpp"
 #include "runtime/gpu.hpp"
@@ -12,9 +15,18 @@ namespace raggedmm::runtime {
 class Launcher {
  public:
   explicit Launcher(const Stream& stream)
-      : guard_(stream.device), device_(Device::get(stream.device)), stream_(stream.handle) {}
+      : guard_(stream.device), device_(Device::get(stream.device)), stream_(stream) {}
 
-  [[nodiscard]] Device& device() const { return device_; }
+  [[nodiscard]] int sm_count() const { return device_.sm_count(); }
+  [[nodiscard]] uint32_t* error_word() const { return device_.error_word(guard_.context()); }
+  [[nodiscard]] Kernel kernel(int variant) const { return device_.kernel(variant, guard_.context()); }
+
+  // A GPU spreads a grid over all of its SMs, so only a small grid leaves some free.
+  [[nodiscard]] bool leaves_sms_free() const { return stream_.max_sms > 0 && stream_.max_sms < sm_count(); }
+  // For a kernel that works on a grid of any size.
+  [[nodiscard]] int allowed_blocks(int64_t wanted) const {
+    return static_cast<int>(std::min<int64_t>(wanted, leaves_sms_free() ? stream_.max_sms : kMaxBlocks));
+  }
 
   // A kernel takes one argument. It may start before the previous kernel ends, and must wait for it.
   void launch(const Kernel& kernel, int blocks, void* params) const;
@@ -22,7 +34,7 @@ class Launcher {
  private:
   DeviceGuard guard_;
   Device& device_;
-  void* stream_;
+  Stream stream_;
 };
 
 }  // namespace raggedmm::runtime

@@ -16,13 +16,15 @@ using namespace portable;
 template <int kCapacity>
 size_t send_some(uint8_t* destination, size_t misalignment, std::span<const std::byte> bytes,
                  const Launcher& launcher) {
-  const size_t count = std::min(bytes.size(), kCapacity - misalignment);
+  constexpr size_t kBlockBytes = size_t{kWriteBytesThreads} * kPieceBytes;
+  const size_t room = std::min<size_t>(kCapacity, launcher.allowed_blocks(kMaxBlocks) * kBlockBytes);
+  const size_t count = std::min(bytes.size(), room - misalignment);
   BytesParams<kCapacity> params{destination - misalignment,
                                 static_cast<int32_t>(misalignment),
                                 static_cast<int32_t>(misalignment + count),
                                 {}};
   std::memcpy(params.bytes + misalignment, bytes.data(), count);
-  launcher.launch({write_bytes_kernel<kCapacity>(), kWriteBytesThreads},
+  launcher.launch({"write_bytes", write_bytes_kernel<kCapacity>(), kWriteBytesThreads},
                   ceil_div(params.end, kWriteBytesThreads * kPieceBytes), &params);
   return count;
 }

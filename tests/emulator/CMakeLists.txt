@@ -1,7 +1,7 @@
 # A second libraggedmm.so: the library's own host code, with its kernels compiled for the emulator.
 find_package(Boost 1.74 QUIET CONFIG COMPONENTS context)
-if(NOT Boost_FOUND)
-  message(WARNING "raggedmm: Boost.Context was not found, so the emulator is not built")
+if(NOT TARGET Boost::context)
+  message(STATUS "raggedmm: Boost.Context was not found, so the emulator is not built")
   return()
 endif()
 

@@ -1,11 +1,11 @@
 find_package(GTest)
 if(NOT TARGET GTest::gmock)
-  message(WARNING "raggedmm: GoogleTest and GoogleMock were not found, so the C++ tests are not built")
+  message(STATUS "raggedmm: GoogleTest and GoogleMock were not found, so the C++ tests are not built")
   return()
 endif()
 
 add_executable(host_tests
-  backend_test.cpp c_interface_test.cpp choice_test.cpp fuzz_test.cpp layer_test.cpp older_caller_test.cpp
+  backend_test.cpp c_interface_test.cpp choice_test.cpp fuzz_test.cpp layer_test.cpp memory_test.cpp older_caller_test.cpp
   quantized_test.cpp schedule_test.cpp tensor_map_test.cpp)
 target_compile_options(host_tests PRIVATE ${warnings})
 target_link_libraries(host_tests PRIVATE raggedmm raggedmm_host GTest::gmock GTest::gtest_main)

@@ -83,13 +83,14 @@ DeviceGuard::DeviceGuard(int /*device*/) {}
 DeviceGuard::~DeviceGuard() { switched_ = previous_ != nullptr; }
 TensorMap encode_tensor_map(const TensorMapSpec& spec) { return require_encodable(spec), TensorMap{}; }
 void Launcher::launch(const Kernel& /*kernel*/, int /*blocks*/, void* /*params*/) const {
-  if (stream_ == nullptr) ++launches;  // every call here is on the default stream
+  if (stream_.handle == nullptr) ++launches;  // every call here is on the default stream
 }
 Device& Device::get(int /*index*/) {
   static Device device;
   return device;
 }
-Kernel Device::kernel(int /*variant*/) {
+uint32_t* Device::error_word(ContextId /*context*/) { return error_word_; }
+Kernel Device::kernel(int /*variant*/, ContextId /*context*/) {
   return {.threads = sm_count_};
 }  // NOLINT(readability-make-member-function-const)
 void Device::check_errors() {}

@@ -38,7 +38,7 @@ TEST(CInterface, RefusesMalformedArguments) {
       {[](auto& call, auto&) { call.tuning.variant = "fast"; },
        "tuning.variant is 'fast', expected sm90_bf16_nt"},
       {[](auto&, auto& args) { args.workspace_bytes = 3; }, "workspace_bytes is 3, expected at least 8"},
-      {[](auto&, auto& args) { args.workspace = nullptr; }, "workspace is (nil), expected"},
+      {[](auto&, auto& args) { args.workspace = nullptr; }, "workspace is NULL, expected"},
       {[](auto&, auto& args) { args.workspace = address(4096 + 64); }, "workspace is 0x1040, expected"},
   };
   for (const auto& [change, message] : cases) {
@@ -123,6 +123,22 @@ TEST(CInterface, ListsItsVariants) {
   EXPECT_EQ(raggedmm_variant_name(-1), nullptr);
   EXPECT_EQ(raggedmm_variant_name(raggedmm_variant_count()), nullptr);
   EXPECT_STREQ(raggedmm_version(), RAGGEDMM_VERSION);
+}
+
+int asked = 0;
+
+TEST(CInterface, AnInterruptCheckEndsACallOnTheCpu) {
+  constexpr int64_t kSide = 1 << 14;  // hours of work
+  float one = 1;
+  std::vector<float> results(kSide);
+  const Tensor a{&one, RAGGEDMM_FLOAT32, RAGGEDMM_CPU, 0, 3, {1, kSide, kSide << 12}, {RAGGEDMM_BROADCAST}};
+  const Tensor b{&one, RAGGEDMM_FLOAT32, RAGGEDMM_CPU, 0, 3, {1, kSide << 12, 1}, {RAGGEDMM_BROADCAST}};
+  const Tensor out = dense_tensor(results.data(), RAGGEDMM_FLOAT32, {1, kSide, 1}, RAGGEDMM_CPU);
+  const GroupedMmArgs args{sizeof args, &a, &b, &out};
+  EXPECT_EQ(raggedmm_set_interrupt_check([]() -> int32_t { return ++asked == 2 ? 1 : 0; }), nullptr);
+  EXPECT_EQ(raggedmm_grouped_mm(&args), RAGGEDMM_INTERRUPTED);
+  EXPECT_EQ(asked, 2);
+  EXPECT_NE(raggedmm_set_interrupt_check(nullptr), nullptr);
 }
 
 TEST(CppInterface, MultipliesOnTheCpuAndThrowsOnFailure) {

@@ -2,17 +2,48 @@
 #include <gtest/gtest.h>
 
 #include <cstddef>
+#include <cstdint>
 #include <cstring>
+#include <tuple>
 
 #include "call.hpp"
+#include "core/sized_structs.hpp"
 
 namespace raggedmm {
+
+// A struct as it might be after two more releases.
+struct Grown {
+  size_t struct_size;
+  int64_t first, second, third;
+};
+template <>
+struct Released<Grown> : SizeList<16, 24, 32> {};
+
 namespace {
 
 template <class Struct>
 void shorten(Struct& whole, size_t size) {
   whole.struct_size = size;
   std::memset(reinterpret_cast<char*>(&whole) + size, 0xFF, sizeof whole - size);
+}
+
+TEST(OlderCaller, HasOnlyItsOwnFieldsReadAndWritten) {
+  for (const size_t size : {16, 24, 32}) {
+    Grown theirs{size, 1, 2, 3};
+    const Grown read = read_struct("grown", &theirs);
+    EXPECT_EQ(std::tuple(read.first, read.second, read.third),
+              std::tuple(1, size > 16 ? 2 : 0, size > 24 ? 3 : 0));
+    write_struct("grown", &theirs, {0, 4, 5, 6});
+    EXPECT_EQ(std::tuple(theirs.struct_size, theirs.first, theirs.second, theirs.third),
+              std::tuple(size, 4, size > 16 ? 5 : 2, size > 24 ? 6 : 3));
+  }
+}
+
+TEST(OlderCaller, OfNoReleaseIsRefused) {
+  for (const size_t size : {0, 8, 20, 40}) {
+    const Grown theirs{size};
+    EXPECT_THROW(read_struct("grown", &theirs), Failure);
+  }
 }
 
 TEST(OlderCaller, MultipliesWithoutTheFieldsForScales) {

@@ -4,8 +4,8 @@ project(consumer LANGUAGES C CXX)
 
 find_package(raggedmm 0.1 REQUIRED)
 
-add_executable(from_c ../../examples/experts.c)
-target_link_libraries(from_c PRIVATE raggedmm::raggedmm)
+add_executable(from_c ../../examples/layer.c)
+target_link_libraries(from_c PRIVATE raggedmm::raggedmm m)
 
 # The C++ header needs C++20, which a C user must not be made to have.
 add_executable(from_cpp from_cpp.cpp)

@@ -52,6 +52,7 @@ case ${1-} in
     mv first moved
     cmake -S clone/tests/package -B consumer -G Ninja -DCMAKE_PREFIX_PATH="$work/moved" > /dev/null
     cmake --build consumer > /dev/null
+    readelf -d consumer/from_c | grep -q 'NEEDED.*libraggedmm\.so\.0'
     consumer/from_c
     consumer/from_cpp
     ;;

@@ -14,7 +14,7 @@
 #include "machine/cluster.hpp"
 #include "machine/control.hpp"
 #include "machine/tma.hpp"
-#include "runtime/device.hpp"
+#include "runtime/launcher.hpp"
 
 namespace emulator {
 namespace {
@@ -91,7 +91,7 @@ using emulator::gpu;
 void emulator_seed(uint64_t seed) { gpu().seed = seed << 32; }
 
 void emulator_substitute(int variant, const void* kernel) {
-  const void* own = raggedmm::runtime::Device::get(0).kernel(variant).function;
+  const void* own = raggedmm::runtime::Launcher({0}).kernel(variant).function;
   gpu().substitutes[own] = kernel == nullptr ? own : kernel;
 }
 

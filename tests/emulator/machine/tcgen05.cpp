@@ -73,6 +73,8 @@ struct Instruction {
             "an instruction descriptor with reserved bits, sparsity or negation");
     require(m == kMemoryLanes * mma.group && n >= 8 * mma.group && n <= 256 && n % (8 * mma.group) == 0,
             "an MMA whose M or N is invalid, or not modelled");
+    // The manual's MN-major layouts are whole lines of the swizzle, here of 64 values.
+    require(!is_b_mn_major || n / mma.group % 64 == 0, "an MN-major B of which a block has part of a line");
     if (mma.kind == TensorMma::kF16) {
       require(field(4, 2) == 1 && field(23, 1) == 0 && field(29, 2) == 0 && a_type == b_type,
               "a 16-bit MMA with reserved bits, with two types, or whose sums are not FP32");
