@@ -4,7 +4,7 @@ from raggedmm._checkpoints import load_experts
 from raggedmm._grouped_mm import grouped_mm
 from raggedmm._grouped_mm_list import grouped_mm_list
 from raggedmm._layer import grouped_mlp, moe_experts
-from raggedmm._library import backend, raise_device_errors, variants, version
+from raggedmm._library import backend, raise_device_errors, record_launches, variants, version
 from raggedmm._loading import load_data_ptrs_on_device, load_value_on_device
 from raggedmm._quantize import quantize
 from raggedmm._quantized import QuantizedTensor
@@ -27,6 +27,7 @@ __all__ = [
     "moe_experts",
     "quantize",
     "raise_device_errors",
+    "record_launches",
     "register_transformers",
     "sharded_moe_experts",
     "swizzle_scales",

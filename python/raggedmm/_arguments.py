@@ -5,9 +5,13 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
+from raggedmm import _native
 from raggedmm._launch import Sizes
 from raggedmm._layouts import Stack
+from raggedmm._native import MAX_EXTENT
+from raggedmm._operators import PLAIN_TYPES, is_observed
 from raggedmm._tuning import Tuning, knobs_of
 
 _AUTOCAST_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -18,10 +22,34 @@ def check_type(name: str, value: object, expected: type) -> None:
         raise TypeError(f"{name} is {type(value).__name__}, expected a {expected.__name__}")
 
 
+def check_extents(name: str, tensor: Tensor) -> None:
+    """The library checks this too, but only once its results have been allocated."""
+    if type(tensor) not in PLAIN_TYPES or is_compiling() or 0 < tensor.numel() <= MAX_EXTENT:
+        return
+    if max(tensor.shape) > MAX_EXTENT:
+        raise ValueError(f"{name} has shape {list(tensor.shape)}, expected sizes from 0 to {MAX_EXTENT}")
+
+
+def check_memory(name: str, tensor: Tensor | None) -> None:
+    """For a tensor that PyTorch reads before the library does. Some of its kernels crash on freed storage."""
+    if tensor is not None and not is_observed(tensor):
+        _native.check_memory(tensor, name)
+
+
+def as_device(device: torch.device | str | int) -> torch.device:
+    if not isinstance(device, torch.device | str | int):
+        raise TypeError(f"device is {type(device).__name__}, expected a torch.device, a str or an int")
+    try:
+        return torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    except RuntimeError:
+        raise ValueError(f"device is {device!r}, expected one such as 'cpu' or 'cuda:0'") from None
+
+
 def check_operand(name: str, operand: Tensor) -> None:
     check_type(name, operand, Tensor)
     if not 2 <= operand.dim() <= 3:
         raise ValueError(f"{name} has {operand.dim()} dimensions, expected 2 or 3")
+    check_extents(name, operand)
 
 
 def as_sizes(name: str, sizes: Tensor | Sequence[int] | None) -> Sizes:
@@ -60,7 +88,9 @@ def as_stack(name: str, stack: object) -> Stack:
         raise TypeError(f"{name} is {type(stack).__name__}, expected a Tensor or a list of Tensors")
     if len(stack) == 0:
         raise ValueError(f"{name} is an empty list, expected a tensor for each group")
-    return as_matrices(name, stack)
+    matrices = as_matrices(name, stack)
+    check_extents(f"{name}[0]", matrices[0])  # the results take their shapes from it
+    return matrices
 
 
 def check_out_dtype(out_dtype: torch.dtype, dtype: torch.dtype) -> None:

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from raggedmm._launch import Options, Sizes
 from raggedmm._layouts import Stack, as_list, is_column_major
-from raggedmm._operators import tensor_or_list
-from raggedmm._products import product, products
+from raggedmm._operators import differentiates, tensor_or_list
+from raggedmm._products import call_of, product, products
 
 
 def differentiable_product(
@@ -21,7 +21,7 @@ def differentiable_product(
     out_dtype: torch.dtype | None,
 ) -> Tensor:
     mats_b = as_list(mat_b)
-    if not needs_autograd(mat_a, bias, *mats_b):
+    if not needs_function(mat_a, bias, *mats_b):
         return product(mat_a, mat_b, sizes, bias, options, out_dtype)
     result: Tensor = _Product.apply(sizes, options, out_dtype, isinstance(mat_b, list), bias, mat_a, *mats_b)
     return result
@@ -34,9 +34,22 @@ def differentiable_products(
     knobs: Sequence[int] | None,
     out_dtype: torch.dtype | None,
 ) -> list[Tensor]:
-    if needs_autograd(*mats_a, *mats_b):
+    if needs_function(*mats_a, *mats_b):
         return list(_Products.apply(variant, knobs, out_dtype, *mats_a, *mats_b))
     return products(mats_a, mats_b, variant, knobs, out_dtype) if mats_a else []
+
+
+@differentiates("grouped_mm")
+def _product_operator(out_dtype: torch.dtype | None, *fields: Any) -> Tensor:
+    return differentiable_product(*call_of(fields), out_dtype)
+
+
+differentiates("grouped_mm_list")(differentiable_products)
+
+
+def needs_function(*tensors: Tensor | None) -> bool:
+    """Dynamo is given the operator, which has the same gradient: a strict export would drop a Function's."""
+    return needs_autograd(*tensors) and not torch.compiler.is_dynamo_compiling()
 
 
 def needs_autograd(*tensors: Tensor | None) -> bool:
@@ -54,6 +67,23 @@ def refuse_second_derivative() -> None:
     """For a backward pass that autograd cannot see into, whose own gradient would silently be missing."""
     if torch.is_grad_enabled():
         raise RuntimeError("the experts layer has no second derivative, expected create_graph=False")
+
+
+def refuse_gradient(result: Tensor) -> Tensor:
+    """For the result of an operand that was quantized from a tensor that requires grad."""
+
+    def refuse(*_: Tensor) -> None:
+        raise RuntimeError(
+            "quantize has no gradient, and an operand came from a tensor that requires grad, "
+            "expected quantize(x.detach(), ...) if that is to stay frozen"
+        )
+
+    # Inference is right as it is, so only a backward pass raises. A compiled one cannot.
+    if result.requires_grad and torch.compiler.is_compiling():
+        refuse()
+    elif result.requires_grad:
+        result.register_hook(refuse)
+    return result
 
 
 def bias_gradient(grad: Tensor, sizes: Sizes, options: Options, dtype: torch.dtype) -> Tensor:

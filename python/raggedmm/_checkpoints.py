@@ -1,16 +1,18 @@
 """The quantized experts of one layer, from safetensors files."""
 
-import json
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+import operator
+import os
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from raggedmm._arguments import as_device, check_type
+from raggedmm._checkpoint_files import LayerFiles
 from raggedmm._formats import FormatName
-from raggedmm._quantized import QuantizedTensor
+from raggedmm._quantized import QuantizedTensor, block_scales_in_fp32
 
 Convention = Literal["block_fp8", "gpt_oss_mxfp4", "modelopt_nvfp4"]
 
@@ -21,6 +23,10 @@ _GPT_OSS_NAMES = (
     ("gate_up_proj", "down_proj", "_blocks", "_scales", "_bias"),
     ("mlp1_", "mlp2_", "weight.blocks", "weight.scales", "bias"),
 )
+# Activations are quantized by their own values, or not at all, so calibrated scales change no result.
+_ACTIVATION_SCALES = (".input_scale", ".activation_scale")
+# OpenAI's files have the router and the norm under the experts' prefix.
+_OPENAI_NEIGHBOURS = ("gate.weight", "gate.bias", "norm.scale")
 
 
 def load_experts(
@@ -44,90 +50,61 @@ def load_experts(
         `gate_up` and `down`; and for gpt-oss, its biases, order and activation too.
 
     Raises:
-        ValueError: A tensor is missing, or does not fit the convention. The message names it.
+        TypeError: An argument has the wrong type.
+        ValueError: A tensor is missing, unknown, or does not fit the convention. The message names it.
+        FileNotFoundError: A shard that is needed is missing.
         ImportError: The safetensors package is missing.
     """
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path is {type(path).__name__}, expected a str or a Path")
+    check_type("prefix", prefix, str)
+    check_type("convention", convention, str)
     if convention not in _LOADERS:
         raise ValueError(f"convention is {convention!r}, expected one of {tuple(_LOADERS)}")
-    if experts is not None and (len(experts) == 0 or min(experts) < 0):
+    wanted, place = _as_indices(experts), as_device(device)
+    with LayerFiles(Path(path), prefix.removesuffix(".") + ".") as layer:
+        loaded = _LOADERS[convention](layer, wanted)
+    return {keyword: _moved(value, place) for keyword, value in loaded.items()}
+
+
+def _as_indices(experts: Sequence[int] | None) -> list[int] | None:
+    if experts is None:
+        return None
+    try:
+        indices = [operator.index(each) for each in experts]
+    except TypeError:
+        raise TypeError(
+            f"experts is {experts!r}, expected a sequence of integers, such as range(4)"
+        ) from None
+    if not indices or min(indices) < 0:
         raise ValueError(f"experts is {experts!r}, expected one or more indices from 0 on")
-    with _open(Path(path), prefix.removesuffix(".") + ".", torch.device(device)) as layer:
-        return _LOADERS[convention](layer, experts)
+    return indices
 
 
-class _Layer:
-    """The tensors whose names start with a prefix, by the rest of their names."""
-
-    def __init__(self, files: dict[str, Any], prefix: str, device: torch.device) -> None:
-        self.files, self.prefix, self.device = files, prefix, device
-
-    def read(self, name: str, rows: Sequence[int] | None = None) -> Tensor:
-        if name not in self.files:
-            stem = name.rpartition(".")[0]
-            near = sorted(each for each in self.files if each.startswith(stem))[:6]
-            raise ValueError(
-                f"{self.prefix}{name} is missing, expected it in this convention. Names near it: {near}"
-            )
-        tensor: Tensor = self.files[name].get_tensor(self.prefix + name)
-        if rows is not None:
-            if tensor.dim() == 0 or max(rows) >= len(tensor):
-                raise ValueError(
-                    f"{self.prefix}{name} has shape {list(tensor.shape)}, expected expert {max(rows)} in it"
-                )
-            tensor = _stacked([tensor[row] for row in rows])
-        return tensor.to(self.device)
-
-    def quantized(self, names: Sequence[str], parts: Sequence[Tensor], format: FormatName) -> QuantizedTensor:
-        try:
-            return QuantizedTensor(parts[0], parts[1], format, *parts[2:])
-        except ValueError as error:
-            argument, _, rest = str(error).partition(" ")
-            raise ValueError(
-                f"{self.prefix}{names[('data', 'scale', 'global_scale').index(argument)]} {rest}"
-            ) from None
+def _moved(value: Any, device: torch.device) -> Any:
+    if isinstance(value, tuple):
+        return tuple(each.to(device) for each in value)
+    return value if isinstance(value, str) else value.to(device)
 
 
-@contextmanager
-def _open(path: Path, prefix: str, device: torch.device) -> Iterator[_Layer]:
+def _refuse_unknown(layer: LayerFiles, names: Sequence[str]) -> None:
+    if names:
+        raise ValueError(
+            f"{layer.prefix}{names[0]} is there, expected none in this convention, "
+            "as experts that were loaded without it could compute something else"
+        )
+
+
+def _quantized(
+    layer: LayerFiles, names: Sequence[str], parts: Sequence[Tensor], format: FormatName
+) -> QuantizedTensor:
     try:
-        from safetensors import SafetensorError, safe_open
-    except ImportError as error:
-        raise ImportError("load_experts needs safetensors: pip install 'raggedmm[checkpoints]'") from error
-    files: dict[str, Any] = {}
-    with ExitStack() as stack:
-        for shard in _shards(path, prefix):
-            try:
-                file = stack.enter_context(safe_open(shard, "pt"))
-            except SafetensorError as error:
-                raise ValueError(f"{shard} cannot be read ({error}), expected a safetensors file") from None
-            for name in filter(lambda name: name.startswith(prefix), file.keys()):
-                if files.setdefault(name.removeprefix(prefix), file) is not file:
-                    raise ValueError(
-                        f"{name} is in several files of {path}, expected one: pass a file or an index"
-                    )
-        if not files:
-            raise ValueError(f"prefix is {prefix[:-1]!r}, expected the start of some names in {path}")
-        yield _Layer(files, prefix, device)
-
-
-def _shards(path: Path, prefix: str) -> list[Path]:
-    if path.is_dir():
-        indexes = sorted(path.glob("*.safetensors.index.json"))
-        if len(indexes) > 1:
-            raise ValueError(
-                f"{path} has the indexes {[each.name for each in indexes]}, expected one: pass it"
-            )
-        shards = _shards(indexes[0], prefix) if indexes else sorted(path.glob("*.safetensors"))
-        if not indexes and not shards:
-            raise ValueError(f"{path} has no .safetensors file, expected a checkpoint")
-        return shards
-    if path.suffix != ".json":
-        return [path]
-    try:
-        weight_map = json.loads(path.read_bytes())["weight_map"]
-        return sorted({path.parent / shard for name, shard in weight_map.items() if name.startswith(prefix)})
-    except (ValueError, KeyError, TypeError, AttributeError):
-        raise ValueError(f"{path} is no index, expected JSON with a weight_map from names to files") from None
+        return QuantizedTensor(parts[0], parts[1], format, *parts[2:])
+    except ValueError as error:
+        argument, _, rest = str(error).partition(" ")
+        raise ValueError(
+            f"{layer.prefix}{names[('data', 'scale', 'global_scale').index(argument)]} {rest}"
+        ) from None
 
 
 def _stacked(tensors: Sequence[Tensor], join: Callable[..., Tensor] = torch.stack, dim: int = 0) -> Tensor:
@@ -138,22 +115,14 @@ def _stacked(tensors: Sequence[Tensor], join: Callable[..., Tensor] = torch.stac
 
 
 def _load_projection(
-    layer: _Layer, experts: Sequence[int], projection: str, suffixes: Sequence[str], format: FormatName
+    layer: LayerFiles, experts: Sequence[int], projection: str, suffixes: Sequence[str], format: FormatName
 ) -> QuantizedTensor:
     loaded: list[QuantizedTensor] = []
     for expert in experts:
         names = [f"{expert}.{projection}.{suffix}" for suffix in suffixes]
         parts = [layer.read(name) for name in names]
-        if f"{expert}.{projection}.bias" in layer.files:
-            raise ValueError(
-                f"{layer.prefix}{expert}.{projection}.bias is there, expected none in this convention"
-            )
-        if format == "fp8_128x128" and parts[1].dtype in (
-            torch.bfloat16,
-            torch.float16,
-            torch.float8_e8m0fnu,
-        ):
-            parts[1] = parts[1].float()
+        if format == "fp8_128x128":
+            parts[1] = block_scales_in_fp32(parts[1])
         if format == "nvfp4" and parts[2].numel() != 1:
             raise ValueError(f"{layer.prefix}{names[2]} has shape {list(parts[2].shape)}, expected a scalar")
         if parts[0].dim() != 2 or (loaded and parts[0].shape != loaded[0].data.shape):
@@ -161,20 +130,25 @@ def _load_projection(
                 f"{layer.prefix}{names[0]} has shape {list(parts[0].shape)}, "
                 "expected a matrix of the same shape for every expert"
             )
-        loaded.append(layer.quantized(names, parts, format))
+        loaded.append(_quantized(layer, names, parts, format))
     global_scales = [each.global_scale.reshape(()) for each in loaded if each.global_scale is not None]
     data, scale = _stacked([each.data for each in loaded]), _stacked([each.scale for each in loaded])
     return QuantizedTensor(data, scale, format, torch.stack(global_scales) if global_scales else None)
 
 
 def _load_each_expert(
-    layer: _Layer, experts: Sequence[int] | None, suffixes: Sequence[str], format: FormatName
+    layer: LayerFiles, experts: Sequence[int] | None, suffixes: Sequence[str], format: FormatName
 ) -> dict[str, Any]:
-    numbers = [int(first) for name in layer.files if (first := name.partition(".")[0]).isdecimal()]
-    experts = range(max(numbers, default=0) + 1) if experts is None else experts
-    present = {name.split(".")[1] for name in layer.files if name.count(".") > 1}
+    numbers = {first for name in layer.shard_of if (first := name.partition(".")[0]).isdecimal()}
+    others = set() if experts is None else numbers - set(map(str, experts))
+    if experts is None:
+        layer.require_every_name()
+        experts = range(max(map(int, numbers), default=0) + 1)
+    present = {name.split(".")[1] for name in layer.shard_of if name.count(".") > 1}
     projections = next((each for each in _PROJECTIONS if present & set(each)), _PROJECTIONS[0])
     gate, up, down = (_load_projection(layer, experts, each, suffixes, format) for each in projections)
+    own = [name for name in layer.unread() if name.partition(".")[0] not in others]
+    _refuse_unknown(layer, [name for name in own if not name.endswith(_ACTIVATION_SCALES)])
     return {"gate_up": _joined(gate, up), "down": down}
 
 
@@ -192,13 +166,13 @@ def _joined(
     return QuantizedTensor(data, scale, gate.format, gate.global_scale)
 
 
-def _load_gpt_oss(layer: _Layer, experts: Sequence[int] | None) -> dict[str, Any]:
-    is_openai_s = any(name.startswith("mlp1_") for name in layer.files)
+def _load_gpt_oss(layer: LayerFiles, experts: Sequence[int] | None) -> dict[str, Any]:
+    is_openai_s = any(name.startswith("mlp1_") for name in layer.shard_of)
     *projections, blocks, scales, bias = _GPT_OSS_NAMES[is_openai_s]
     loaded: dict[str, Any] = {"activation": "gpt_oss", "gate_up_order": "interleaved"}
     for keyword, projection in zip(("gate_up", "down"), projections, strict=True):
         names = [projection + blocks, projection + scales, projection + bias]
-        data, scale, biases = (layer.read(name, experts) for name in names)
+        data, scale, biases = (_copy_of_experts(layer, name, experts) for name in names)
         if data.dim() != 4 or data.shape[-1] != 16:
             raise ValueError(
                 f"{layer.prefix}{names[0]} has shape {list(data.shape)}, expected [E, N, K / 32, 16]"
@@ -207,12 +181,26 @@ def _load_gpt_oss(layer: _Layer, experts: Sequence[int] | None) -> dict[str, Any
             raise ValueError(
                 f"{layer.prefix}{names[2]} has shape {list(biases.shape)}, expected {list(data.shape[:2])}"
             )
-        loaded[keyword] = layer.quantized(names, [data.flatten(2), scale], "mxfp4")
+        loaded[keyword] = _quantized(layer, names, [data.flatten(2), scale], "mxfp4")
         loaded[f"{keyword}_bias"] = biases
+    _refuse_unknown(
+        layer, [name for name in layer.unread() if not (is_openai_s and name in _OPENAI_NEIGHBOURS)]
+    )
     return loaded
 
 
-_LOADERS: dict[str, Callable[[_Layer, Sequence[int] | None], dict[str, Any]]] = {
+def _copy_of_experts(layer: LayerFiles, name: str, experts: Sequence[int] | None) -> Tensor:
+    tensor = layer.read(name)
+    if experts is None:
+        return tensor.clone()
+    if tensor.dim() == 0 or max(experts) >= len(tensor):
+        raise ValueError(
+            f"{layer.prefix}{name} has shape {list(tensor.shape)}, expected expert {max(experts)} in it"
+        )
+    return _stacked([tensor[expert] for expert in experts])
+
+
+_LOADERS: dict[str, Callable[[LayerFiles, Sequence[int] | None], dict[str, Any]]] = {
     "block_fp8": lambda layer, experts: _load_each_expert(
         layer, experts, ("weight", "weight_scale_inv"), "fp8_128x128"
     ),

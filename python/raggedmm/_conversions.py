@@ -8,6 +8,7 @@ from torch import Tensor
 from raggedmm import _native
 from raggedmm._formats import FORMAT_OF_CODE
 from raggedmm._launch import new_workspace
+from raggedmm._loading import sizes_beside
 from raggedmm._operators import register
 
 
@@ -20,7 +21,13 @@ def quantize_parts(
     rank = x.dim()
     scales = code, 0, _merged(scale, rank), _merged_global(found[0] if found else given)
     _native.quantize(
-        _merged(x, rank), _merged(data, rank), scales, counts, floors, given is not None, new_workspace
+        _merged(x, rank),
+        _merged(data, rank),
+        scales,
+        sizes_beside(x, counts),
+        floors,
+        given is not None,
+        new_workspace,
     )
     return parts
 

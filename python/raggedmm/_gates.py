@@ -31,8 +31,9 @@ def gated_keywords(experts: Any) -> dict[str, Any]:
     """Only formulas are cached. Whatever a user can assign to is read again in each call."""
     apply_gate = experts._apply_gate
     unfused = {"activation": apply_gate}
-    absent = tuple([name for name in _OPTIONAL_ATTRIBUTES if getattr(experts, name, 0) is None])
-    gate = _known_gate(apply_gate.__func__, absent) if _is_method_of(experts, apply_gate) else None
+    switches = [(name, getattr(experts, name, 0)) for name in _SWITCHES]
+    switched_off = tuple([(name, value) for name, value in switches if value is None or value is False])
+    gate = _known_gate(apply_gate.__func__, switched_off) if _is_method_of(experts, apply_gate) else None
     if gate is None:
         return unfused
 
@@ -74,16 +75,17 @@ def _has_hooks(module: nn.Module) -> bool:
     return forward_hooks + len(module._backward_hooks) + len(module._backward_pre_hooks) > 0
 
 
-# A gate may branch on whether these are None, as that of the FP8 experts does.
-_OPTIONAL_ATTRIBUTES = ("swiglu_alpha", "limit")
+# A gate may branch on whether these are None or False, as that of the FP8 experts does.
+_SWITCHES = ("swiglu_alpha", "limit", "gate_softcap", "limit_after_act")
+_SwitchedOff = tuple[tuple[str, bool | None], ...]
 _GATED_FORMS = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh"}
 # The activation, or "act_fn" to ask the module's; gate_up_order; the attributes that hold alpha and limit.
 _Gate = tuple[str, str, str, str]
 
 
 # Dynamo looks through functools.cache, so each cached function needs a plain one to mark as constant.
-def _known_gate(apply_gate: Callable[..., Any], absent: tuple[str, ...]) -> _Gate | None:
-    return _match_gate(apply_gate, absent)
+def _known_gate(apply_gate: Callable[..., Any], switched_off: _SwitchedOff) -> _Gate | None:
+    return _match_gate(apply_gate, switched_off)
 
 
 def _known_activation(forward: Callable[..., Any]) -> str:
@@ -91,9 +93,9 @@ def _known_activation(forward: Callable[..., Any]) -> str:
 
 
 @functools.cache
-def _match_gate(apply_gate: Callable[..., Any], absent: tuple[str, ...]) -> _Gate | None:
+def _match_gate(apply_gate: Callable[..., Any], switched_off: _SwitchedOff) -> _Gate | None:
     """The order is the formula's. `is_concatenated` only describes it, and Transformers ignores it too."""
-    formula, attributes = _trace(apply_gate, absent)
+    formula, attributes = _trace(apply_gate, switched_off)
     names = ["", *attributes]
     orders = ("gate_first", "up_first", "interleaved")
     for gate in itertools.product(("act_fn", "swiglu", "gpt_oss"), orders, names, names):
@@ -128,14 +130,14 @@ def _match_activation(forward: Callable[..., Any]) -> str:
     }.get((formula, *attributes), "")
 
 
-def _trace(method: Callable[..., Any], absent: tuple[str, ...] = ()) -> tuple[str, set[str]]:
+def _trace(method: Callable[..., Any], switched_off: _SwitchedOff = ()) -> tuple[str, set[str]]:
     """The formula of `method(self, x)`, empty if it has none, and the attributes of `self` that it reads."""
     # A user's function is never traced: it may have side effects, or depend on state that no formula shows.
     home = method.__globals__.get("__name__", "") if isinstance(method, FunctionType) else ""
     if not home.startswith(("transformers.", "torch.nn.")):
         return "", set()
     module = _SymbolicModule()
-    module.__dict__.update(dict.fromkeys(absent))
+    module.__dict__.update(switched_off)
     try:
         return repr(method(module, _Symbol("x"))), module.attributes_read
     except Exception:  # It did something that a symbol cannot, so it is none of the known formulas.

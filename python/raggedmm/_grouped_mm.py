@@ -17,7 +17,7 @@ from raggedmm._arguments import (
     check_type,
     variant_and_knobs,
 )
-from raggedmm._autograd import differentiable_product, needs_autograd
+from raggedmm._autograd import differentiable_product, needs_autograd, refuse_gradient
 from raggedmm._launch import Options, Sizes, new_workspace
 from raggedmm._layouts import Stack, as_list
 from raggedmm._operand import Operand
@@ -59,7 +59,7 @@ def grouped_mm(
     Args:
         mat_a: BF16, FP16 or FP32, with any strides.
         mat_b: Of the same dtype and device. In the first form it may be a list of G [K, N].
-        offs: The groups' cumulative ends: int32, int64 or a list.
+        offs: The groups' cumulative ends: int32, int64 or a list. A tensor on the CPU counts as a list.
         counts: The groups' sizes, in place of `offs`.
         bias: Added in FP32. It has the operands' dtype, or FP32.
         out_dtype: The operands' dtype, which is the default, or FP32.
@@ -129,7 +129,8 @@ def _quantized_mm(
     if out_dtype is not None:
         check_out_dtype(out_dtype, torch.bfloat16)
     if out is None:
-        return differentiable_quantized_product(a, b, sizes, bias, options, out_dtype)
+        result = differentiable_quantized_product(a, b, sizes, bias, options, out_dtype)
+        return refuse_gradient(result) if a.cuts_gradient or b.cuts_gradient else result
     check_type("out", out, Tensor)
     _checked_out(out, out_dtype, rows, bias)
     quantized_product_into(out, a, b, sizes, bias, options, accumulate)

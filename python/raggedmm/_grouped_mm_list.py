@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from raggedmm._arguments import as_matrices, autocast, check_out_dtype, variant_and_knobs
+from raggedmm._arguments import as_matrices, autocast, check_extents, check_out_dtype, variant_and_knobs
 from raggedmm._autograd import differentiable_products
 from raggedmm._tuning import Tuning
 
@@ -34,6 +34,9 @@ def grouped_mm_list(
     variant, knobs = variant_and_knobs(tuning)
     if not lefts:
         return []
+    for index, (left, right) in enumerate(zip(lefts, rights, strict=True)):
+        check_extents(f"mats_a[{index}]", left)
+        check_extents(f"mats_b[{index}]", right)
     if torch._C._is_any_autocast_enabled():
         lefts, rights = [autocast(each) for each in lefts], [autocast(each) for each in rights]
     if out_dtype is not None:

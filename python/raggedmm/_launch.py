@@ -37,6 +37,8 @@ def new_result(mat_a: Tensor, mat_b: Stack, sizes: Sizes, dtype: torch.dtype | N
         groups = a_shape[0]
     else:
         groups = sizes.numel() if isinstance(sizes, Tensor) else len(sizes or ())
+    if type(groups) is int and groups > _native.MAX_GROUPS:
+        raise ValueError(f"there are {groups} groups, expected at most {_native.MAX_GROUPS}")
     return mat_a.new_empty((groups, rows, columns), dtype=dtype)
 
 

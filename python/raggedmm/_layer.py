@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from raggedmm._arguments import as_sizes, autocast, variant_and_knobs
+from raggedmm._autograd import refuse_gradient
 from raggedmm._formats import FormatName, format_named
 from raggedmm._launch import Sizes
 from raggedmm._layer_arguments import (
@@ -19,6 +20,7 @@ from raggedmm._layer_arguments import (
     activation_options,
     as_parameters,
     autocast_router_weights,
+    check_ids,
     check_tensor,
 )
 from raggedmm._layer_autograd import differentiable_layer
@@ -49,7 +51,8 @@ def moe_experts(
     """Sends each token to its experts, and returns the weighted sum of their outputs: [T, H].
 
     An expert computes `down @ activation(gate_up @ x + gate_up_bias) + down_bias`. On a GPU the call only
-    enqueues kernels, and a token's result has the same bits in every run and in any batch.
+    enqueues kernels, and a token's result has the same bits in every run. It has them in any batch too,
+    unless `activation_format` is "fp8_tensor" or "nvfp4", which take a scale from the whole batch.
 
     Args:
         x: [T, H], in BF16, FP16 or FP32.
@@ -75,7 +78,7 @@ def moe_experts(
         TypeError: An argument has the wrong type.
         ValueError: An argument has the wrong dtype, shape, device or value.
     """
-    check_tensor("topk_ids", topk_ids, 2)
+    check_ids(topk_ids)
     if topk_weights is not None:
         check_tensor("topk_weights", topk_weights, 2)
     parameters = as_parameters(gate_up, down, gate_up_bias, down_bias)
@@ -180,5 +183,9 @@ def _run(
     settings = Settings(grouping, listed_sizes, lengths, quantized, integers, alpha, limit, variant, knobs)
     call = LayerCall(x, groups, router_weights, tensors, settings)
     if isinstance(activation, str):
-        return differentiable_layer(call)
-    return unfused_layer(call, activation, format_code, weight_on_input)
+        result = differentiable_layer(call)
+    else:
+        result = unfused_layer(call, activation, format_code, weight_on_input)
+    if quantized and any(isinstance(each, Operand) and each.cuts_gradient for each in parameters[:3]):
+        refuse_gradient(result)
+    return result

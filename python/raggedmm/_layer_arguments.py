@@ -6,8 +6,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from raggedmm._arguments import as_stack, autocast, check_type
+from raggedmm._arguments import as_stack, autocast, check_extents, check_memory, check_type
 from raggedmm._layouts import Stack
+from raggedmm._native import MAX_EXTENT
 from raggedmm._operand import Operand
 from raggedmm._quantized import QuantizedTensor, as_operand, is_quantized
 
@@ -29,6 +30,13 @@ def check_tensor(name: str, tensor: Tensor, rank: int) -> None:
     if not isinstance(tensor, Tensor) or tensor.dim() != rank:
         check_type(name, tensor, Tensor)
         raise ValueError(f"{name} has shape {list(tensor.shape)}, expected {rank} dimensions")
+    check_extents(name, tensor)
+
+
+def check_ids(topk_ids: Tensor) -> None:
+    check_tensor("topk_ids", topk_ids, 2)
+    if not torch.compiler.is_compiling() and type(topk_ids) is Tensor and topk_ids.numel() > MAX_EXTENT:
+        raise ValueError(f"topk_ids has shape {list(topk_ids.shape)}, expected at most {MAX_EXTENT} elements")
 
 
 def activation_options(
@@ -110,6 +118,7 @@ def _as_bias(name: str, bias: PerExpert | None) -> Tensor | None:
         )
     for index, each in enumerate(bias):
         check_tensor(f"{name}[{index}]", each, 1)
+        check_memory(f"{name}[{index}]", each)
         if (each.shape, each.dtype, each.device) != (bias[0].shape, bias[0].dtype, bias[0].device):
             raise ValueError(
                 f"{name}[{index}] differs from {name}[0], expected the same shape, dtype and device"

@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from raggedmm._autograd import needs_autograd, refuse_second_derivative
+from raggedmm._autograd import needs_function, refuse_second_derivative
 from raggedmm._layer_call import SETTINGS_SCHEMA, LayerCall, Settings
 from raggedmm._operand import STACKED
-from raggedmm._operators import is_observed, register, require_one_device
+from raggedmm._operators import differentiates, is_observed, register
 
 
 def differentiable_layer(call: LayerCall) -> Tensor:
-    if not needs_autograd(call.x, call.router_weights, *call.tensors):
+    if not needs_function(call.x, call.router_weights, *call.tensors):
         return _forward(call, False)[0]
     result: Tensor = _Layer.apply(call.settings, call.groups, call.x, call.router_weights, *call.tensors)
     return result
@@ -34,6 +34,13 @@ def _backward(call: LayerCall, grad: Tensor, preactivations: Tensor, wanted: lis
     return gradients
 
 
+def _forward_and_save(ctx: Any, call: LayerCall) -> tuple[Tensor, Tensor]:
+    out, preactivations = _forward(call, True)
+    ctx.save_for_backward(preactivations, call.x, call.groups, call.router_weights, *call.tensors)
+    ctx.settings = call.settings
+    return out, preactivations
+
+
 class _Layer(torch.autograd.Function):
     """It keeps only its inputs and the pre-activations. The backward pass sorts the pairs again."""
 
@@ -46,10 +53,7 @@ class _Layer(torch.autograd.Function):
         router_weights: Tensor | None,
         *tensors: Tensor,
     ) -> Tensor:
-        out, preactivations = _forward(LayerCall(x, groups, router_weights, tensors, settings), True)
-        ctx.save_for_backward(preactivations, x, groups, router_weights, *tensors)
-        ctx.settings = settings
-        return out
+        return _forward_and_save(ctx, LayerCall(x, groups, router_weights, tensors, settings))[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -73,6 +77,30 @@ class _Layer(torch.autograd.Function):
         return *gradients, *[None] * frozen
 
 
+class _LayerOperator(torch.autograd.Function):
+    """As _Layer, but it returns the pre-activations too, as the operator does."""
+
+    @staticmethod
+    def forward(ctx: Any, settings: Settings, groups: Tensor | None, *inputs: Any) -> tuple[Tensor, Tensor]:
+        out, preactivations = _forward_and_save(
+            ctx, LayerCall(inputs[0], groups, inputs[1], inputs[2:], settings)
+        )
+        ctx.mark_non_differentiable(preactivations)
+        ctx.set_materialize_grads(False)
+        return out, preactivations
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+        return (None,) * len(ctx.needs_input_grad) if grad is None else _Layer.backward(ctx, grad)
+
+
+@differentiates("layer")
+def _layer_operator(keeps_preactivations: bool, *fields: Any) -> list[Tensor]:
+    call = _call_of(*fields)
+    results = _LayerOperator.apply(call.settings, call.groups, call.x, call.router_weights, *call.tensors)
+    return list(results if keeps_preactivations else results[:1])
+
+
 def _fields_of(call: LayerCall) -> tuple[Any, ...]:
     return call.x, call.groups, call.router_weights, list(call.tensors), *call.settings
 
@@ -85,7 +113,7 @@ def _call_of(
 
 def _fake_layer(keeps_preactivations: bool, *fields: Any) -> list[Tensor]:
     call = _call_of(*fields)
-    require_one_device("x", call.x, routing=[call.groups, call.router_weights], experts=call.tensors)
+    call.require_one_device()
     return call.new_results(keeps_preactivations)
 
 

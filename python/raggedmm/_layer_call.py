@@ -9,6 +9,7 @@ from raggedmm import _native
 from raggedmm._launch import new_workspace
 from raggedmm._layouts import Stack, is_column_major
 from raggedmm._operand import Operand, unflatten, unflatten_operands
+from raggedmm._operators import require_one_device, unless_by_value
 
 BY_IDS, BY_OFFS, BY_COUNTS = range(3)
 
@@ -57,6 +58,15 @@ class LayerCall(NamedTuple):
 
     def biases(self) -> list[Stack | None]:
         return unflatten(self.tensors, self.settings.lengths)[3:]
+
+    def require_one_device(self) -> None:
+        """For calls that the library does not see whole."""
+        x, groups = self.x, self.groups
+        if self.settings.grouping == BY_IDS:
+            require_one_device("x", x, topk_ids=[groups], topk_weights=[self.router_weights])
+        else:
+            require_one_device("x", x, sizes=[unless_by_value(groups, x)], row_weights=[self.router_weights])
+        require_one_device("x", x, experts=self.tensors)
 
     def new_results(self, keeps_preactivations: bool) -> list[Tensor]:
         """The output, and then the pre-activations if they are kept."""

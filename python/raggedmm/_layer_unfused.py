@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from raggedmm._arguments import check_memory
 from raggedmm._autograd import differentiable_product
 from raggedmm._launch import Options, Sizes
 from raggedmm._layer_call import BY_COUNTS, BY_IDS, LayerCall
@@ -22,6 +23,7 @@ def unfused_layer(
     biases = call.biases()
     assert gate_up is not None
     assert down is not None
+    call.require_one_device()
     _check_shapes(x, gate_up, up, down)
     sizes: Sizes = groups if settings.listed_sizes is None else settings.listed_sizes
     cumulative = settings.grouping != BY_COUNTS
@@ -49,6 +51,12 @@ def unfused_layer(
         return combine(run_experts(rows), row_of_pair, None if weight_on_input else router_weights)
     if router_weights is None:
         return run_experts(x)
+    for name, tensor in (
+        ("x", x),
+        ("row_weights", router_weights),
+        ("offs" if cumulative else "counts", groups),
+    ):
+        check_memory(name, tensor)
     scale = _weights_of_used_rows(router_weights, x, sizes, cumulative)
     return run_experts((x * scale).to(x.dtype)) if weight_on_input else (run_experts(x) * scale).to(x.dtype)
 

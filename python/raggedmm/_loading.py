@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from raggedmm import _native
-from raggedmm._arguments import check_type
+from raggedmm._arguments import as_device, check_type
 from raggedmm._operators import mark_changed
 
 
@@ -22,12 +22,11 @@ def load_value_on_device(data: Any, *, device: torch.device | str | int, out: Te
         device: The CPU or a GPU.
         out: Receives the bytes: a contiguous uint8 vector of their length on `device`, at any alignment.
     """
-    content = _bytes_of(data)
+    content, wanted = _bytes_of(data), as_device(device)
     if out is None:
-        out = torch.empty(len(content), dtype=torch.uint8, device=device)
+        out = torch.empty(len(content), dtype=torch.uint8, device=wanted)
     else:
         check_type("out", out, Tensor)
-        wanted = torch.device(device)
         if out.device.type != wanted.type or wanted.index not in (None, out.device.index or 0):
             raise ValueError(f"out is on {out.device}, expected {wanted}, the value of device")
     _native.load_value(content, out)
@@ -50,15 +49,29 @@ def as_tensor_list(tensors: Sequence[Tensor]) -> list[Tensor]:
     return tensors
 
 
+def sizes_beside(rows: Tensor, sizes: Tensor | None) -> Tensor | None:
+    """Brings group sizes from the CPU to the GPU of `rows`, for steps that cannot take them by value."""
+    if sizes is None or not (sizes.is_cpu and rows.is_cuda):
+        return sizes
+    return load_value_on_device(sizes, device=rows.device).view(sizes.dtype).view(sizes.shape)
+
+
 def _bytes_of(data: Any) -> bytes:
-    if isinstance(data, bytes):
-        return data
     if isinstance(data, Tensor):
         if not data.is_cpu:
             raise ValueError(f"data is on {data.device}, expected the CPU")
+        _native.check_memory(data, "data")
+        _check_length(data.nbytes)
         dense = data.detach().resolve_conj().resolve_neg().contiguous()
         return ctypes.string_at(dense.data_ptr(), dense.nbytes)
     try:
-        return memoryview(data).tobytes()
+        buffer = memoryview(data)
     except TypeError:
         raise TypeError(f"data is {type(data).__name__}, expected bytes, a buffer or a CPU tensor") from None
+    _check_length(buffer.nbytes)
+    return data if isinstance(data, bytes) else buffer.tobytes()
+
+
+def _check_length(length: int) -> None:
+    if length > _native.MAX_EXTENT:
+        raise ValueError(f"data has {length} bytes, expected at most {_native.MAX_EXTENT}")

@@ -22,6 +22,7 @@ class Operand(NamedTuple):
     global_scale: Stack | None = None
     format: int = 0  # as in raggedmm.h; zero for plain values
     is_prepared: int = 0
+    cuts_gradient: bool = False  # see QuantizedTensor; operators do not carry it
 
     @property
     def scales(self) -> NativeScales:

@@ -9,7 +9,14 @@ from torch import Tensor
 from raggedmm import _native
 from raggedmm._launch import Options, Sizes, launch, launch_list, new_result
 from raggedmm._layouts import Stack, as_list
-from raggedmm._operators import is_observed, mark_changed, register, require_one_device, tensor_or_list
+from raggedmm._operators import (
+    is_observed,
+    mark_changed,
+    register,
+    require_one_device,
+    tensor_or_list,
+    unless_by_value,
+)
 
 _Call = tuple[Tensor, Stack, Sizes, Tensor | None, Options]  # mat_a, mat_b, sizes, bias and options
 
@@ -92,7 +99,7 @@ def _fields_of(
     )
 
 
-def _call_of(fields: tuple[Any, ...]) -> _Call:
+def call_of(fields: tuple[Any, ...]) -> _Call:
     mat_a, mats_b, b_is_list, tensor_sizes, listed_sizes, cumulative, bias, variant, knobs = fields
     sizes = listed_sizes if tensor_sizes is None else tensor_sizes
     return mat_a, mats_b if b_is_list else mats_b[0], sizes, bias, Options(cumulative, variant, knobs)
@@ -100,30 +107,30 @@ def _call_of(fields: tuple[Any, ...]) -> _Call:
 
 def _require_one_device(call: _Call, outs: list[Tensor]) -> None:
     mat_a, mat_b, sizes, bias, _ = call
-    tensor_sizes, _ = tensor_or_list(sizes)
+    tensor_sizes = unless_by_value(sizes, mat_a)
     require_one_device("mat_a", mat_a, mat_b=as_list(mat_b), sizes=[tensor_sizes], bias=[bias], out=outs)
 
 
 def _grouped_mm(out_dtype: torch.dtype | None, *fields: Any) -> Tensor:
-    call = _call_of(fields)
+    call = call_of(fields)
     out = new_result(*call[:3], out_dtype)
     launch(out, *call, False)
     return out
 
 
 def _fake_grouped_mm(out_dtype: torch.dtype | None, *fields: Any) -> Tensor:
-    call = _call_of(fields)
+    call = call_of(fields)
     _require_one_device(call, [])
     return new_result(*call[:3], out_dtype)
 
 
 def _grouped_mm_into(outs: list[Tensor], out_is_list: bool, accumulate: bool, *fields: Any) -> None:
-    launch(outs if out_is_list else outs[0], *_call_of(fields), accumulate)
+    launch(outs if out_is_list else outs[0], *call_of(fields), accumulate)
     mark_changed(outs)
 
 
 def _fake_grouped_mm_into(outs: list[Tensor], out_is_list: bool, accumulate: bool, *fields: Any) -> None:
-    _require_one_device(_call_of(fields), outs)
+    _require_one_device(call_of(fields), outs)
 
 
 def _new_results(mats_a: list[Tensor], mats_b: list[Tensor], dtype: torch.dtype | None) -> list[Tensor]:

@@ -5,11 +5,11 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from raggedmm._arguments import check_type
+from raggedmm._arguments import check_extents, check_type
 from raggedmm._conversions import quantize_parts
 from raggedmm._formats import FormatName, format_named
 from raggedmm._operators import is_observed
-from raggedmm._quantized import VALUE_DTYPES, QuantizedTensor, checked_global_scale
+from raggedmm._quantized import VALUE_DTYPES, QuantizedTensor, checked_global_scale, frozen
 
 
 def quantize(
@@ -24,6 +24,8 @@ def quantize(
 
     The CPU and a GPU give the same bytes. A block of zeros stays zero. A block that holds a NaN or an
     infinity gets a scale of NaN, and so is all NaN. In "fp8_tensor", only that element is.
+
+    It has no gradient. If `x` requires one, it warns, and a backward pass through the result raises.
 
     Args:
         x: [..., R, K], in BF16, FP16 or FP32.
@@ -43,6 +45,7 @@ def quantize(
     if x.dim() < 2 or (counts is not None and x.dim() != 3):
         expected = "2 or more dimensions" if counts is None else "3 dimensions with counts"
         raise ValueError(f"x has shape {list(x.shape)}, expected {expected}")
+    check_extents("x", x)
     facts.check_width("x", tuple(x.shape))
     if rounding not in ("up", "floor"):
         raise ValueError(f"rounding is {rounding!r}, expected 'up' or 'floor'")
@@ -50,5 +53,8 @@ def quantize(
         check_type("counts", counts, Tensor)
     given = checked_global_scale(global_scale, format, x)
     function = torch.ops.raggedmm.quantize.default if is_observed(x, counts, given) else quantize_parts
-    data, scale, *found = function(x.detach(), facts.code, rounding == "floor", given, counts)
-    return QuantizedTensor(data, scale, format, found[0] if found else given)
+    data, scale, *found = function(frozen("x", x), facts.code, rounding == "floor", given, counts)
+    result = QuantizedTensor(data, scale, format, found[0] if found else given)
+    if x.requires_grad and torch.is_grad_enabled():
+        result._cuts_gradient = True
+    return result

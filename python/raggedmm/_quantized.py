@@ -1,5 +1,6 @@
 """The public QuantizedTensor."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,11 +8,12 @@ import torch
 from torch import Tensor
 
 from raggedmm import _conversions
-from raggedmm._arguments import check_type
+from raggedmm._arguments import as_device, check_extents, check_type
 from raggedmm._formats import FORMATS, Format, FormatName, format_named
 from raggedmm._layouts import readable_codes, readable_scales
 from raggedmm._library import backend
 from raggedmm._operand import Operand
+from raggedmm._operators import is_observed
 
 VALUE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -43,6 +45,9 @@ class QuantizedTensor:
         TypeError: An argument has the wrong type.
         ValueError: An argument has the wrong dtype, shape, device or value.
     """
+
+    # Whether it was quantized from a tensor that requires grad. A backward pass through it then raises.
+    _cuts_gradient = False
 
     def __init__(
         self,
@@ -121,9 +126,11 @@ class QuantizedTensor:
             self.is_transposed,
         )
 
-    def to(self, device: torch.device | str | int) -> "QuantizedTensor":
+    def to(self, device: torch.device | str | int | Tensor) -> "QuantizedTensor":
+        """A tensor stands for its device. The codes keep their dtype."""
         if isinstance(device, torch.dtype):
             raise TypeError(f"device is {device}, expected a device: dequantize() gives values of a dtype")
+        device = device.device if isinstance(device, Tensor) else as_device(device)
         global_scale = None if self.global_scale is None else self.global_scale.to(device)
         moved = self._with(
             self.data.to(device), self.scale.to(device), global_scale, self.is_prepared, self.is_transposed
@@ -147,6 +154,9 @@ class QuantizedTensor:
     def __repr__(self) -> str:
         return f"QuantizedTensor({self.format}, shape={list(self.shape)}, device={self.device})"
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_cuts_gradient"}
+
     def _with(
         self, data: Tensor, scale: Tensor, global_scale: Tensor | None, is_prepared: bool, is_transposed: bool
     ) -> "QuantizedTensor":
@@ -154,11 +164,16 @@ class QuantizedTensor:
         other = object.__new__(QuantizedTensor)
         other.data, other.scale, other.format, other.global_scale = data, scale, self.format, global_scale
         other.is_prepared, other.is_transposed = is_prepared, is_transposed
+        if self._cuts_gradient:
+            other._cuts_gradient = True
         return other
 
     def _trimmed_scale(self) -> Tensor:
         scale, rank = self.scale, self.data.dim()
         return scale if scale.dim() <= rank else scale.reshape(scale.shape[:rank])
+
+
+torch.serialization.add_safe_globals([QuantizedTensor])
 
 
 def is_quantized(value: Any) -> bool:
@@ -188,14 +203,34 @@ def as_operand(name: str, value: QuantizedTensor | Sequence[QuantizedTensor], is
             raise ValueError(f"{where} differs from {name}[0], expected one format, and all prepared or none")
     code, is_prepared = FORMATS[first.format].code, int(first.is_prepared)
     if first is value:
-        return Operand(first.data, first._trimmed_scale(), first.global_scale, code, is_prepared)
+        return Operand(
+            first.data, first._trimmed_scale(), first.global_scale, code, is_prepared, first._cuts_gradient
+        )
     global_scales = [each.global_scale for each in tensors if each.global_scale is not None]
     scales = [each._trimmed_scale() for each in tensors]
-    return Operand([each.data for each in tensors], scales, global_scales or None, code, is_prepared)
+    cuts_gradient = any(each._cuts_gradient for each in tensors)
+    return Operand(
+        [each.data for each in tensors], scales, global_scales or None, code, is_prepared, cuts_gradient
+    )
 
 
-def _frozen(tensor: Tensor) -> Tensor:
-    return tensor.detach() if tensor.requires_grad else tensor
+def block_scales_in_fp32(scale: Tensor) -> Tensor:
+    """Checkpoints store FP8's scales in 16 bits too, or as exponents, whose dtype may be plain bytes."""
+    if scale.dtype == torch.uint8:
+        scale = scale.view(torch.float8_e8m0fnu)
+    return scale.float() if scale.dtype in (torch.bfloat16, torch.float16, torch.float8_e8m0fnu) else scale
+
+
+def frozen(name: str, tensor: Tensor) -> Tensor:
+    if not tensor.requires_grad:
+        return tensor
+    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        warnings.warn(
+            f"{name} requires grad, and will get no gradient through a QuantizedTensor. "
+            "Detach it, or use torch.no_grad(), to say that it is frozen.",
+            stacklevel=2,
+        )
+    return tensor.detach()
 
 
 def _checked_data(data: Tensor, facts: Format) -> Tensor:
@@ -206,7 +241,8 @@ def _checked_data(data: Tensor, facts: Format) -> Tensor:
         raise ValueError(f"data has dtype {data.dtype}, expected {facts.data_dtype} for {facts.name}")
     if data.dim() < 2:
         raise ValueError(f"data has shape {list(data.shape)}, expected 2 or more dimensions")
-    return _frozen(data)
+    check_extents("data", data)
+    return frozen("data", data)
 
 
 def _checked_scale(scale: Tensor, facts: Format, shape: tuple[int, ...], device: torch.device) -> Tensor:
@@ -222,7 +258,7 @@ def _checked_scale(scale: Tensor, facts: Format, shape: tuple[int, ...], device:
         )
     if scale.device != device:
         raise ValueError(f"scale is on {scale.device}, expected {device}, where data is")
-    return _frozen(scale)
+    return frozen("scale", scale)
 
 
 def checked_global_scale(scale: Tensor | float | None, format: str, matrices: Tensor) -> Tensor | None:
@@ -232,6 +268,7 @@ def checked_global_scale(scale: Tensor | float | None, format: str, matrices: Te
     if format != "nvfp4":
         raise ValueError(f"global_scale is given for {format}, expected one for nvfp4 only")
     if isinstance(scale, int | float):
+        _check_global_scale(scale)
         return torch.full((), scale, dtype=torch.float32, device=matrices.device)
     check_type("global_scale", scale, Tensor)
     if scale.dtype != torch.float32:
@@ -243,4 +280,13 @@ def checked_global_scale(scale: Tensor | float | None, format: str, matrices: Te
         )
     if scale.device != matrices.device:
         raise ValueError(f"global_scale is on {scale.device}, expected {matrices.device}")
-    return _frozen(scale)
+    # To read one on a GPU would wait for it.
+    if scale.is_cpu and not is_observed(scale):
+        for value in scale.detach().flatten().tolist():
+            _check_global_scale(value)
+    return frozen("global_scale", scale)
+
+
+def _check_global_scale(value: float) -> None:
+    if not 2.0**-128 <= value < 2.0**128:
+        raise ValueError(f"global_scale holds {value}, expected a positive number that is finite in FP32")

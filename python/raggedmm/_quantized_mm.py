@@ -1,24 +1,32 @@
 """grouped_mm with quantized weights: its operator, and the gradients that pass through them."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from raggedmm import _native
-from raggedmm._autograd import bias_gradient, differentiable_product, needs_autograd
+from raggedmm._autograd import bias_gradient, differentiable_product, needs_function
+from raggedmm._conversions import quantize_parts
 from raggedmm._launch import Options, Sizes, new_workspace
 from raggedmm._layouts import readable_codes, transposed
 from raggedmm._operand import Operand, flatten_operands, unflatten_operands
-from raggedmm._operators import is_observed, mark_changed, register, require_one_device, tensor_or_list
+from raggedmm._operators import (
+    differentiates,
+    is_observed,
+    mark_changed,
+    register,
+    require_one_device,
+    tensor_or_list,
+    unless_by_value,
+)
 
 
 def differentiable_quantized_product(
     a: Operand, b: Operand, sizes: Sizes, bias: Tensor | None, options: Options, out_dtype: torch.dtype | None
 ) -> Tensor:
     assert isinstance(a.data, Tensor)
-    if not needs_autograd(a.data, bias):
+    if not needs_function(a.data, bias):
         return _product(a, b, sizes, bias, options, out_dtype)
     tensors, layout = flatten_operands([a, b])
     result: Tensor = _Product.apply(sizes, options, out_dtype, layout, bias, *tensors)
@@ -29,30 +37,26 @@ def quantized_product_into(
     out: Tensor, a: Operand, b: Operand, sizes: Sizes, bias: Tensor | None, options: Options, accumulate: bool
 ) -> None:
     tensors, layout = flatten_operands([a, b])
-    either = tensor_or_list(sizes)
-    function: Any = _launch
-    if is_observed(out, sizes, bias, *tensors):
-        # Inductor fails on an operator that changes one argument and has E8M0 in another.
-        tensors = [each.view(torch.uint8) if each.dtype == torch.float8_e8m0fnu else each for each in tensors]
-        function = torch.ops.raggedmm.quantized_mm_into.default
-    function(
-        out, tensors, layout, *either, options.cumulative, bias, accumulate, options.variant, options.knobs
+    if not is_observed(out, sizes, bias, *tensors):
+        _launch(out, a, b, sizes, bias, options, accumulate)
+        return
+    # Inductor fails on an operator that changes one argument and has E8M0 in another.
+    tensors = [each.view(torch.uint8) if each.dtype == torch.float8_e8m0fnu else each for each in tensors]
+    torch.ops.raggedmm.quantized_mm_into.default(
+        out, accumulate, tensors, layout, *tensor_or_list(sizes), bias, *options
     )
 
 
 def _product(
     a: Operand, b: Operand, sizes: Sizes, bias: Tensor | None, options: Options, out_dtype: torch.dtype | None
 ) -> Tensor:
-    rows = a.data
-    assert isinstance(rows, Tensor)
-    if options.activation_format:
-        data, scale, *found = torch.ops.raggedmm.quantize.default(
-            rows, options.activation_format, False, None, None
-        )
-        a = Operand(data, scale, found[0] if found else None, options.activation_format)
-    out = rows.new_empty((*rows.shape[:-1], b.shape()[-2]), dtype=out_dtype or torch.bfloat16)
-    quantized_product_into(out, a, b, sizes, bias, options, False)
-    return out
+    tensors, layout = flatten_operands([a, b])
+    if not is_observed(sizes, bias, *tensors):
+        return _computed(a, b, sizes, bias, options, out_dtype)
+    observed: Tensor = torch.ops.raggedmm.quantized_mm.default(
+        out_dtype, tensors, layout, *tensor_or_list(sizes), bias, *options
+    )
+    return observed
 
 
 class _Product(torch.autograd.Function):
@@ -93,25 +97,29 @@ class _Product(torch.autograd.Function):
         return None, None, None, None, grad_bias, grad_a, *[None] * len(others)
 
 
+def _new_result(a: Operand, b: Operand, out_dtype: torch.dtype | None) -> Tensor:
+    assert isinstance(a.data, Tensor)
+    return a.data.new_empty((*a.data.shape[:-1], b.shape()[-2]), dtype=out_dtype or torch.bfloat16)
+
+
+def _computed(
+    a: Operand, b: Operand, sizes: Sizes, bias: Tensor | None, options: Options, out_dtype: torch.dtype | None
+) -> Tensor:
+    out = _new_result(a, b, out_dtype)
+    if options.activation_format:
+        assert isinstance(a.data, Tensor)
+        data, scale, *found = quantize_parts(a.data, options.activation_format, False, None, None)
+        a = Operand(data, scale, found[0] if found else None, options.activation_format)
+    _launch(out, a, b, sizes, bias, options, False)
+    return out
+
+
 def _launch(
-    out: Tensor,
-    tensors: list[Tensor],
-    layout: list[int],
-    tensor_sizes: Tensor | None,
-    listed_sizes: list[int] | None,
-    cumulative: bool,
-    bias: Tensor | None,
-    accumulate: bool,
-    variant: str | None,
-    knobs: Sequence[int] | None,
+    out: Tensor, a: Operand, b: Operand, sizes: Sizes, bias: Tensor | None, options: Options, accumulate: bool
 ) -> None:
-    a, b = unflatten_operands(tensors, layout)
-    assert a is not None
-    assert b is not None
     rows = a.data
     assert isinstance(rows, Tensor)
-    sizes = listed_sizes if tensor_sizes is None else tensor_sizes
-    offs, counts = (sizes, None) if cumulative else (None, sizes)
+    offs, counts = (sizes, None) if options.cumulative else (None, sizes)
     while copies := _native.grouped_mm(
         rows,
         transposed(b.data),
@@ -120,8 +128,8 @@ def _launch(
         counts,
         bias,
         accumulate,
-        variant,
-        knobs,
+        options.variant,
+        options.knobs,
         a.scales,
         b.scales,
         new_workspace,
@@ -131,16 +139,49 @@ def _launch(
     mark_changed([out])
 
 
-def _fake_launch(
-    out: Tensor, tensors: list[Tensor], layout: list[int], sizes: Tensor | None, *others: Any
-) -> None:
-    require_one_device("mat_a", tensors[0], operands=tensors, sizes=[sizes], bias=[others[2]], out=[out])
+_CALL_SCHEMA = (
+    "Tensor[] tensors, int[] layout, Tensor? tensor_sizes, SymInt[]? listed_sizes, Tensor? bias, "
+    "bool cumulative, str? variant, int[]? knobs, int activation_format"
+)
+
+
+def _call_of(fields: tuple[Any, ...]) -> tuple[Operand, Operand, Sizes, Tensor | None, Options]:
+    tensors, layout, tensor_sizes, listed_sizes, bias, *options = fields
+    a, b = unflatten_operands(tensors, layout)
+    assert a is not None
+    assert b is not None
+    return a, b, listed_sizes if tensor_sizes is None else tensor_sizes, bias, Options(*options)
+
+
+def _require_one_device(fields: tuple[Any, ...], out: Tensor | None) -> None:
+    tensors, _, sizes, _, bias, *_ = fields
+    rows = tensors[0]
+    require_one_device(
+        "mat_a", rows, operands=tensors, sizes=[unless_by_value(sizes, rows)], bias=[bias], out=[out]
+    )
+
+
+def _fake_product(out_dtype: torch.dtype | None, *fields: Any) -> Tensor:
+    _require_one_device(fields, None)
+    return _new_result(*_call_of(fields)[:2], out_dtype)
+
+
+@differentiates("quantized_mm")
+def _product_operator(out_dtype: torch.dtype | None, *fields: Any) -> Tensor:
+    *_, sizes, bias, options = _call_of(fields)
+    result: Tensor = _Product.apply(sizes, options, out_dtype, fields[1], bias, *fields[0])
+    return result
 
 
 register(
+    "quantized_mm",
+    f"(ScalarType? out_dtype, {_CALL_SCHEMA}) -> Tensor",
+    lambda out_dtype, *fields: _computed(*_call_of(fields), out_dtype),
+    _fake_product,
+)
+register(
     "quantized_mm_into",
-    "(Tensor(a!) out, Tensor[] tensors, int[] layout, Tensor? tensor_sizes, SymInt[]? listed_sizes, "
-    "bool cumulative, Tensor? bias, bool accumulate, str? variant, int[]? knobs) -> ()",
-    _launch,
-    _fake_launch,
+    f"(Tensor(a!) out, bool accumulate, {_CALL_SCHEMA}) -> ()",
+    lambda out, accumulate, *fields: _launch(out, *_call_of(fields), accumulate),
+    lambda out, accumulate, *fields: _require_one_device(fields, out),
 )

@@ -8,50 +8,52 @@ from torch import Tensor
 from raggedmm import _native
 from raggedmm._autograd import refuse_second_derivative
 from raggedmm._launch import new_workspace
-from raggedmm._operators import register
+from raggedmm._operators import differentiates, register
 
 
 def dispatch(
     x: Tensor, topk_ids: Tensor, topk_weights: Tensor | None, experts: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The rows, each scaled by its weight; the row of each pair; and where each expert's rows end."""
-    results: tuple[Tensor, Tensor, Tensor] = _Dispatch.apply(x, topk_weights, topk_ids, experts)
+    results: tuple[Tensor, Tensor, Tensor] = torch.ops.raggedmm.dispatch.default(
+        x, topk_ids, topk_weights, experts
+    )
     return results
 
 
 def combine(rows: Tensor, row_of_pair: Tensor, topk_weights: Tensor | None) -> Tensor:
-    result: Tensor = _Combine.apply(rows, topk_weights, row_of_pair)
+    result: Tensor = torch.ops.raggedmm.combine.default(rows, row_of_pair, topk_weights)
     return result
 
 
 class _Dispatch(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weights: Tensor | None, topk_ids: Tensor, experts: int
+        ctx: Any, x: Tensor, topk_ids: Tensor, weights: Tensor | None, experts: int
     ) -> tuple[Tensor, Tensor, Tensor]:
         rows, row_of_pair, offs = torch.ops.raggedmm.dispatch.default(x, topk_ids, weights, experts)
-        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weights, row_of_pair)
+        ctx.save_for_backward(x if ctx.needs_input_grad[2] else None, weights, row_of_pair)
         return rows, row_of_pair, offs
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor, *unused: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
         x, weights, row_of_pair = ctx.saved_tensors
-        needs_x, needs_weights = ctx.needs_input_grad[:2]
+        needs_x, _, needs_weights, _ = ctx.needs_input_grad
         return (
             torch.ops.raggedmm.combine.default(grad, row_of_pair, weights) if needs_x else None,
+            None,
             torch.ops.raggedmm.dot_pairs.default(x, grad, row_of_pair, weights.dtype)
             if needs_weights
             else None,
-            None,
             None,
         )
 
 
 class _Combine(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, weights: Tensor | None, row_of_pair: Tensor) -> Tensor:
-        ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, weights, row_of_pair)
+    def forward(ctx: Any, rows: Tensor, row_of_pair: Tensor, weights: Tensor | None) -> Tensor:
+        ctx.save_for_backward(rows if ctx.needs_input_grad[2] else None, weights, row_of_pair)
         result: Tensor = torch.ops.raggedmm.combine.default(rows, row_of_pair, weights)
         return result
 
@@ -59,14 +61,18 @@ class _Combine(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
         rows, weights, row_of_pair = ctx.saved_tensors
-        needs_rows, needs_weights = ctx.needs_input_grad[:2]
+        needs_rows, _, needs_weights = ctx.needs_input_grad
         return (
             torch.ops.raggedmm.gather.default(grad, row_of_pair, weights) if needs_rows else None,
+            None,
             torch.ops.raggedmm.dot_pairs.default(grad, rows, row_of_pair, weights.dtype)
             if needs_weights
             else None,
-            None,
         )
+
+
+differentiates("dispatch")(_Dispatch.apply)
+differentiates("combine")(_Combine.apply)
 
 
 def _new_rows(tokens: Tensor, row_of_pair: Tensor, weights: Tensor | None) -> Tensor:
@@ -116,12 +122,14 @@ def _dot_pairs(tokens: Tensor, rows: Tensor, row_of_pair: Tensor, dtype: torch.d
 
 register(
     "dispatch",
-    "(Tensor tokens, Tensor topk_ids, Tensor? weights, SymInt experts) -> (Tensor, Tensor, Tensor)",
+    "(Tensor tokens, Tensor topk_ids, Tensor? topk_weights, SymInt experts) -> (Tensor, Tensor, Tensor)",
     _dispatch,
     _new_dispatched,
 )
 register("gather", "(Tensor tokens, Tensor row_of_pair, Tensor? weights) -> Tensor", _gather, _new_rows)
-register("combine", "(Tensor rows, Tensor row_of_pair, Tensor? weights) -> Tensor", _combine, _new_tokens)
+register(
+    "combine", "(Tensor rows, Tensor row_of_pair, Tensor? topk_weights) -> Tensor", _combine, _new_tokens
+)
 register(
     "dot_pairs",
     "(Tensor tokens, Tensor rows, Tensor row_of_pair, ScalarType dtype) -> Tensor",

@@ -9,7 +9,7 @@ from torch import Tensor
 from raggedmm._arguments import autocast
 from raggedmm._autograd import refuse_second_derivative
 from raggedmm._layer import grouped_mlp
-from raggedmm._layer_arguments import OneOrTwo, Weights, autocast_router_weights, check_tensor
+from raggedmm._layer_arguments import OneOrTwo, Weights, autocast_router_weights, check_ids, check_tensor
 from raggedmm._quantized import VALUE_DTYPES, QuantizedTensor
 from raggedmm._routing import combine, dispatch
 
@@ -65,14 +65,14 @@ def _check(
     x: Tensor, topk_ids: Tensor, topk_weights: Tensor | None, down: Weights, keywords: dict[str, Any]
 ) -> None:
     check_tensor("x", x, 2)
-    check_tensor("topk_ids", topk_ids, 2)
+    check_ids(topk_ids)
     if topk_weights is not None:
         check_tensor("topk_weights", topk_weights, 2)
         if topk_weights.shape != topk_ids.shape:
             raise ValueError(
                 f"topk_weights has shape {list(topk_weights.shape)}, expected {list(topk_ids.shape)}"
             )
-    if not isinstance(down, Tensor | QuantizedTensor | list | tuple):
+    if not isinstance(down, Tensor | QuantizedTensor | list | tuple | torch.nn.ParameterList):
         raise TypeError(f"down is {type(down).__name__}, expected a Tensor, a QuantizedTensor or a list")
     if len(down) == 0:
         raise ValueError("down has no experts, expected one or more on each rank")

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from raggedmm import _native
 from raggedmm._arguments import as_sizes, check_operand
-from raggedmm._loading import as_tensor_list, load_value_on_device
-from raggedmm._operators import register
+from raggedmm._loading import as_tensor_list, load_value_on_device, sizes_beside
+from raggedmm._operators import register, require_one_device, unless_by_value
 
 # A name's position is its value in raggedmm.h.
 _TRANSFORMS = (None, "mxfp8_rowwise", "mxfp8_columnwise", "nvfp4")
@@ -29,8 +29,7 @@ def swizzle_scales(scale: Tensor, *, offs: Tensor | Sequence[int] | None = None)
         ends = load_value_on_device(torch.tensor(ends, dtype=torch.int64), device=scale.device).view(
             torch.int64
         )
-    if ends is not None and ends.device != scale.device:
-        raise ValueError(f"offs is on {ends.device}, expected {scale.device}, where scale is")
+    require_one_device("scale", scale, offs=[unless_by_value(ends, scale)])
     result: Tensor = torch.ops.raggedmm.swizzle_scales.default(scale, ends)
     return result
 
@@ -66,7 +65,7 @@ def _new_swizzled(scale: Tensor, offs: Tensor | None) -> Tensor:
 
 def _swizzle_scales(scale: Tensor, offs: Tensor | None) -> Tensor:
     out = _new_swizzled(scale, offs)
-    _native.swizzle_scales(scale, offs, out.flatten())
+    _native.swizzle_scales(scale, sizes_beside(scale, offs), out.flatten())
     return out
 
 

@@ -6,11 +6,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from raggedmm._experts_options import learn_options, refuse, refuse_unknown_options, refuse_unknown_tensors
 from raggedmm._gates import gated_keywords, prepare_for_compile, ungated_keywords
-from raggedmm._layer import moe_experts
-from raggedmm._quantized import QuantizedTensor
+from raggedmm._layer import grouped_mlp, moe_experts
+from raggedmm._quantized import QuantizedTensor, block_scales_in_fp32
+from raggedmm._routing import combine, dispatch
 
 _ACTIVATION_FORMATS = {"fp8_128x128": "fp8_1x128", "fp8_row": "fp8_row"}
+_BLOCK = 128
+
+
+def _tensor_names(*suffixes: str) -> dict[bool, tuple[str, ...]]:
+    """By whether the experts have a gate."""
+    return {
+        has_gate: tuple(name + suffix for name in (first, "down_proj") for suffix in ("", *suffixes))
+        for has_gate, first in ((True, "gate_up_proj"), (False, "up_proj"))
+    }
+
+
+_WEIGHTS = _tensor_names()
+_WEIGHTS_AND_BIASES = _tensor_names("_bias")
+_WEIGHTS_AND_SCALES = _tensor_names("_scale_inv", "_activation_scale")
 
 
 def register_transformers() -> None:
@@ -29,6 +45,7 @@ def register_transformers() -> None:
         raise ImportError(f"This Transformers is too old to describe its experts' weights: {advice}")
 
     prepare_for_compile()
+    learn_options(use_experts_implementation)
     ALL_EXPERTS_FUNCTIONS.register("raggedmm", _experts_forward)
     ALL_FP8_EXPERTS_FUNCTIONS.register("raggedmm", _fp8_experts_forward)
 
@@ -37,6 +54,7 @@ def _experts_forward(
     experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     has_gate = experts.has_gate
+    refuse_unknown_tensors(experts, (_WEIGHTS_AND_BIASES if experts.has_bias else _WEIGHTS)[has_gate])
     gate_up, down = experts.gate_up_proj if has_gate else experts.up_proj, experts.down_proj
     if experts.is_transposed:
         gate_up, down = gate_up.mT, down.mT
@@ -50,52 +68,94 @@ def _experts_forward(
         keywords["gate_up_bias"] = _fp32_unless(dtype, gate_up_bias)
         keywords["down_bias"] = _fp32_unless(dtype, experts.down_proj_bias)
 
-    # Expert parallelism marks another rank's slot with the number of local experts, an id that is skipped.
-    x = _cast(dtype, hidden_states)
-    y = moe_experts(x, top_k_index, _fp32_unless(dtype, top_k_weights), gate_up, down, **keywords)
-    return _cast(hidden_states.dtype, y)
+    return _run(experts, dtype, hidden_states, top_k_index, top_k_weights, gate_up, down, keywords)
 
 
 def _fp8_experts_forward(
     experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     """Activations are quantized where the checkpoint asks for dynamic scales, and otherwise stay BF16."""
-    first = "gate_up_proj" if experts.has_gate else "up_proj"
-    keywords = gated_keywords(experts) if experts.has_gate else ungated_keywords(experts)
-    gate_up, down = _quantized_weights(experts, first), _quantized_weights(experts, "down_proj")
-    if experts.activation_scheme == "dynamic" and gate_up.format == down.format:
+    has_gate = experts.has_gate
+    refuse_unknown_tensors(experts, _WEIGHTS_AND_SCALES[has_gate])
+    if experts.is_transposed or experts.activation_scheme not in ("dynamic", "static"):
+        found = f"is_transposed={experts.is_transposed} and activation_scheme={experts.activation_scheme!r}"
+        refuse(experts, found, "False, and 'dynamic' or 'static'")
+    keywords = gated_keywords(experts) if has_gate else ungated_keywords(experts)
+    first = _quantized_weights(experts, "gate_up_proj" if has_gate else "up_proj")
+    (down,) = _quantized_weights(experts, "down_proj")
+    is_narrow = len(first) == 2 and first[0].shape[1] < _BLOCK  # too much so to gain from FP8 tensor cores
+    if experts.activation_scheme == "dynamic" and first[0].format == down.format and not is_narrow:
         keywords["activation_format"] = _ACTIVATION_FORMATS.get(down.format)
-    x, weights = _cast(torch.bfloat16, hidden_states), _fp32_unless(torch.bfloat16, top_k_weights)
-    return _cast(hidden_states.dtype, moe_experts(x, top_k_index, weights, gate_up, down, **keywords))
+    gate_up = first if len(first) == 2 else first[0]
+    return _run(experts, torch.bfloat16, hidden_states, top_k_index, top_k_weights, gate_up, down, keywords)
 
 
-def _quantized_weights(experts: Any, name: str) -> QuantizedTensor:
-    data, scale = getattr(experts, name), getattr(experts, f"{name}_scale_inv")
-    block = None if experts.block_size is None else tuple(experts.block_size)
-    if scale.itemsize == 1 and (data.dtype == torch.int8 or block == (1, 32)):
-        is_packed = data.dtype == torch.int8
-        return QuantizedTensor(
-            data.view(torch.uint8) if is_packed else data, scale, "mxfp4" if is_packed else "mxfp8"
+def _run(
+    experts: Any,
+    dtype: torch.dtype,
+    hidden_states: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    gate_up: Any,
+    down: Any,
+    keywords: dict[str, Any],
+) -> Tensor:
+    """Expert parallelism marks another rank's slot with the number of local experts: a skipped id."""
+    refuse_unknown_options(experts)
+    x, weights = _cast(dtype, hidden_states), _fp32_unless(dtype, weights)
+    if not getattr(experts, "has_post_expert_norm", False):
+        return _cast(hidden_states.dtype, moe_experts(x, ids, weights, gate_up, down, **keywords))
+
+    if not hasattr(experts, "_apply_post_expert_norm"):
+        refuse(experts, "has_post_expert_norm=True", "a method _apply_post_expert_norm with it")
+    rows, row_of_pair, ends = dispatch(x, ids, None, len(down))
+    expert_of_row = torch.searchsorted(ends, torch.arange(len(rows), device=x.device), right=True)
+    rows = experts._apply_post_expert_norm(
+        grouped_mlp(rows, gate_up, down, offs=ends, **keywords), expert_of_row.clamp(max=len(down) - 1)
+    )
+    return _cast(hidden_states.dtype, combine(_cast(dtype, rows), row_of_pair, weights))
+
+
+def _quantized_weights(experts: Any, name: str) -> tuple[QuantizedTensor, ...]:
+    """One tensor, or else gate and up."""
+    if name in experts._modules.get("parametrizations", ()):
+        # PEFT adds an adapter to the codes rather than the values, so even its forward pass is wrong.
+        raise ValueError(
+            f"{type(experts).__name__} has an adapter or another parametrization on the codes of {name}, "
+            "expected none: it would get no gradient, and be scaled as they are. "
+            "Leave the experts out of target_parameters, or load them dequantized"
         )
-    if data.dtype != torch.float8_e4m3fn or block not in (None, (1, 128), (128, 128)):
+    # Transformers leaves these requiring grad, and trains them no more than we do.
+    data, scale = getattr(experts, name).detach(), getattr(experts, f"{name}_scale_inv").detach()
+    block = None if experts.block_size is None else tuple(experts.block_size)
+    if scale.itemsize == 1 and data.dtype == torch.int8:
+        return (QuantizedTensor(data.view(torch.uint8), scale, "mxfp4"),)
+    if scale.itemsize == 1 and block == (1, 32):
+        return (QuantizedTensor(data, scale, "mxfp8"),)
+    if data.dtype != torch.float8_e4m3fn or block not in (None, (1, _BLOCK), (_BLOCK, _BLOCK)):
         raise ValueError(
             f"{name} is {data.dtype} with {scale.dtype} scales in blocks of {block}, expected FP8 with "
             "one scale for each tensor or in blocks of (128, 128) or (1, 128), "
             "or else MXFP8 or MXFP4 with E8M0 scales"
         )
-    scale = _cast(torch.float32, scale.detach())
-    if block is None:  # gate and up may have a scale each
-        return QuantizedTensor(
-            data, scale[:, :, 0].repeat_interleave(data.shape[1] // scale.shape[1], dim=1), "fp8_row"
+    scale = block_scales_in_fp32(scale)
+    rows, parts = data.shape[1], 2 if name == "gate_up_proj" else 1
+    if block is None:
+        if scale.shape[1:] not in ((1, 1), (parts, 1), (rows, 1)):
+            refuse(
+                experts, f"{name}_scale_inv of shape {list(scale.shape)}", "a scale for each matrix or row"
+            )
+        return (
+            QuantizedTensor(data, scale[:, :, 0].repeat_interleave(rows // scale.shape[1], 1), "fp8_row"),
         )
-    if block == (1, 128):
-        return QuantizedTensor(data, scale, "fp8_1x128")
-    # Gate and up may have a square each, however small they are.
-    if scale.shape[1] > (data.shape[1] + 127) // 128:
-        return QuantizedTensor(
-            data, scale.repeat_interleave(data.shape[1] // scale.shape[1], dim=1), "fp8_1x128"
-        )
-    return QuantizedTensor(data, scale, "fp8_128x128")
+    if block == (1, _BLOCK):
+        return (QuantizedTensor(data, scale, "fp8_1x128"),)
+    # Transformers joins the scales that gate and up had, so up's blocks start at its own first row.
+    half = rows // 2
+    if parts == 2 and half % _BLOCK != 0 and scale.shape[1] == 2 * (half // _BLOCK + 1):
+        halves = zip(data.chunk(2, 1), scale.chunk(2, 1), strict=True)
+        return tuple([QuantizedTensor(codes, scales, "fp8_128x128") for codes, scales in halves])
+    return (QuantizedTensor(data, scale, "fp8_128x128"),)
 
 
 def _cast(dtype: torch.dtype, tensor: Tensor) -> Tensor:

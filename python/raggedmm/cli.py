@@ -26,4 +26,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         status: int = options.run(options)
     except (ValueError, OSError) as error:
         parser.exit(2, f"raggedmm: error: {error}\n")
+    except KeyboardInterrupt:
+        parser.exit(130, "raggedmm: interrupted\n")
     return status

@@ -11,11 +11,12 @@ import pytest
 import raggedmm
 import torch
 from emulated import GPU, on_blackwell, on_hopper, own, variants
-from harness import FUSED_VARIANTS, PLAIN_VARIANTS, Product, assert_same
+from harness import FUSED_VARIANTS, PLAIN_VARIANTS, Product, assert_same, fusing
 from layer_harness import Layer, assert_same_results
 from quantized_harness import PAIRS, QuantizedProduct
 from raggedmm import Tuning
 from raggedmm.check import hardware, kernels
+from raggedmm.check.reference import MismatchError
 from test_lists import check_lists_on_variant
 from test_quantized_layer import QuantizedLayer, by_steps
 from test_quantized_products import SERVED
@@ -130,7 +131,8 @@ def test_a_fused_kernel_gives_the_bits_of_the_unfused_path(variant):
             bias_dtype=torch.float32,
             **fields,
         )
-        expected = dataclasses.replace(layer, tuning=UNFUSED).check(CPU)
+        with fusing():
+            expected = dataclasses.replace(layer, tuning=UNFUSED).check(CPU)
         tuning = Tuning(variant=variant, max_sms=2, fuse_gather=cluster == "single")
         assert_same_results(dataclasses.replace(layer, tuning=tuning).run(CPU), expected)
 
@@ -139,7 +141,32 @@ def test_a_fused_kernel_gives_the_bits_of_the_unfused_path(variant):
 def test_the_fused_fp8_kernel_gives_the_bits_of_the_unfused_path():
     (variant,) = FUSED_FP8
     layer = QuantizedLayer(tokens=300, experts=2, tuning=Tuning(variant=variant, fuse_activation=True))
-    assert_same(layer.result(CPU), dataclasses.replace(layer, tuning=UNFUSED).result(CPU))
+    with fusing():
+        expected = dataclasses.replace(layer, tuning=UNFUSED).result(CPU)
+    assert_same(layer.result(CPU), expected)
+
+
+@on_hopper
+def test_a_check_and_a_test_fail_if_other_kernels_ran(monkeypatch):
+    variant, run = FUSED[0], raggedmm.moe_experts
+    monkeypatch.setattr(
+        raggedmm, "moe_experts", lambda *given, **named: run(*given, **named | {"tuning": UNFUSED})
+    )
+    with pytest.raises(AssertionError, match=variant):
+        Layer(tuning=Tuning(variant=variant)).run(CPU)
+    with pytest.raises(MismatchError, match="other kernels ran"):
+        dict(kernels.checks(GPU))[variant](torch.device(CPU))
+
+
+@on_hopper
+@pytest.mark.parametrize("fields", [{"tokens": 8500}, {"tokens": 600, "size_kind": "counts"}], ids=str)
+def test_max_sms_holds_for_every_kernel(fields):
+    with raggedmm.record_launches() as launches:
+        Layer(hidden=8, features=12, tuning=Tuning(max_sms=3), **fields).check(CPU)
+    assert {"activation", "combine", "dot", "label" if "size_kind" in fields else "count"} <= {
+        each.kernel for each in launches
+    }
+    assert max(each.blocks for each in launches) == 3
 
 
 @pytest.mark.parametrize(
@@ -153,7 +180,8 @@ def test_the_fused_fp8_kernel_gives_the_bits_of_the_unfused_path():
     ids=str,
 )
 def test_the_layer_and_its_gradients(fields):
-    Layer(bias_dtype=torch.bfloat16, **fields).check(CPU)
+    with fusing("activation", "gradient"):
+        Layer(bias_dtype=torch.bfloat16, **fields).check(CPU)
 
 
 @pytest.mark.parametrize("format", ["mxfp8", "mxfp4", "nvfp4"])

@@ -222,6 +222,22 @@ def test_a_mutant_fails_where_the_kernel_passes(variant, case, complaint, change
 
 
 @on_blackwell
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ((ISSUER, "renamed_since", ""), "exactly once"),
+        ((ISSUER, "the warp that starts every MMA", ""), "exactly once"),
+        ((ISSUER, "issues", "true"), "exactly once"),
+        (("sm90/mainloop.cuh", "isa::wgmma_wait<1>();", ""), "no longer includes"),
+    ],
+    ids=["gone", "in a comment", "ambiguous", "not compiled"],
+)
+def test_a_change_that_would_not_take_effect_is_an_error(change, message, tmp_path):
+    with pytest.raises(AssertionError, match=message):
+        compile_variant([*COMPILER, "-E"], "sm100_bf16_nt_single", tmp_path, [change])
+
+
+@on_blackwell
 def test_a_mutant_without_a_change_passes(tmp_path):
     with substituted("sm100_nvfp4_pair", tmp_path, []):
         assert not any(failure("sm100_nvfp4_pair", scaled, seed) for seed in range(SEEDS))

@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import raggedmm
@@ -39,15 +40,19 @@ ALTERNATIVES = {
 }
 
 
-def disassemble(path):
-    """Each instruction, by its address."""
-    listing = subprocess.run(
-        ["cuobjdump", "-sass", path],
+def dumped(flag, path):
+    return subprocess.run(
+        ["cuobjdump", flag, path],
         env=os.environ | {"PATH": TOOLS},
         capture_output=True,
         text=True,
         check=True,
     ).stdout
+
+
+def disassemble(path):
+    """Each instruction, by its address."""
+    listing = dumped("-sass", path)
     return {int(at, 16): text for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/ +(.+?) *;", listing)}
 
 
@@ -141,3 +146,14 @@ def test_the_issue_loop_is_no_longer_than_documented_and_shorter_than_its_altern
     print(variant, lengths)
     assert lengths[0] <= documented[0]
     assert lengths[0] < min(lengths[1:])
+
+
+def test_the_library_has_code_for_every_gpu_that_the_docs_name():
+    library = Path(raggedmm._native.__file__).with_name("libraggedmm.so")
+    page = (ROOT / "docs/installing.md").read_text()
+    for flag, kind in (("-lelf", "For"), ("-lptx", "PTX for")):
+        named = set(re.findall(rf"\| {kind} (sm_\w+)", page))
+        assert named
+        assert {each.removesuffix("f") for each in named} <= set(
+            re.findall(r"sm_\d+a?", dumped(flag, library))
+        )

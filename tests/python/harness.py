@@ -1,5 +1,6 @@
 """Exact data in poisoned, guarded buffers, and a reference to compare with element by element."""
 
+import contextlib
 import itertools
 import math
 import re
@@ -190,6 +191,23 @@ def check_product(a, b, keywords, out, expected, accumulate, repeats):
 
 def placed(values, dtype, device, layout):
     return Guarded(values.shape, dtype, device, layout).tensor.copy_(values)
+
+
+def kernels_of(function):
+    with raggedmm.record_launches() as launches:
+        function()
+    return [each.kernel for each in launches]
+
+
+@contextlib.contextmanager
+def fusing(*expected):
+    """Asserts which of "activation" and "gradient" a product fused. Only Hopper's kernels fuse any."""
+    with raggedmm.record_launches() as launches:
+        yield
+    products = [each.kernel for each in launches if each.kernel in raggedmm.variants()]
+    assert products
+    fused = {word for name in products for word in name.split("_")} & {"activation", "gradient"}
+    assert fused == (set(expected) if raggedmm.backend(0) == "sm90" else set()), products
 
 
 def run_python(code, **keywords):

@@ -1,5 +1,6 @@
 """An experts layer in any of its forms, and an FP64 reference to compare it with row by row."""
 
+import contextlib
 import functools
 from dataclasses import dataclass, replace
 
@@ -229,9 +230,10 @@ class Layer:
             poison_free_memory(device)
             return function(**keywords)
 
-        return differentiate(
-            compute, self.leaves(values, device), placed(grad, self.dtype, device, self.x_layout), wanted
-        )
+        with running_its_variant(self.tuning):
+            return differentiate(
+                compute, self.leaves(values, device), placed(grad, self.dtype, device, self.x_layout), wanted
+            )
 
     def check(self, device, wanted=NAMES):
         values, grad = self.values()
@@ -240,6 +242,15 @@ class Layer:
         for name in expected:
             assert_rows_close(actual[name], expected[name], TOLERANCES[self.dtype], name)
         return actual
+
+
+@contextlib.contextmanager
+def running_its_variant(tuning):
+    """The layer passes over a variant that suits none of its products, which a test must not."""
+    with raggedmm.record_launches() as launches:
+        yield
+    if tuning is not None and tuning.variant is not None:
+        assert tuning.variant in [each.kernel for each in launches]
 
 
 @functools.lru_cache(maxsize=1)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 import raggedmm
@@ -155,6 +156,7 @@ def test_narrow_block_scales_are_widened(dtype, tmp_path):
             lambda scale: scale.float(),
             "has dtype torch.float32, expected",
         ),
+        ("nvfp4", "4.up_proj.weight_scale_2", lambda scale: -scale, "holds -0.000"),
         ("gpt-oss", "down_proj_scales", None, "is missing"),
         (
             "gpt-oss",
@@ -193,9 +195,6 @@ def test_no_convention_is_guessed(tmp_path):
 
 
 def test_bad_paths_and_prefixes(tmp_path):
-    def load(path, prefix=PREFIX):
-        load_experts(path, prefix, convention="block_fp8")
-
     with pytest.raises(ValueError, match=re.escape("has no .safetensors file")):
         load(tmp_path)
     with pytest.raises(FileNotFoundError):
@@ -207,4 +206,113 @@ def test_bad_paths_and_prefixes(tmp_path):
     with pytest.raises(
         ValueError, match=re.escape("prefix is 'model.layers.7', expected the start of some names")
     ):
-        load(saved(gpt_oss()[0], tmp_path), "model.layers.7")
+        load_experts(saved(gpt_oss()[0], tmp_path), "model.layers.7", convention="block_fp8")
+
+
+def load(path, convention="block_fp8", **keywords):
+    return load_experts(path, PREFIX, convention=convention, **keywords)
+
+
+def test_block_scales_in_plain_bytes_are_exponents(tmp_path):
+    tensors = each_expert("fp8_128x128")[0]
+    tensors |= {
+        name: torch.full(each.shape, 120, dtype=torch.uint8)
+        for name, each in tensors.items()
+        if "scale" in name
+    }
+    assert (load(saved(tensors, tmp_path))["down"].scale == 2.0**-7).all()
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "name"),
+    [
+        ("nvfp4", "3.down_proj.pre_quant_scale"),
+        ("fp8", "3.up_proj.bias"),
+        ("fp8", "3.norm.weight"),
+        ("fp8", "3.w1.weight"),
+        ("fp8", "03.up_proj.weight"),
+        ("fp8", "gate_up_proj_bias"),
+        ("gpt-oss", "down_proj_zeros"),
+        ("gpt-oss", "norm.scale"),
+    ],
+)
+def test_an_unknown_tensor_is_refused(checkpoint, name, tmp_path):
+    convention, build = CHECKPOINTS[checkpoint]
+    with pytest.raises(ValueError, match=re.escape(f"{PREFIX}.{name} is there, expected none")):
+        load(saved(build()[0] | {f"{PREFIX}.{name}": torch.ones(8)}, tmp_path, 3), convention)
+
+
+def test_openai_s_router_and_norm_are_no_part_of_the_experts(tmp_path):
+    convention, build = CHECKPOINTS["gpt-oss from OpenAI"]
+    tensors, values = build()
+    tensors |= {f"{PREFIX}.{name}": torch.ones(8) for name in ("gate.weight", "gate.bias", "norm.scale")}
+    assert_computes(load(saved(tensors, tmp_path), convention), values, 3, 3, "cpu")
+
+
+def in_two_shards(folder, has_index):
+    """The second has the experts from 6 on."""
+    tensors, shards = (
+        each_expert("fp8_128x128")[0],
+        [f"model-0000{each}-of-00002.safetensors" for each in (1, 2)],
+    )
+    files = {name: shards[int(name.split(".")[5]) >= 6] for name in tensors}
+    for shard in shards:
+        save_file({name: tensors[name] for name in tensors if files[name] == shard}, folder / shard)
+    if has_index:
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    return [folder / each for each in shards]
+
+
+@pytest.mark.parametrize("has_index", [False, True])
+def test_a_missing_shard_is_refused_unless_its_experts_are_not_wanted(has_index, tmp_path):
+    first, last = in_two_shards(tmp_path, has_index)
+    with pytest.raises(ValueError, match=f"is in {last} and not in {first}"):
+        load(first)
+    last.unlink()
+    with pytest.raises(FileNotFoundError, match=f"{last} is missing"):
+        load(tmp_path)
+    with pytest.raises(ValueError, match="and not in") if has_index else pytest.warns(match="may hold more"):
+        load(first)
+    assert len(load(tmp_path, experts=range(6))["down"]) == 6
+
+
+def test_a_shard_that_lacks_what_its_index_lists_is_refused(tmp_path):
+    last = in_two_shards(tmp_path, True)[1]
+    save_file({"other": torch.ones(1)}, last)
+    with pytest.raises(ValueError, match=rf"6.gate_proj.weight cannot be read .* expected it in {last}"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("name", CHECKPOINTS)
+def test_loaded_experts_do_not_map_their_file(name, tmp_path):
+    convention, build = CHECKPOINTS[name]
+    tensors, values = build()
+    loaded = load(saved(tensors, tmp_path), convention)
+    assert str(tmp_path) not in Path("/proc/self/maps").read_text()
+    (tmp_path / "model-0.safetensors").write_bytes(b"")
+    assert_computes(loaded, values, 10, 10, "cpu")
+
+
+def test_a_message_lists_the_names_that_are_nearest(tmp_path):
+    tensors = each_expert("fp8_128x128")[0]
+    tensors[f"{PREFIX}.3.up_proj.weight_scale"] = tensors.pop(f"{PREFIX}.3.up_proj.weight_scale_inv")
+    with pytest.raises(ValueError, match=re.escape("Names near it: [") + ".*'3.up_proj.weight_scale'"):
+        load(saved(tensors, tmp_path))
+    with pytest.raises(ValueError, match=re.escape(f"such as ['{PREFIX}'")):
+        load_experts(tmp_path, "model.layers.1.moe.experts", convention="block_fp8")
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("path", None),
+        ("prefix", None),
+        ("convention", []),
+        ("experts", 3),
+        ("experts", ["0"]),
+        ("device", 1.0),
+    ],
+)
+def test_an_argument_of_the_wrong_type_is_named(name, value, tmp_path):
+    with pytest.raises(TypeError, match=f"^{name} is"):
+        load_experts(**{"path": tmp_path, "prefix": PREFIX, "convention": "block_fp8", name: value})

@@ -6,7 +6,7 @@ import functools
 import pytest
 import raggedmm
 import torch
-from harness import FUSED_VARIANTS, assert_same, run_python
+from harness import FUSED_VARIANTS, assert_same, fusing, kernels_of, run_python
 from layer_harness import TOLERANCES, Layer, assert_rows_close, assert_same_results
 from raggedmm import Tuning
 from test_layer import ACTIVATIONS, ORDERS
@@ -14,6 +14,7 @@ from test_layer import ACTIVATIONS, ORDERS
 pytestmark = pytest.mark.gpu
 
 UNFUSED = Tuning(fuse_activation=False)
+BOTH = ("activation", "gradient")
 
 
 class EveryHeight(Layer):
@@ -26,11 +27,9 @@ class EveryHeight(Layer):
 EVERY_HEIGHT = EveryHeight(tokens=1431, experts=19, hidden=328, features=328, bias_dtype=torch.float32)
 
 
-def kernels_of(function):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        function()
-        torch.cuda.synchronize()
-    return [event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+def unfused_results(layer):
+    with fusing():
+        return dataclasses.replace(layer, tuning=UNFUSED).run("cuda")
 
 
 @pytest.mark.parametrize("variant", FUSED_VARIANTS)
@@ -49,7 +48,8 @@ def test_every_fused_kernel_gives_the_bits_of_the_unfused_path(variant):
             tuning=UNFUSED,
             **fields,
         )
-        expected = layer.run("cuda") if fields else layer.check("cuda")
+        with fusing():
+            expected = layer.run("cuda") if fields else layer.check("cuda")
         for max_sms, schedule, gathers in [(2, "static", True), (4, "dynamic", False), (None, None, True)]:
             tuning = Tuning(
                 variant=variant,
@@ -64,22 +64,48 @@ def test_every_fused_kernel_gives_the_bits_of_the_unfused_path(variant):
 def test_every_fusion_gives_the_same_bits(activation):
     for order in ORDERS[: 1 if activation == "relu2" else None]:
         layer = Layer(200, 4, 5, 2056, 136, order=order, bias_dtype=torch.bfloat16, **ACTIVATIONS[activation])
-        expected = dataclasses.replace(layer, tuning=UNFUSED).run("cuda")
+        expected = unfused_results(layer)
         for tuning in (Tuning(fuse_gather=True), Tuning(fuse_gather=False), Tuning(max_sms=1)):
-            assert_same_results(dataclasses.replace(layer, tuning=tuning).run("cuda"), expected)
+            with fusing(*BOTH[: 1 if tuning.max_sms == 1 else 2]):
+                assert_same_results(dataclasses.replace(layer, tuning=tuning).run("cuda"), expected)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "fields", [{}, {"order": "interleaved", "layout": "column"}, {"order": "two tensors"}], ids=str
 )
 @pytest.mark.sm90
-def test_how_many_kernels_a_call_takes(fields):
-    for tokens, launches in [(1, 3), (16, 4)]:
+def test_which_kernels_a_call_takes(fields):
+    layout = "nn" if "layout" in fields else "nt"
+    fused = [f"sm90_bf16_{layout}_activation_single", f"sm90_bf16_{layout}_single", "combine"]
+    for tokens, kernels in [(1, fused), (16, ["sort", *fused])]:
         layer = Layer(tokens, top_k=4, experts=64, routing="skewed", **fields)
         function, keywords = layer.arguments(layer.leaves(layer.values()[0], "cuda"))
-        assert len(kernels_of(functools.partial(function, **keywords))) == launches
-        assert len(kernels_of(functools.partial(function, **keywords | {"tuning": UNFUSED}))) > 4
+        assert kernels_of(functools.partial(function, **keywords)) == kernels
+        assert "activation" in kernels_of(functools.partial(function, **keywords | {"tuning": UNFUSED}))
+
+
+@pytest.mark.slow
+def test_the_record_of_launches_agrees_with_the_profiler():
+    layer = Layer(size_kind="counts list")
+    function, keywords = layer.arguments(layer.leaves(layer.values()[0], "cuda"))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        recorded = kernels_of(functools.partial(function, **keywords))
+        torch.cuda.synchronize()
+    seen = [event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    assert len(recorded) == len(seen) > 3
+    assert all(ours in raggedmm.variants() or ours in its for ours, its in zip(recorded, seen, strict=True))
+
+
+@pytest.mark.parametrize(
+    "fields", [{"tokens": 9000}, {"tokens": 9000, "size_kind": "counts"}, {"features": 84}], ids=str
+)
+def test_max_sms_holds_for_every_kernel_and_changes_no_bit(fields):
+    layer = Layer(**{"tokens": 2000, "bias_dtype": torch.float32} | fields)
+    with raggedmm.record_launches() as launches:
+        limited = dataclasses.replace(layer, tuning=Tuning(max_sms=6)).run("cuda")
+    assert_same_results(limited, layer.run("cuda"))
+    assert {"gather", "combine", "dot"} <= {each.kernel for each in launches}
+    assert max(each.blocks for each in launches) == 6
 
 
 @pytest.mark.slow
@@ -98,8 +124,8 @@ def test_backward_runs_only_the_products_that_it_needs():
         }
         function, keywords = layer.arguments(leaves)
         kernels = kernels_of(function(**keywords).sum().backward)
-        assert sum("gemm_kernel" in name for name in kernels) == products
-        assert sum("moe" in name and "activation" in name for name in kernels) == (wanted == ["down"])
+        assert sum(name in raggedmm.variants() for name in kernels) == products
+        assert kernels.count("activation") == (wanted == ["down"])
 
 
 @pytest.mark.parametrize(
@@ -158,8 +184,10 @@ def test_repeated_steps_give_the_same_bits(fuse_gather):
         out = function(**keywords | changes)
         return out, *torch.autograd.grad(out, leaves, leaves[0].detach())
 
-    first = step(tuning=UNFUSED)
-    assert sum((a != b).any() for _ in range(300) for a, b in zip(step(), first, strict=True)) == 0
+    with fusing():
+        first = step(tuning=UNFUSED)
+    with fusing(*BOTH):
+        assert sum((a != b).any() for _ in range(300) for a, b in zip(step(), first, strict=True)) == 0
 
 
 @pytest.mark.slow
@@ -179,9 +207,10 @@ def test_kernels_that_start_early_see_what_earlier_ones_wrote(tokens):
         return torch.stack(outs)
 
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with fusing("activation"), torch.cuda.graph(graph):
         actual = chain(None)
-    expected = chain(UNFUSED)
+    with fusing():
+        expected = chain(UNFUSED)
     for _ in range(20):
         graph.replay()
         assert_same(actual, expected)
@@ -217,8 +246,9 @@ def test_more_than_two_to_the_31_elements(tokens, top_k, hidden, features, tunin
     for name, fill in (("x", 1), ("topk_weights", 1), ("topk_ids", 0)):
         keywords[name] = padded(keywords[name], fill)
     leaves = [keywords[name].requires_grad_() for name in ("x", "topk_weights", "down")]
-    out = function(**keywords)
-    grad_x, grad_weights, grad_down = torch.autograd.grad(out, leaves, padded(grad.to(out), 0))
+    with fusing(*() if tuning == UNFUSED else BOTH):
+        out = function(**keywords)
+        grad_x, grad_weights, grad_down = torch.autograd.grad(out, leaves, padded(grad.to(out), 0))
     for name, actual in (("out", out), ("x", grad_x), ("weights", grad_weights)):
         assert_same(actual[-layer.tokens :], expected[name])
     assert (out[: -layer.tokens] == out[0]).all()
@@ -238,6 +268,7 @@ def test_inference_copies_no_weights_and_stores_no_preactivations(fields):
     function, keywords = layer.arguments(layer.leaves(layer.values()[0], "cuda"))
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-    function(**keywords)
+    with fusing("activation"):
+        function(**keywords)
     activations = 2 * layer.tokens * layer.top_k * layer.features
     assert torch.cuda.memory_stats()["requested_bytes.all.peak"] - before < 1.5 * activations

@@ -8,7 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from harness import run_python
+import raggedmm
+import torch
+from harness import kernels_of, run_python
 from raggedmm import _native
 
 ROOT = Path(__file__).parents[2]
@@ -93,7 +95,7 @@ for (int i = 0; i < 64; ++i) out[i] = values[63 - i];
     ],
     ids=["clean", "serialised", "spilled"],
 )
-def test_the_build_fails_on_slow_code(body, complaint, tmp_path):
+def test_a_strict_build_fails_on_slow_code_and_another_warns(body, complaint, tmp_path):
     source = tmp_path / "kernel.cu"
     source.write_text(
         f'#include <cstdio>\n#include "isa/wgmma.cuh"\n__global__ void kernel(float* out) {{{body}}}'
@@ -101,17 +103,17 @@ def test_the_build_fails_on_slow_code(body, complaint, tmp_path):
     flags = "-std=c++20 -gencode=arch=compute_90a,code=sm_90a --expt-relaxed-constexpr"
     flags += " -maxrregcount=48 -Xptxas=-v -cubin"
     command = [
-        "sh",
-        ROOT / "cmake/check_ptxas.sh",
         "nvcc",
         *flags.split(),
         f"-I{ROOT}/src",
         f"-I{ROOT}/include",
         source,
     ]
-    result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
-    assert (result.returncode == 0) == (complaint is None), result.stderr
-    assert (complaint or "") in result.stderr
+    for severity in ("error", "warning"):
+        check = ["sh", ROOT / "cmake/check_ptxas.sh", severity]
+        result = subprocess.run([*check, *command], capture_output=True, text=True, cwd=tmp_path)
+        assert (result.returncode == 0) == (complaint is None or severity == "warning"), result.stderr
+        assert (complaint or "") in result.stderr
 
 
 @pytest.mark.slow
@@ -131,3 +133,27 @@ assert (raggedmm.grouped_mm(x, x) == 8).all()
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda _: run_python(code, cwd=tmp_path, env=bare), range(8)))
     assert not list(tmp_path.iterdir())
+
+
+def test_recordings_of_launches_nest_and_end(device):
+    def multiply():
+        raggedmm.grouped_mm(*[torch.ones(1, 8, 8, dtype=torch.bfloat16, device=device)] * 2)
+
+    with raggedmm.record_launches() as outer:
+        (kernel,) = kernels_of(multiply)
+        multiply()
+    multiply()
+    assert [each.kernel for each in outer] == [kernel, kernel]
+    assert kernel.startswith(raggedmm.backend(device))
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "program", ["examples/experts_example", "examples/layer_example", "tests/gpu/context_test"]
+)
+def test_c_programs_on_the_gpu(program):
+    """`make build` compiles them."""
+    result = subprocess.run([ROOT / "build" / program], capture_output=True, text=True, timeout=60)
+    assert result.returncode == 0, result.stderr
+    assert "cpu" not in result.stdout

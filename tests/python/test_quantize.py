@@ -356,3 +356,37 @@ FP8, PACKED = torch.zeros(2, 130, 160).to(E4M3), torch.zeros(2, 130, 80, dtype=t
 def test_bad_input_gets_a_message(call, error, message):
     with pytest.raises(error, match=re.escape(message)):
         call()
+
+
+def test_mxfp8_s_codes_in_a_block_of_nan_are_nan_too(device):
+    x = torch.ones(1, 64, device=device)
+    x[0, 3] = INF
+    assert quantize(x, "mxfp8").data.view(torch.uint8)[0].tolist() == [0x7F] * 32 + [0x78] * 32
+
+
+@pytest.mark.parametrize("bad", [0.0, -1.0, NAN, INF])
+def test_a_useless_global_scale_is_refused_or_reported(bad, device):
+    x, good = torch.ones(2, 8, 32, device=device), quantize(torch.ones(2, 8, 32), "nvfp4")
+    for call in (
+        lambda: quantize(x, "nvfp4", global_scale=bad),
+        lambda: QuantizedTensor(good.data, good.scale, "nvfp4", torch.tensor([1, bad])),
+        lambda: (quantize(x, "nvfp4", global_scale=x.new_tensor([1, bad])), raggedmm.raise_device_errors()),
+    ):
+        with pytest.raises((ValueError, RuntimeError), match=r"global_scale .* expected a positive number"):
+            call()
+
+
+def test_the_least_and_the_greatest_values_get_a_global_scale_that_is_accepted():
+    for value in (1e-44, torch.finfo(torch.float32).max):
+        assert 0 < quantize(torch.full((1, 16), value), "nvfp4").global_scale < INF
+
+
+def test_to_a_tensor_takes_only_its_device(device):
+    weights = quantize(torch.randn(2, 8, 32), "nvfp4")
+    moved = weights.to(torch.ones(1, dtype=torch.bfloat16, device=device))
+    assert (moved.device.type, moved.data.dtype, moved.global_scale.dtype) == (
+        device,
+        torch.uint8,
+        torch.float32,
+    )
+    assert_same(moved.dequantize(), weights.dequantize())

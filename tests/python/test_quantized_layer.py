@@ -7,12 +7,18 @@ from dataclasses import dataclass
 import pytest
 import raggedmm
 import torch
-from harness import NAN, assert_same
-from layer_harness import TOLERANCES, Layer, activate, assert_rows_close, poison_free_memory
+from harness import NAN, assert_same, fusing, kernels_of
+from layer_harness import (
+    TOLERANCES,
+    Layer,
+    activate,
+    assert_rows_close,
+    poison_free_memory,
+    running_its_variant,
+)
 from quantized_harness import FORMATS, FP8_PAIRS, PAIRS, exact_quantized
 from raggedmm import QuantizedTensor, Tuning, quantize
 from test_layer import ACTIVATIONS
-from test_layer_gpu import kernels_of
 
 BF16 = torch.bfloat16
 BLOCK_FP8 = FP8_PAIRS[0]
@@ -45,7 +51,8 @@ class QuantizedLayer(Layer):
     def result(self, device):
         function, keywords = self.call(device)
         poison_free_memory(device)
-        return function(**keywords)
+        with running_its_variant(self.tuning):
+            return function(**keywords)
 
 
 def dequantized(keywords):
@@ -136,21 +143,43 @@ def test_quantizing_in_the_epilogue_gives_the_bits_of_the_separate_kernels(activ
     ):
         layer = QuantizedLayer(**{"tokens": 700} | fields | ACTIVATIONS[activation])
         function, keywords = layer.call("cuda")
-        expected = function(**keywords | {"tuning": Tuning(fuse_activation=False)})
+        with fusing():
+            expected = function(**keywords | {"tuning": Tuning(fuse_activation=False)})
         for max_sms in (2, None):
             poison_free_memory("cuda")
-            assert_same(
-                function(**keywords | {"tuning": Tuning(fuse_activation=True, max_sms=max_sms)}), expected
-            )
+            with fusing("activation"):
+                actual = function(**keywords | {"tuning": Tuning(fuse_activation=True, max_sms=max_sms)})
+            assert_same(actual, expected)
 
 
 @pytest.mark.gpu
-@pytest.mark.slow
 @pytest.mark.sm90
 def test_large_groups_quantize_in_the_epilogue():
     function, keywords = QuantizedLayer(tokens=700).call("cuda")
-    assert len(kernels_of(lambda: function(**keywords))) == 5
+    products = ["sm90_fp8_tall_activation_pair", "sm90_fp8_tall_pair"]
+    assert kernels_of(lambda: function(**keywords)) == ["sort", "quantize", *products, "combine"]
     assert len(kernels_of(lambda: function(**keywords | {"tuning": Tuning(fuse_activation=False)}))) == 7
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("pair", [BLOCK_FP8, FP8_PAIRS[1], ("nvfp4", "nvfp4")], ids=str)
+def test_max_sms_holds_for_quantizing_too(pair):
+    layer = QuantizedLayer(pair=pair, tokens=700)
+    function, keywords = layer.call("cuda")
+    with raggedmm.record_launches() as launches:
+        limited = function(**keywords | {"tuning": Tuning(max_sms=4)})
+    assert_same(limited, function(**keywords))
+    assert max(each.blocks for each in launches) == 4
+
+
+@pytest.mark.parametrize("format", ["fp8_tensor", "nvfp4"])
+def test_a_scale_of_the_whole_batch_is_the_documented_exception(format, device):
+    function, keywords = QuantizedLayer(pair=(format, format), routing="skewed").call(device)
+    expected = function(**keywords)
+    assert_same(function(**keywords), expected)
+    keywords["x"][-1] *= 1000
+    assert not torch.equal(function(**keywords)[:-1], expected[:-1])
+    assert f'"{format}"' in raggedmm.moe_experts.__doc__
 
 
 @pytest.mark.parametrize("pair", PAIRS, ids=str)

@@ -84,6 +84,17 @@ def check_quantized_weights_in_a_subgroup(device):
     )
 
 
+def check_parameter_lists(device):
+    torch.manual_seed(0)
+    x, ids = torch.randn(9, 8, device=device), torch.randint(2 * dist.get_world_size(), (9, 2), device=device)
+    stacks = [torch.randn(2, rows, 8, device=device, requires_grad=True) for rows in (16, 8)]
+    lists = [torch.nn.ParameterList(list(each.detach())) for each in stacks]
+    actual, expected = (raggedmm.sharded_moe_experts(x, ids, None, *each) for each in (lists, stacks))
+    assert_same(actual, expected)
+    (actual + expected).sum().backward()
+    assert_same(lists[1][1].grad, stacks[1].grad[1])
+
+
 def check_that_every_rank_hears_of_a_disagreement():
     ids, weights = torch.zeros(3, 1, dtype=torch.int64), (torch.ones(1, 16, 8), torch.ones(1, 8, 8))
     with pytest.raises(
@@ -103,6 +114,7 @@ def run_rank(rank, ranks, device, store):
     for fields, starts in CASES:
         check_case(fields, starts, device)
     check_quantized_weights_in_a_subgroup(device)
+    check_parameter_lists(device)
     if ranks > 1:
         check_that_every_rank_hears_of_a_disagreement()
     dist.barrier()

@@ -9,98 +9,31 @@ import raggedmm
 import torch
 import transformers
 from harness import run_python
+from raggedmm import _experts_options
 from raggedmm import _transformers as integration
-from tiny_models import ALPHA, EXPERTS, FAMILIES, HIDDEN, LIMIT, TOP_K, VOCABULARY, tiny_experts, tiny_model
+from tiny_models import EXPERTS, FAMILIES, HIDDEN, LIMIT, tiny_experts
 from torch import nn
 from torch.nn import functional
 from transformers.integrations import moe
-
-BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
-TOLERANCE = {FP32: 1e-4, FP16: 4e-3, BF16: 2e-2}
-TOKENS = 37
-
-SWIGLU = {"activation": "swiglu", "gate_up_order": "gate_first"}
-GEGLU_TANH = SWIGLU | {"activation": "geglu_tanh"}
-GPT_OSS = SWIGLU | {"activation": "gpt_oss", "alpha": ALPHA, "limit": LIMIT}
-UNFUSED = {"activation": "callable"}
-# Every other family has plain SwiGLU.
-GATES = {
-    "DeepseekV4": SWIGLU | {"limit": LIMIT},
-    "DiffusionGemmaText": GEGLU_TANH,
-    "Gemma4Text": GEGLU_TANH,
-    "Glm5NextText": SWIGLU | {"limit": LIMIT},
-    "GptOss": GPT_OSS | {"gate_up_order": "interleaved"},
-    "HYV4": SWIGLU | {"limit": LIMIT},
-    "MiniMaxM3VL": GPT_OSS,
-    "NemotronH": {"activation": "relu2"},
-    "OpenAIPrivacyFilter": GPT_OSS,
-}
-
-
-@pytest.fixture(autouse=True)
-def gates(monkeypatch):
-    """The gate of each call to moe_experts."""
-
-    def record(*arguments, **keywords):
-        gate = {key: value for key, value in keywords.items() if not key.endswith("bias")}
-        gates.append(gate if isinstance(gate["activation"], str) else gate | UNFUSED)
-        return raggedmm.moe_experts(*arguments, **keywords)
-
-    gates = []
-    raggedmm.register_transformers()
-    monkeypatch.setattr(integration, "moe_experts", record)
-    return gates
-
-
-def assert_rows_close(actual, expected, tolerance):
-    """Compares named tensors. A row whose terms cancel is allowed the error of a typical row."""
-    assert actual.keys() == expected.keys()
-    for name in expected:
-        ours, theirs = (each[name].detach().cpu().double() for each in (actual, expected))
-        assert ours.shape == theirs.shape, name
-        norms = theirs.norm(dim=-1)
-        allowed = tolerance * norms.clamp(min=norms.square().mean().sqrt())
-        excess = (ours - theirs).norm(dim=-1) / allowed
-        assert (excess <= 1).all(), f"a row of {name} has {excess.max():.3g} times the error allowed"
-
-
-def signs(*shape, seed):
-    return torch.randint(-1, 2, shape, generator=torch.Generator().manual_seed(seed)).float()
-
-
-def output_and_gradients(output, leaves):
-    leaves = {name: leaf for name, leaf in leaves.items() if leaf.requires_grad}
-    upstream = signs(*output.shape, seed=1).to(output)
-    gradients = torch.autograd.grad(output, list(leaves.values()), upstream, allow_unused=True)
-    used = {name: each for name, each in zip(leaves, gradients, strict=True) if each is not None}
-    return {"output": output, **used}
-
+from transformers_harness import (
+    BF16,
+    FP16,
+    FP32,
+    GATES,
+    GEGLU_TANH,
+    SWIGLU,
+    TOKENS,
+    TOLERANCE,
+    UNFUSED,
+    assert_rows_close,
+    check_experts,
+    routed_tokens,
+    run_experts,
+    signs,
+)
+from transformers_harness import gates as gates
 
 # An experts module alone
-
-
-def routed_tokens():
-    """Tokens, ids and router weights, all exact in BF16. The last expert gets no token."""
-    generator = torch.Generator().manual_seed(0)
-    ids = torch.rand(TOKENS, EXPERTS - 1, generator=generator).topk(TOP_K).indices
-    return signs(TOKENS, HIDDEN, seed=2), ids, torch.randint(2, 9, ids.shape, generator=generator) / 8
-
-
-def run_experts(experts, implementation, x, ids, weights, forward=None):
-    experts.config._experts_implementation = implementation
-    x, weights = x.detach().requires_grad_(), weights.detach().requires_grad_()
-    output = (experts if forward is None else forward)(x, ids, weights)
-    assert output.dtype == x.dtype
-    return output_and_gradients(output, {"x": x, "weights": weights, **dict(experts.named_parameters())})
-
-
-def check_experts(experts, device, dtype=BF16, reference="eager", forward=None):
-    """The reference runs in FP32 on the CPU."""
-    x, ids, weights = routed_tokens()
-    expected = run_experts(experts.to("cpu", FP32), reference, x, ids, weights)
-    inputs = x.to(device, dtype), ids.to(device), weights.to(device, dtype)
-    actual = run_experts(experts.to(device, dtype), "raggedmm", *inputs, forward)
-    assert_rows_close(actual, expected, TOLERANCE[dtype])
 
 
 def test_the_families_are_found():
@@ -395,93 +328,55 @@ def test_compiled_experts_follow_a_change(device, monkeypatch, name):
     check_experts(experts, device, forward=compiled)
 
 
-# Whole models
+# What raggedmm does not know
 
 
-def token_ids(device):
-    return torch.randint(1, VOCABULARY, (2, 12), generator=torch.Generator().manual_seed(0)).to(device)
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("has_pre_expert_norm", True),
+        ("is_rotated", True),
+        ("down_proj_scale", nn.Parameter(torch.ones(EXPERTS))),
+        ("gate_up_proj_bias", nn.Parameter(torch.ones(EXPERTS, 80))),
+        ("has_post_expert_norm", True),
+    ],
+)
+def test_an_unknown_option_or_tensor_is_refused(name, value):
+    experts = tiny_experts("Mixtral")
+    experts.has_something_switched_off = False
+    check_experts(experts, "cpu")
+    setattr(experts, name, value)
+    with pytest.raises(ValueError, match=f"MixtralExperts has .*{name}"):
+        run_experts(experts, "raggedmm", *routed_tokens())
 
 
-def run_model(model, implementation, forward=None):
-    model.set_experts_implementation(implementation)
-    output = (model if forward is None else forward)(input_ids=token_ids(model.device), use_cache=False)[0]
-    return output_and_gradients(output, dict(model.named_parameters()))
+def test_an_option_that_a_later_release_adds_is_refused_unless_it_has_its_default(monkeypatch):
+    monkeypatch.setattr(_experts_options, "_new_options", {})
+    monkeypatch.setattr(
+        moe, "use_experts_implementation", lambda experts_class, has_gate=True, weighting="output": 0
+    )
+    raggedmm.register_transformers()
+    experts = tiny_experts("Mixtral")
+    experts.weighting = "output"
+    check_experts(experts, "cpu")
+    experts.weighting = "input"
+    with pytest.raises(ValueError, match="weighting='input', expected no option"):
+        run_experts(experts, "raggedmm", *routed_tokens())
 
 
-def assert_models_close(actual, expected, tolerance):
-    assert actual.keys() == expected.keys()
-    assert any(name.endswith("experts.down_proj") for name in expected)
-    assert_rows_close({"output": actual.pop("output")}, {"output": expected.pop("output")}, tolerance)
-    # Some gradients, such as that of a bias before a softmax, are nothing but rounding.
-    norms = {name: gradient.float().norm() for name, gradient in expected.items()}
-    floor = 0.05 * torch.stack(list(norms.values())).median()
-    for name, gradient in expected.items():
-        assert (actual[name] - gradient).float().norm() <= tolerance * max(norms[name], floor), name
+def test_a_norm_after_each_expert_is_applied(device, gates):
+    """Newer releases have families with one. This runs on any."""
 
+    def norm(rows, expert_ids):
+        return functional.rms_norm(rows, [HIDDEN], eps=1e-6) * (1 + expert_ids[:, None])
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_every_familys_model_matches(device, gates, family):
-    model = tiny_model(family).to(device)
-    with torch.backends.cudnn.flags(enabled=False):  # It would run some families' convolutions in TF32.
-        expected = run_model(model, "eager")
-        assert not gates
-        assert_models_close(run_model(model, "raggedmm"), expected, 1e-3)
-    assert gates == [GATES.get(family, SWIGLU)]
-
-
-def test_a_model_under_autocast(device, gates):
-    model = tiny_model("Qwen3Moe").to(device)
-    forward = torch.autocast(device, BF16)(model.forward)
-    actual, expected = (run_model(model, name, forward) for name in ("raggedmm", "eager"))
-    assert_models_close(actual, expected, 2 * TOLERANCE[BF16])
+    experts, (x, ids, weights) = tiny_experts("Mixtral"), routed_tokens()
+    slots = [experts(x, each[:, None], torch.ones(TOKENS, 1)) for each in ids.T]
+    expected = sum(norm(rows, ids[:, slot]) * weights[:, slot, None] for slot, rows in enumerate(slots))
+    experts.has_post_expert_norm, experts._apply_post_expert_norm = True, norm
+    actual = run_experts(experts.to(device), "raggedmm", x.to(device), ids.to(device), weights.to(device))
+    assert_rows_close({"output": actual["output"]}, {"output": expected}, TOLERANCE[FP32])
     assert gates == [SWIGLU]
-
-
-@pytest.mark.parametrize("use_reentrant", [False, True])
-def test_checkpointing_changes_no_bit_of_the_experts_gradients(device, gates, use_reentrant):
-    def gradients():
-        model.zero_grad()
-        model(input_ids=token_ids(device), labels=token_ids(device), use_cache=False).loss.backward()
-        return [parameter.grad for parameter in model.model.layers[0].mlp.experts.parameters()]
-
-    model = tiny_model("GptOss").to(device, BF16).train()
-    model.set_experts_implementation("raggedmm")
-    expected = gradients()
-    model.gradient_checkpointing_enable({"use_reentrant": use_reentrant})
-    torch.testing.assert_close(gradients(), expected, rtol=0, atol=0)
-    assert gates == 3 * [GATES["GptOss"]]
-
-
-@pytest.mark.slow
-def test_a_compiled_model(device, gates):
-    torch.compiler.reset()
-    model = tiny_model("Qwen3Moe").to(device)
-    actual = run_model(model, "raggedmm", torch.compile(model, fullgraph=True, backend="aot_eager"))
-    assert_models_close(actual, run_model(model, "eager"), 1e-3)
-    assert gates == [SWIGLU]
-
-
-@pytest.mark.parametrize("dtype", [FP32, BF16], ids=str)
-@pytest.mark.parametrize("family", ["Qwen3Moe", "GptOss"])
-def test_generate_from_a_checkpoint(device, gates, tmp_path, family, dtype):
-    def logits(implementation):
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            tmp_path, dtype=dtype, attn_implementation="eager", experts_implementation=implementation
-        ).to(device)
-        result = model.generate(
-            token_ids(device)[:1],
-            max_new_tokens=steps,
-            # Both runs continue with the same tokens, whichever of two close logits is the larger.
-            prefix_allowed_tokens_fn=lambda _, tokens: [len(tokens)],
-            output_logits=True,
-            return_dict_in_generate=True,
-        )
-        return {"logits": torch.stack(result.logits)}
-
-    steps = 5
-    tiny_model(family).save_pretrained(tmp_path)
-    assert_rows_close(logits("raggedmm"), logits("eager"), 2 * TOLERANCE[dtype])
-    assert [gate["activation"] for gate in gates] == steps * [GATES.get(family, SWIGLU)["activation"]]
 
 
 # Registering

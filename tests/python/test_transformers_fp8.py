@@ -2,12 +2,13 @@
 
 import re
 
+import peft
 import pytest
 import raggedmm
 import torch
 from harness import assert_same
 from layer_harness import TOLERANCES, assert_rows_close
-from quantized_harness import values_of
+from quantized_harness import E8M0, values_of
 from raggedmm import _transformers
 from transformers import AutoModelForCausalLM, FineGrainedFP8Config, Qwen3MoeConfig
 from transformers.integrations.finegrained_fp8 import FP8Experts, replace_with_fp8_linear
@@ -109,3 +110,72 @@ def test_other_blocks_are_refused():
     experts = fp8_model("cpu", block=(64, 64))[1]
     with pytest.raises(ValueError, match=re.escape("scales in blocks of (64, 64), expected FP8 with")):
         experts(torch.ones(1, HIDDEN), torch.zeros(1, 2, dtype=torch.int64), torch.ones(1, 2))
+
+
+def tokens_for(device):
+    torch.manual_seed(1)
+    x, ids, weights = torch.randn(20, HIDDEN).bfloat16(), torch.randint(EXPERTS, (20, 2)), torch.rand(20, 2)
+    return x.to(device), ids.to(device), weights.to(device)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, E8M0, torch.uint8], ids=str)
+@pytest.mark.parametrize(
+    ("features", "are_apart"), [*[(each, True) for each in (48, 96, 128, 192, 224, 320, 704)], (192, False)]
+)
+def test_blocks_lie_where_the_checkpoint_had_them(features, are_apart, dtype, device):
+    """Transformers joins the codes and the scales of gate and up, if the checkpoint has those apart."""
+
+    def drawn(rows, columns):
+        codes = torch.randn(EXPERTS, rows, columns).to(torch.float8_e4m3fn)
+        scale = 2.0 ** torch.randint(-6, -2, (EXPERTS, -(-rows // 128), -(-columns // 128)))
+        stored = scale.to(E8M0).view(dtype) if dtype.itemsize == 1 else scale.to(dtype)
+        return codes, stored, values_of(raggedmm.QuantizedTensor(codes, scale, "fp8_128x128"))
+
+    experts, dense = fp8_model("cpu", features, scheme="static")[1], {}
+    for name, parts in {
+        "gate_up_proj": [drawn(features, HIDDEN) for _ in range(2)]
+        if are_apart
+        else [drawn(2 * features, HIDDEN)],
+        "down_proj": [drawn(HIDDEN, features)],
+    }.items():
+        codes, scale, dense[name] = (torch.cat(each, 1) for each in zip(*parts, strict=True))
+        setattr(experts, name, torch.nn.Parameter(codes, requires_grad=False))
+        setattr(experts, f"{name}_scale_inv", torch.nn.Parameter(scale, requires_grad=False))
+    x, ids, weights = tokens_for("cpu")
+    expected = raggedmm.moe_experts(x.float(), ids, weights, *[each.float() for each in dense.values()])
+    for experts.activation_scheme, tolerance in (("static", TOLERANCES[torch.bfloat16]), ("dynamic", 0.08)):
+        assert_rows_close(experts.to(device)(*tokens_for(device)), expected, tolerance)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("activation_scheme", "per_group"),
+        ("is_transposed", True),
+        ("has_smoothing", True),
+        ("down_proj_bias", torch.nn.Parameter(torch.ones(EXPERTS, HIDDEN))),
+    ],
+)
+def test_what_fp8_experts_may_gain_is_refused(name, value):
+    experts = fp8_model("cpu")[1]
+    setattr(experts, name, value)
+    with pytest.raises(ValueError, match=f"FP8Experts has .*{name}"):
+        experts(*tokens_for("cpu"))
+
+
+@pytest.mark.parametrize("records_gradients", [True, False])
+def test_peft_s_adapters_on_fp8_experts_are_refused_and_others_train(records_gradients):
+    def adapted(**targets):
+        return peft.get_peft_model(
+            fp8_model("cpu")[0], peft.LoraConfig(r=2, target_modules=["q_proj"], **targets)
+        )
+
+    tokens = torch.arange(6)[None]
+    with (
+        torch.set_grad_enabled(records_gradients),
+        pytest.raises(ValueError, match=r"an adapter .* of down_proj"),
+    ):
+        adapted(target_parameters=["mlp.experts.down_proj"])(tokens)
+    model = adapted()
+    model(tokens, labels=tokens).loss.backward()
+    assert all(each.grad is not None for each in model.parameters() if each.requires_grad)

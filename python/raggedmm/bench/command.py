@@ -3,6 +3,8 @@
 import argparse
 import dataclasses
 import importlib.util
+import itertools
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from raggedmm.bench import (
     contenders,
     host_cost,
     layer_contenders,
+    limits,
     lists,
     quantized,
     report,
@@ -46,6 +49,7 @@ _COMPARISONS = {
     "forms": ("GPU time of the product's other forms", alternatives.compare_forms),
     "defaults": ("GPU time with each default overridden", alternatives.compare_defaults),
 }
+_MAX_ROUTED_EXPERTS = 2**24  # what torch.multinomial takes
 _QUICK_LAYERS = ("deepseek-v3-ep8", "gpt-oss-20b", "qwen3-30b-a3b")
 
 
@@ -89,7 +93,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    console = Console(highlight=False)
+    console = report.new_console()
     device = _choose_device(options.device, console)
     _check_outputs(options)
     options.rounds = options.rounds or (15 if device.type == "cuda" else 3)
@@ -103,8 +107,12 @@ def run(options: argparse.Namespace) -> int:
             options, device, setting, console
         )
     except WrongResultError as error:
-        console.print(f"raggedmm: error: {error}", markup=False)
+        console.print(f"raggedmm: error: {error}")
         return 1
+    except (RuntimeError, MemoryError) as error:
+        if not limits.is_out_of_memory(error):
+            raise
+        raise ValueError(f"{device} ran out of memory, expected smaller sizes") from None
     return 0
 
 
@@ -112,6 +120,10 @@ def _run_products(
     options: argparse.Namespace, device: torch.device, setting: dict[str, Any], console: Console
 ) -> None:
     cases, dtype = _cases(options, device), _DTYPES[options.dtype]
+    for case in cases:
+        limits.require_room(
+            f"{case.name}, {case.regime}", case.extents, case.held_elements * dtype.itemsize, device
+        )
     rates = measure_rates(dtype, device)
     subjects = []
     peers: dict[str, None] = {}
@@ -184,11 +196,19 @@ def _check_outputs(options: argparse.Namespace) -> None:
     for flag, path in (("--json", options.json), ("--chart", options.chart)):
         if path is not None and (path.is_dir() or not path.parent.is_dir()):
             raise ValueError(f"{flag} is {path}, expected a file in a folder that exists")
+    paths = {f"--{name}": getattr(options, name) for name in ("workloads", "json", "chart")}
+    for (first, one), (second, other) in itertools.combinations(paths.items(), 2):
+        if one is not None and other is not None and _are_one_file(one, other):
+            raise ValueError(f"{second} is {other}, expected another file than that of {first}")
     if options.chart is not None:
         if options.chart.suffix.lower() not in (".png", ".svg"):
             raise ValueError(f"--chart is {options.chart}, expected a name that ends in .png or .svg")
         if importlib.util.find_spec("matplotlib") is None:
             raise ValueError("--chart needs matplotlib: pip install 'raggedmm[chart]'")
+
+
+def _are_one_file(one: Path, other: Path) -> bool:
+    return one.samefile(other) if one.exists() and other.exists() else one.resolve() == other.resolve()
 
 
 def _cases(options: argparse.Namespace, device: torch.device) -> list[Case | LayerCase]:
@@ -214,9 +234,13 @@ def _cases(options: argparse.Namespace, device: torch.device) -> list[Case | Lay
 
 def _workloads(options: argparse.Namespace, device: torch.device) -> list[Workload]:
     if options.workloads is not None:
-        return workloads.read_workloads(options.workloads)
+        return workloads.read_workloads(options.workloads, lambda note: print(note, file=sys.stderr))
     if options.layer is not None:
         layers: tuple[Layer, ...] = (Layer("layer", *options.layer),)
+        if layers[0].experts > _MAX_ROUTED_EXPERTS:
+            raise ValueError(
+                f"--layer has {layers[0].experts} EXPERTS, expected at most {_MAX_ROUTED_EXPERTS}"
+            )
         if layers[0].top_k > layers[0].experts:
             raise ValueError(
                 f"--layer has TOP_K {layers[0].top_k}, expected at most its {layers[0].experts} experts"

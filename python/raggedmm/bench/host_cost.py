@@ -25,6 +25,12 @@ def comparisons(dtype: torch.dtype, device: torch.device, rounds: int) -> Iterat
         "torch": lambda: torch.nn.functional.grouped_mm(x, w, offs=offs),
     }
     yield Comparison("grouped_mm from Python", _host_seconds(in_python, rounds))
+    trained = w.detach().requires_grad_()
+    with_gradient: dict[str, Call] = {
+        OURS: lambda: raggedmm.grouped_mm(x, trained, offs=offs),
+        "torch": lambda: torch.nn.functional.grouped_mm(x, trained, offs=offs),
+    }
+    yield Comparison("The same, recording a gradient", _host_seconds(with_gradient, rounds))
     in_c = {OURS: foreign.c_grouped_mm(x, w, out, offs), "an empty launch": foreign.empty_launch()}
     yield Comparison("The C call", _host_seconds(in_c, rounds))
     scales = [torch.zeros((256, 8), dtype=torch.uint8, device=device) for _ in range(64)]

@@ -8,12 +8,16 @@ from typing import Any
 
 from rich import box
 from rich.console import Console
-from rich.markup import escape
-from rich.table import Table
+from rich.table import Column, Table
 
 from raggedmm.bench.contenders import OURS
 from raggedmm.bench.measure import Comparison, Result, Summary, summarise
 from raggedmm.bench.workloads import LayerCase
+
+
+def new_console(*, stderr: bool = False) -> Console:
+    """Users' names are printed as they are."""
+    return Console(stderr=stderr, highlight=False, markup=False, emoji=False)
 
 
 def print_tables(console: Console, results: Sequence[Result]) -> None:
@@ -24,7 +28,7 @@ def print_tables(console: Console, results: Sequence[Result]) -> None:
             if (result.case.work, result.case.regime) == (summary.work, summary.regime):
                 seconds = result.seconds[OURS]
                 table.add_row(
-                    escape(result.case.name),
+                    result.case.name,
                     f"{seconds * 1e6:,.1f}",
                     f"{result.case.flops / seconds / 1e12:.3g}",
                     f"{result.share_of_floor():.0%}",
@@ -42,7 +46,7 @@ def print_tables(console: Console, results: Sequence[Result]) -> None:
     console.print(table)
     _print_layer_tables(console, results)
     for peer, reason in sorted({skip for result in results for skip in result.skipped.items()}):
-        console.print(f"{peer} sat out some cases: {reason}", markup=False)
+        console.print(f"{peer} sat out some cases: {reason}")
 
 
 def _print_layer_tables(console: Console, results: Sequence[Result]) -> None:
@@ -66,7 +70,7 @@ def _print_layer_tables(console: Console, results: Sequence[Result]) -> None:
         for step in steps:
             kept = step.kept_bytes
             table.add_row(
-                escape(step.case.name),
+                step.case.name,
                 *(f"{kept[name] / 2**20:,.0f}" if name in kept else "-" for name in names),
             )
         console.print(table)
@@ -104,7 +108,14 @@ def write_json(path: Path, setting: dict[str, Any], results: Sequence[Result]) -
 
 def write_chart(path: Path, title: str, summaries: Sequence[Summary]) -> None:
     """Bars of each contender's share of the floor."""
-    from matplotlib.figure import Figure  # optional, and slow to import
+    import matplotlib  # optional, and slow to import
+
+    with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False, "svg.fonttype": "none"}):
+        _bars(title, summaries).savefig(path, dpi=110)
+
+
+def _bars(title: str, summaries: Sequence[Summary]) -> Any:
+    from matplotlib.figure import Figure
 
     figure = Figure(figsize=(max(2.0 * len(summaries), 6), 3.8), layout="constrained")
     axes = figure.subplots()
@@ -123,12 +134,17 @@ def write_chart(path: Path, title: str, summaries: Sequence[Summary]) -> None:
     axes.set(title=title, ylabel="Share of the floor, % (higher is faster)")
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower center", ncols=len(names), frameon=False)
-    figure.savefig(path, dpi=110)
+    return figure
 
 
 def _table(title: str, first: str, *others: str) -> Table:
     table = Table(
-        first, title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True
+        Column(first, overflow="fold"),
+        title=title,
+        title_justify="left",
+        box=box.SIMPLE_HEAD,
+        pad_edge=False,
+        collapse_padding=True,
     )
     for heading in others:
         table.add_column(heading, justify="right")

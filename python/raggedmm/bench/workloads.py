@@ -1,7 +1,10 @@
 """What to measure: MoE layers with their group sizes, and the products that they give."""
 
 import json
-from collections.abc import Collection, Iterator, Sequence
+import re
+import reprlib
+import unicodedata
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from importlib.resources import files
 from pathlib import Path
@@ -9,10 +12,14 @@ from typing import Any
 
 import torch
 
+from raggedmm.bench.limits import require_room
+
 REGIME_TOKENS = {"train": 8192, "batch": 512, "decode": 16}
 WORKS = ("forward", "input_grad", "weight_grad")
 LAYER_WORKS = ("layer_forward", "layer_step")
 SINGLE = "single"  # one token: a regime of the whole layer only
+# The last two only describe an entry.
+_KEYS = ("layer", "regime", "hidden", "intermediate", "group_sizes", "top_k", "gated", "tokens", "experts")
 
 
 @dataclass(frozen=True)
@@ -57,6 +64,14 @@ class Case:
         return 2 * self.rows * self.n * self.k
 
     @property
+    def extents(self) -> dict[str, int]:
+        return {"rows": self.rows, "N": self.n, "K": self.k}
+
+    @property
+    def held_elements(self) -> int:
+        return len(self.sizes) * self.n * self.k + self.rows * (self.n + self.k)
+
+    @property
     def least_elements(self) -> int:
         """What must cross the memory bus. An empty group's weights need not, but its gradient must."""
         experts = sum(size > 0 or self.work == "weight_grad" for size in self.sizes)
@@ -95,6 +110,15 @@ class LayerCase:
     @property
     def least_elements(self) -> int:
         return sum(size > 0 for size in self.sizes) * self._weights_read
+
+    @property
+    def extents(self) -> dict[str, int]:
+        return {"rows": sum(self.sizes), "hidden": self.hidden, "the width of gate_up": self.up_width}
+
+    @property
+    def held_elements(self) -> int:
+        weights = len(self.sizes) * (self.up_width + self.intermediate) * self.hidden
+        return weights + sum(self.sizes) * (self.hidden + self.intermediate)
 
     @property
     def _weights_read(self) -> int:
@@ -156,6 +180,8 @@ def cases_of(
 
 def routed(layer: Layer, regime: str, tokens: int, skew: float) -> Workload:
     """Seeded random routing. The logarithms of the experts' popularities have standard deviation `skew`."""
+    extents = {"experts": layer.experts, "tokens": tokens, "rows": tokens * layer.top_k}
+    require_room(f"the routing of {layer.name}", extents, 16 * tokens * layer.experts, torch.device("cpu"))
     generator = torch.Generator().manual_seed(0)
     popularity = (skew * torch.randn(layer.experts, generator=generator, dtype=torch.float64)).softmax(0)
     chosen = torch.multinomial(popularity.expand(tokens, -1), layer.top_k, generator=generator)
@@ -164,36 +190,41 @@ def routed(layer: Layer, regime: str, tokens: int, skew: float) -> Workload:
 
 
 def standard_workloads() -> list[Workload]:
-    return _parse((files("raggedmm.bench") / "workloads.json").read_bytes(), "workloads.json")
+    return _parse(
+        (files("raggedmm.bench") / "workloads.json").read_bytes(), "workloads.json", lambda note: None
+    )
 
 
 def standard_cases(work: str, regime: str) -> list[Case]:
     return [case for each in standard_workloads() if each.regime == regime for case in each.cases([work])]
 
 
-def read_workloads(path: Path) -> list[Workload]:
-    return _parse(path.read_bytes(), str(path))
+def read_workloads(path: Path, note: Callable[[str], None] = print) -> list[Workload]:
+    """`note` hears of whatever in the file has no effect."""
+    return _parse(path.read_bytes(), str(path), note)
 
 
-def _parse(content: bytes, source: str) -> list[Workload]:
+def _parse(content: bytes, source: str, note: Callable[[str], None]) -> list[Workload]:
     try:
         entries = json.loads(content)
     except ValueError as error:
         raise ValueError(f"{source} is not JSON: {error}") from None
+    except RecursionError:
+        raise ValueError(f"{source} is nested too deeply, expected a list of workloads") from None
     if not isinstance(entries, list):
         raise ValueError(f"{source} holds a {type(entries).__name__}, expected a list of workloads")
-    return [_workload(entry, f"{source}, entry {index}") for index, entry in enumerate(entries)]
+    return [_workload(entry, f"{source}, entry {index}", note) for index, entry in enumerate(entries)]
 
 
-def _workload(entry: object, where: str) -> Workload:
+def _workload(entry: object, where: str, note: Callable[[str], None]) -> Workload:
     if not isinstance(entry, dict):
-        raise ValueError(f"{where} is {entry!r}, expected an object")
+        raise ValueError(f"{where} is {reprlib.repr(entry)}, expected an object")
 
     def field(name: str, is_valid: Any, expected: str) -> Any:
         if not is_valid(entry.get(name)):
-            found = repr(entry[name]) if name in entry else "missing"
+            found = reprlib.repr(entry[name]) if name in entry else "missing"
             raise ValueError(f"{where}: {name} is {found}, expected {expected}")
-        return entry[name]
+        return entry.get(name)
 
     def is_text(value: object) -> bool:
         return isinstance(value, str)
@@ -204,14 +235,31 @@ def _workload(entry: object, where: str) -> Workload:
     def are_sizes(value: object) -> bool:
         return isinstance(value, list) and all(type(n) is int and n >= 0 for n in value) and any(value)
 
-    workload = Workload(
+    def is_whole_or_absent(value: object) -> bool:
+        return value is None or re.fullmatch(r"-?\d+(\.0)?", str(value).strip()) is not None
+
+    layer, regime = (
         field("layer", is_text, "a name"),
-        field("regime", is_text, "a name, such as train").strip().lower(),
+        field("regime", is_text, "a name, such as train").strip(),
+    )
+    workload = Workload(
+        _printable(layer),
+        regime.lower() if regime.lower() in (*REGIME_TOKENS, SINGLE) else _printable(regime),
         field("hidden", is_width, "a positive integer"),
         field("intermediate", is_width, "a positive integer"),
         tuple(field("group_sizes", are_sizes, "a list of row counts, not all zero")),
+        field("gated", lambda value: isinstance(value, bool | None), "true or false") is not False,
     )
-    # Only the whole layer needs top_k. With a value that does not fit, each row is a token of its own.
-    top_k: Any = entry.get("top_k")
-    fits = is_width(top_k) and top_k <= len(workload.sizes) and sum(workload.sizes) % top_k == 0
-    return replace(workload, top_k=top_k) if fits else workload
+    if unknown := [key for key in entry if key not in _KEYS]:
+        note(f"{where}: {unknown} mean nothing here, expected keys among {list(_KEYS)}")
+    given = field("top_k", is_whole_or_absent, "a whole number")
+    top_k = 1 if given is None else int(str(given).strip().removesuffix(".0"))
+    if 0 < top_k <= len(workload.sizes) and sum(workload.sizes) % top_k == 0:
+        return replace(workload, top_k=top_k)
+    note(f"{where}: top_k is {top_k}, which does not fit group_sizes, so each row counts as a token")
+    return workload
+
+
+def _printable(name: str) -> str:
+    """Control characters would act on a terminal, so they are spelled out."""
+    return "".join(repr(each)[1:-1] if unicodedata.category(each) in ("Cc", "Cs") else each for each in name)

@@ -1,6 +1,7 @@
 """A check for each GEMM kernel, which its name describes, and for the kernels round them."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import get_args
 
@@ -26,6 +27,9 @@ _PAIRS: dict[str, list[_Pair]] = {
 _PAIRS["quantized"] = [pair for pairs in _PAIRS.values() for pair in pairs]
 _PAIRS |= {each: [(each, each)] for each in _FORMATS if each.startswith(("mx", "nv"))}
 _COLUMNS, _DEPTH = 328, 672
+# Rows of one-byte scales are whole words at this depth, and so are loaded by another path.
+_ALIGNED_DEPTH = 2688
+_Run = Callable[[raggedmm.Tuning | None, torch.device], None]
 
 
 def checks(backend: str) -> Iterator[Check]:
@@ -37,23 +41,31 @@ def checks(backend: str) -> Iterator[Check]:
     else:
         for variant in raggedmm.variants():
             if variant.startswith((backend, "portable")):
-                yield variant, _check_of(variant)
+                yield variant, functools.partial(_check_variant, variant)
         yield "quantize gives the CPU's bytes", _quantizing
     yield "the layer", functools.partial(_layer, torch.bfloat16, None)
     yield "the FP8 layer", functools.partial(_fp8_layer, None)
 
 
-def _check_of(variant: str) -> Callable[[torch.device], None]:
+def _check_variant(variant: str, device: torch.device) -> None:
+    """On two SMs a block takes many tiles, and so comes round to each of its buffers and barriers again."""
+    for max_sms in (None, 2):
+        with raggedmm.record_launches() as launches:
+            _run_for(variant)(raggedmm.Tuning(variant=variant, max_sms=max_sms), device)
+        if variant not in [each.kernel for each in launches]:
+            raise reference.MismatchError("other kernels ran in its place")
+
+
+def _run_for(variant: str) -> _Run:
     words = variant.split("_")
-    tuning = raggedmm.Tuning(variant=variant)
     if words[1] in _PAIRS:
-        if "activation" in words:
-            return functools.partial(_fp8_layer, tuning)
-        return functools.partial(_quantized_products, _PAIRS[words[1]], tuning)
+        return (
+            _fp8_layer if "activation" in words else functools.partial(_quantized_products, _PAIRS[words[1]])
+        )
     if "activation" in words or "gradient" in words:
-        return functools.partial(_layer, _DTYPES[words[1]], tuning)
+        return functools.partial(_layer, _DTYPES[words[1]])
     layouts = [each for each in _LAYOUTS if each in words] or (_LAYOUTS[:2] if "short" in words else _LAYOUTS)
-    return functools.partial(_products, _DTYPES[words[1]], tuple(layouts), tuning)
+    return functools.partial(_products, _DTYPES[words[1]], tuple(layouts))
 
 
 def _products(
@@ -84,9 +96,11 @@ def _products(
 
 
 def _quantized_products(pairs: list[_Pair], tuning: raggedmm.Tuning | None, device: torch.device) -> None:
-    x = (torch.randn(ROWS, _DEPTH) * (0.5 + torch.rand(ROWS, 1))).bfloat16()
-    stored = torch.randn(len(SIZES), _COLUMNS, _DEPTH) * (0.5 + torch.rand(_COLUMNS, 1))
-    for of_rows, of_weights in pairs:
+    for (of_rows, of_weights), (columns, depth) in itertools.product(
+        pairs, ((_COLUMNS, _DEPTH), (72, _ALIGNED_DEPTH))
+    ):
+        x = (torch.randn(ROWS, depth) * (0.5 + torch.rand(ROWS, 1))).bfloat16()
+        stored = torch.randn(len(SIZES), columns, depth) * (0.5 + torch.rand(columns, 1))
         rows = x if of_rows is None else raggedmm.quantize(x, of_rows)
         weights = raggedmm.quantize(stored, of_weights)
         values = rows.float() if isinstance(rows, Tensor) else rows.dequantize(torch.float32)
@@ -94,7 +108,7 @@ def _quantized_products(pairs: list[_Pair], tuning: raggedmm.Tuning | None, devi
         takes_prepared = tuning is None or not str(tuning.variant).startswith("sm100")
         for each in (weights.to(device), weights.to(device).prepare())[: 1 + takes_prepared]:
             result = raggedmm.grouped_mm(rows.to(device), each.mT, offs=ENDS, tuning=tuning)
-            require_close(f"{of_rows or 'BF16'} by {of_weights}", result, expected, 2**-7)
+            require_close(f"{of_rows or 'BF16'} by {of_weights}, K = {depth}", result, expected, 2**-7)
 
 
 def _layer_inputs(dtype: torch.dtype) -> tuple[Tensor, list[Tensor]]:
