@@ -1,7 +1,6 @@
 #include "layer/chain.hpp"
 
 #include <algorithm>
-#include <cstring>
 #include <span>
 
 #include "cpu/grouped_mm.hpp"
@@ -19,8 +18,7 @@ constexpr size_t kAlignment = RAGGEDMM_WORKSPACE_ALIGNMENT;
 void drop_unsuitable_variant(Request& request) {
   const char*& name = request.tuning.variant;
   if (name == nullptr) return;
-  RAGGEDMM_REQUIRE(std::ranges::any_of(runtime::kVariants,
-                                       [&](const auto& each) { return std::strcmp(each.name, name) == 0; }),
+  RAGGEDMM_REQUIRE(runtime::find_variant(name) != nullptr,
                    "tuning.variant is '%.64s', expected the name of a variant", name);
   if (!runtime::is_served_by(request, name)) name = nullptr;
 }

@@ -6,6 +6,7 @@
 #include "layer/pass.hpp"
 #include "runtime/fusion.hpp"
 #include "runtime/variant_choice.hpp"
+#include "runtime/variants.hpp"
 
 namespace raggedmm::layer {
 namespace {
@@ -75,6 +76,9 @@ bool gathers_in_product(const LayerRequest& layer, const Request& product) {
                            !product.problem.has_lists() && layer.x.has_aligned_rows(layer.dtype()) &&
                            layer.hidden % kCopiedElements == 0;
   if (layer.fuse_gather != RAGGEDMM_FUSION_DEFAULT) return is_possible && layer.fuse_gather == RAGGEDMM_FUSE;
+  const runtime::Variant* forced = runtime::find_variant(product.tuning.variant);
+  if (forced != nullptr && forced->geometry.fusion == Fusion::kActivation)
+    return is_possible && forced->geometry.can_gather();
   return is_possible && runtime::is_worth_gathering(product);
 }
 

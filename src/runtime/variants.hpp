@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <string_view>
 
 #include "pipeline/geometry.hpp"
 #include "portable/geometry.hpp"
@@ -102,5 +103,13 @@ inline constexpr std::array kVariants = [] {
       Variant{"sm100_nvfp4_pair", {kBFloat16, kK, kK, false, 2, kNone, kNvFp4, true}},
   };
 }();
+
+// Null for no name, or an unknown one.
+constexpr const Variant* find_variant(const char* name) {
+  for (const Variant& variant : kVariants) {
+    if (name != nullptr && std::string_view(variant.name) == name) return &variant;
+  }
+  return nullptr;
+}
 
 }  // namespace raggedmm::runtime

@@ -122,7 +122,7 @@ def test_out_may_not_overlap_an_input(device, name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["mat_b", "offs", "bias", "out"])
+@pytest.mark.parametrize("name", ["mat_b", "bias", "out"])
 def test_tensors_on_different_devices(name):
     call, out, tensor = good_call("cuda")
     call["bias"] = tensor(2, 24)

@@ -25,6 +25,7 @@ from transformers_harness import (
     TOKENS,
     TOLERANCE,
     UNFUSED,
+    assert_gate_of,
     assert_rows_close,
     check_experts,
     routed_tokens,
@@ -44,7 +45,7 @@ def test_the_families_are_found():
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_familys_experts_are_fused_and_match_in_bf16(device, gates, family):
     check_experts(tiny_experts(family), device)
-    assert gates == [GATES.get(family, SWIGLU)]
+    assert_gate_of(family, gates)
 
 
 @pytest.mark.parametrize(

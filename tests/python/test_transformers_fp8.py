@@ -27,6 +27,7 @@ def fp8_model(device, features=128, block=(128, 128), scheme="dynamic", scale_fm
     quantization = FineGrainedFP8Config(
         activation_scheme=scheme, weight_block_size=block, scale_fmt=scale_fmt
     )
+    quantization.expert_dtype = fields.get("expert_dtype", "fp8")  # where later releases look for it
     replace_with_fp8_linear(model, ["lm_head", ".*self_attn.*"], quantization)
     experts = model.model.layers[0].mlp.experts.to_empty(device="cpu").requires_grad_(False)
     assert isinstance(experts, FP8Experts)

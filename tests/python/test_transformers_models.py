@@ -10,6 +10,7 @@ from transformers_harness import (
     GATES,
     SWIGLU,
     TOLERANCE,
+    assert_gate_of,
     assert_rows_close,
     output_and_gradients,
 )
@@ -44,7 +45,7 @@ def test_every_familys_model_matches(device, gates, family):
         expected = run_model(model, "eager")
         assert not gates
         assert_models_close(run_model(model, "raggedmm"), expected, 1e-3)
-    assert gates == [GATES.get(family, SWIGLU)]
+    assert_gate_of(family, gates)
 
 
 def test_a_model_under_autocast(device, gates):
