@@ -25,29 +25,8 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(warnings -Wall -Wextra -Wno-missing-field-initializers -Wno-psabi $<$<BOOL:${RAGGEDMM_STRICT}>:-Werror>)
 
 # Everything that needs no CUDA, so that the tests can reach it on any machine.
-add_library(raggedmm_host STATIC
-  src/core/failure.cpp
-  src/core/list_request.cpp
-  src/core/memory.cpp
-  src/core/request.cpp
-  src/core/scale_checks.cpp
-  src/core/tensor_checks.cpp
-  src/core/tensor_fields.cpp
-  src/core/tensor_lists.cpp
-  src/core/tensor_map.cpp
-  src/core/workspace.cpp
-  src/cpu/grouped_mm.cpp
-  src/cpu/interruption.cpp
-  src/cpu/quantize.cpp
-  src/cpu/steps.cpp
-  src/quantize/request.cpp
-  src/runtime/backend.cpp
-  src/runtime/choice.cpp
-  src/runtime/expansion.cpp
-  src/runtime/fusion.cpp
-  src/runtime/operands.cpp
-  src/runtime/preamble.cpp
-  src/runtime/variant_choice.cpp)
+file(GLOB host_sources CONFIGURE_DEPENDS src/core/*.cpp src/validate/*.cpp src/plan/*.cpp src/backends/cpu/*.cpp)
+add_library(raggedmm_host STATIC ${host_sources})
 target_include_directories(raggedmm_host PUBLIC include src)
 # A fused multiply-add would make the CPU's bits depend on the processor.
 target_compile_options(raggedmm_host PRIVATE ${warnings} -ffp-contract=off)
@@ -60,18 +39,8 @@ else()
 endif()
 
 # What lies between the entry points and a back end.
-add_library(raggedmm_api OBJECT
-  src/api/grouped_mm.cpp
-  src/api/layer.cpp
-  src/api/library.cpp
-  src/api/loading.cpp
-  src/api/quantize.cpp
-  src/layer/backward.cpp
-  src/layer/chain.cpp
-  src/layer/forward.cpp
-  src/layer/pass.cpp
-  src/layer/request.cpp
-  src/layer/routing.cpp)
+file(GLOB api_sources CONFIGURE_DEPENDS src/api/*.cpp src/layer/*.cpp src/backends/*.cpp)
+add_library(raggedmm_api OBJECT ${api_sources})
 target_link_libraries(raggedmm_api PUBLIC raggedmm_host)
 target_compile_options(raggedmm_api PRIVATE ${warnings})
 

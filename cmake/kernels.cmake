@@ -5,7 +5,7 @@ if(RAGGEDMM_CUDA AND NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
 endif()
 if(NOT RAGGEDMM_CUDA OR NOT (CMAKE_CUDA_COMPILER OR DEFINED ENV{CUDACXX}))
   message(WARNING "raggedmm: building without nvcc, so this build is CPU-only")
-  target_sources(raggedmm PRIVATE src/runtime/no_gpu.cpp)
+  target_sources(raggedmm PRIVATE src/backends/gpu/no_gpu.cpp)
   return()
 endif()
 
@@ -57,7 +57,7 @@ add_kernels(portable
 set_target_properties(raggedmm PROPERTIES CUDA_RUNTIME_LIBRARY Static CUDA_ARCHITECTURES OFF)
 
 # One translation unit for each line of the table of variants.
-set(table "${PROJECT_SOURCE_DIR}/src/runtime/variants.hpp")
+set(table "${PROJECT_SOURCE_DIR}/src/kernels/gemm/variants.hpp")
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${table}")
 file(STRINGS "${table}" variants REGEX "^ +Variant{")
 set(index 0)
@@ -65,36 +65,18 @@ foreach(variant IN LISTS variants)
   string(REGEX MATCH "\"(([a-z0-9]+)_.+)\"" quoted_name "${variant}")
   set(source "${PROJECT_BINARY_DIR}/variants/${CMAKE_MATCH_1}.cu")
   file(CONFIGURE OUTPUT "${source}"
-       CONTENT "#define RAGGEDMM_VARIANT ${index}\n#include \"runtime/instantiate_${CMAKE_MATCH_2}.cuh\"\n")
+       CONTENT "#define RAGGEDMM_VARIANT ${index}\n#include \"kernels/gemm/${CMAKE_MATCH_2}/instantiate.cuh\"\n")
   target_sources(${CMAKE_MATCH_2}_kernels PRIVATE "${source}")
   math(EXPR index "${index} + 1")
 endforeach()
 
-set(other_kernels
-  src/moe/activation.cu
-  src/moe/combine.cu
-  src/moe/dot.cu
-  src/moe/gather.cu
-  src/moe/label.cu
-  src/moe/sort.cu
-  src/portable/fp32_gemm.cu
-  src/portable/write_bytes.cu
-  src/quantize/dequantize.cu
-  src/quantize/quantize.cu
-  src/quantize/swizzle.cu
-  src/runtime/status_word.cu)
-list(TRANSFORM other_kernels PREPEND "${PROJECT_SOURCE_DIR}/")
+file(GLOB_RECURSE other_kernels CONFIGURE_DEPENDS src/kernels/*.cu)
 target_sources(portable_kernels PRIVATE ${other_kernels})
 
 # The host code that launches them.
-add_library(raggedmm_gpu OBJECT
-  src/runtime/cuda.cpp
-  src/runtime/device.cpp
-  src/runtime/gpu.cpp
-  src/runtime/gpu_quantize.cpp
-  src/runtime/gpu_steps.cpp
-  src/runtime/launcher.cpp
-  src/runtime/send_bytes.cpp)
+file(GLOB gpu_sources CONFIGURE_DEPENDS src/backends/gpu/*.cpp)
+list(FILTER gpu_sources EXCLUDE REGEX "no_gpu.cpp$")
+add_library(raggedmm_gpu OBJECT ${gpu_sources})
 target_include_directories(raggedmm_gpu SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_compile_options(raggedmm_gpu PRIVATE ${warnings})
 target_link_libraries(raggedmm_gpu PRIVATE raggedmm_host)

@@ -201,7 +201,13 @@ enum raggedmm_activation {
   RAGGEDMM_GPT_OSS = 1,    /* g * sigmoid(alpha * g) * (u + 1) */
   RAGGEDMM_GEGLU = 2,      /* gelu(g) * u */
   RAGGEDMM_GEGLU_TANH = 3, /* the same, with gelu by tanh */
-  RAGGEDMM_RELU2 = 4       /* max(gate, 0)^2; there is no up half */
+  RAGGEDMM_RELU2 = 4,      /* max(gate, 0)^2; there is no up half */
+  RAGGEDMM_SWIGLUSTEP = 5, /* min(gate * sigmoid(gate), limit) * u */
+  RAGGEDMM_SITU = 6,       /* alpha * tanh(gate / alpha) * sigmoid(gate) * limit * tanh(up / limit) */
+  RAGGEDMM_REGLU2 = 7,     /* max(gate, 0)^2 * up */
+  RAGGEDMM_SILU = 8,       /* these three have no up half either */
+  RAGGEDMM_GELU = 9,
+  RAGGEDMM_GELU_TANH = 10
 };
 
 /* Of the rows of gate_up. */
@@ -243,8 +249,8 @@ typedef struct raggedmm_layer_args {
   const raggedmm_tuning* tuning; /* or NULL; a variant is forced on the products that it suits */
   int32_t activation;            /* raggedmm_activation */
   int32_t gate_up_order;         /* raggedmm_gate_up_order */
-  float alpha;                   /* for RAGGEDMM_GPT_OSS, whose default is 1.702 */
-  float limit;                   /* by default none, or 7 for RAGGEDMM_GPT_OSS */
+  float alpha;                   /* by default 1.702 for RAGGEDMM_GPT_OSS, and 4 for RAGGEDMM_SITU */
+  float limit;                   /* by default 7 for GPT_OSS and SWIGLUSTEP, 25 for SITU, and else none */
   int32_t weight_on_input;       /* not zero: router weights scale an expert's input, not its output */
   int32_t fuse_gather;           /* raggedmm_fusion; like tuning, these two change no result */
   int32_t fuse_activation;

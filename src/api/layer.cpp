@@ -1,86 +1,79 @@
-// The C entry points of the experts layer.
+// The C entry points of the experts layer, and of its first and last steps.
 #include "api/status.hpp"
 #include "layer/pass.hpp"
-#include "layer/routing.hpp"
 #include "raggedmm/raggedmm.h"
-#include "runtime/backend.hpp"
+#include "validate/routing.hpp"
 
-namespace raggedmm::layer {
+namespace raggedmm {
 namespace {
 
-auto walk_of(const LayerRequest& layer) {
-  return [&layer](Chain& chain) {
-    layer.gradients ? backward(layer, *layer.gradients, chain) : forward(layer, chain);
-  };
-}
-
-LayerRequest request_of(const raggedmm_layer_args& args, const raggedmm_layer_gradients* gradients) {
+void describe_layer(const raggedmm_layer_args& args, const raggedmm_layer_gradients* gradients,
+                    Executor& executor) {
   const auto whole = gradients != nullptr ? read_struct("gradients", gradients) : raggedmm_layer_gradients{};
-  LayerRequest layer = validate(args, gradients != nullptr ? &whole : nullptr);
-  if (layer.products.on_gpu) runtime::set_target(layer.products, runtime::target_of(layer.products.device));
-  return layer;
+  LayerRequest request = validate(args, gradients != nullptr ? &whole : nullptr, executor.memory());
+  executor.run_beside(request.products, args.stream);
+  request.gradients ? layer::backward(request, *request.gradients, executor)
+                    : layer::forward(request, executor);
 }
 
-runtime::Stream stream_of(const Request& products, const raggedmm_layer_args& args) {
-  return {products.device, args.stream, products.tuning.max_sms};
+void describe_dispatch(const raggedmm_routing_args& args, Executor& executor) {
+  const SortStep step = dispatch_step(args, executor.memory());
+  executor.run_beside(*args.tokens, args.stream);
+  args.topk_ids != nullptr ? executor.add(step) : executor.add(step.gather);
 }
 
-raggedmm_plan plan_layer(const raggedmm_layer_args& args, const raggedmm_layer_gradients* gradients) {
-  const LayerRequest layer = request_of(args, gradients);
-  return public_plan(plan_chain(layer.products.on_gpu, stream_of(layer.products, args), walk_of(layer)));
-}
-
-void run_layer(const raggedmm_layer_args& args, const raggedmm_layer_gradients* gradients) {
-  const LayerRequest layer = request_of(args, gradients);
-  run_chain(layer.products.on_gpu, stream_of(layer.products, args), layer.products.workspace, walk_of(layer));
+template <auto kStepOf>
+void describe_step(const raggedmm_routing_args& args, Executor& executor) {
+  const auto step = kStepOf(args, executor.memory());
+  executor.run_beside(*args.tokens, args.stream);
+  executor.add(step);
 }
 
 }  // namespace
-}  // namespace raggedmm::layer
+}  // namespace raggedmm
 
-using raggedmm::status_of_call;
-using raggedmm::status_of_plan;
-namespace layer = raggedmm::layer;
+using namespace raggedmm;
 
 raggedmm_status raggedmm_layer_plan(const raggedmm_layer_args* args,
                                     const raggedmm_layer_gradients* gradients, raggedmm_plan* plan) {
-  return status_of_plan(args, plan, [&](const auto& whole) { return layer::plan_layer(whole, gradients); });
+  return plan_call(
+      args, plan, [&](const auto& whole, Executor& executor) { describe_layer(whole, gradients, executor); });
 }
 
 raggedmm_status raggedmm_moe_experts(const raggedmm_layer_args* args) {
-  return status_of_call(args, [](const auto& whole) {
+  return run_call(args, [](const auto& whole, Executor& executor) {
     RAGGEDMM_REQUIRE(whole.topk_ids != nullptr, "topk_ids is NULL, expected a tensor");
-    layer::run_layer(whole, nullptr);
+    describe_layer(whole, nullptr, executor);
   });
 }
 
 raggedmm_status raggedmm_grouped_mlp(const raggedmm_layer_args* args) {
-  return status_of_call(args, [](const auto& whole) {
+  return run_call(args, [](const auto& whole, Executor& executor) {
     RAGGEDMM_REQUIRE(whole.topk_ids == nullptr, "topk_ids is given, expected offs or counts");
-    layer::run_layer(whole, nullptr);
+    describe_layer(whole, nullptr, executor);
   });
 }
 
 raggedmm_status raggedmm_layer_backward(const raggedmm_layer_args* args,
                                         const raggedmm_layer_gradients* gradients) {
-  return status_of_call(args, [&](const auto& whole) {
+  return run_call(args, [&](const auto& whole, Executor& executor) {
     RAGGEDMM_REQUIRE(gradients != nullptr, "gradients is NULL, expected a struct");
-    layer::run_layer(whole, gradients);
+    describe_layer(whole, gradients, executor);
   });
 }
 
 raggedmm_status raggedmm_dispatch_plan(const raggedmm_routing_args* args, raggedmm_plan* plan) {
-  return status_of_plan(args, plan, layer::plan_dispatch);
+  return plan_call(args, plan, describe_dispatch);
 }
 
 raggedmm_status raggedmm_dispatch(const raggedmm_routing_args* args) {
-  return status_of_call(args, layer::dispatch);
+  return run_call(args, describe_dispatch);
 }
 
 raggedmm_status raggedmm_combine(const raggedmm_routing_args* args) {
-  return status_of_call(args, layer::combine);
+  return run_call(args, describe_step<combine_step>);
 }
 
 raggedmm_status raggedmm_dot_pairs(const raggedmm_routing_args* args) {
-  return status_of_call(args, layer::dot_pairs);
+  return run_call(args, describe_step<dot_step>);
 }

@@ -2,27 +2,27 @@
 #include <optional>
 
 #include "api/status.hpp"
+#include "backends/cpu/interruption.hpp"
+#include "backends/gpu/gpu.hpp"
 #include "core/launch_observer.hpp"
-#include "cpu/interruption.hpp"
+#include "plan/target.hpp"
 #include "raggedmm/raggedmm.h"
-#include "runtime/backend.hpp"
-#include "runtime/gpu.hpp"
 
 using raggedmm::status_of;
 
-raggedmm_status raggedmm_check_device_errors() { return status_of(raggedmm::runtime::check_device_errors); }
+raggedmm_status raggedmm_check_device_errors() { return status_of(raggedmm::gpu::check_device_errors); }
 
 raggedmm_status raggedmm_backend(int32_t device, const char** name) {
   return status_of([&] {
     using namespace raggedmm;
     RAGGEDMM_REQUIRE(name != nullptr, "name is NULL, expected a place for a pointer");
-    const std::optional<runtime::Target> target = runtime::target_of(device);
+    const std::optional<plan::Target> target = gpu::target_of(device);
     if (!target) {
       fail(RAGGEDMM_UNSUPPORTED_DEVICE, "cuda:%d cannot be used: %s", device,
-           runtime::built_variants().empty() ? "this raggedmm was built without nvcc"
-                                             : "CUDA finds no such GPU, or no driver for CUDA 13");
+           gpu::built_variants().empty() ? "this raggedmm was built without nvcc"
+                                         : "CUDA finds no such GPU, or no driver for CUDA 13");
     }
-    *name = runtime::name_of(target->backend);
+    *name = plan::name_of(target->backend);
   });
 }
 
@@ -36,9 +36,9 @@ const char* raggedmm_last_error() { return raggedmm::last_error.data(); }
 
 const char* raggedmm_version() { return RAGGEDMM_VERSION; }
 
-int32_t raggedmm_variant_count() { return static_cast<int32_t>(raggedmm::runtime::built_variants().size()); }
+int32_t raggedmm_variant_count() { return static_cast<int32_t>(raggedmm::gpu::built_variants().size()); }
 
 const char* raggedmm_variant_name(int32_t index) {
-  return index >= 0 && index < raggedmm_variant_count() ? raggedmm::runtime::built_variants()[index].name
+  return index >= 0 && index < raggedmm_variant_count() ? raggedmm::gpu::built_variants()[index].name
                                                         : nullptr;
 }

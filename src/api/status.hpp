@@ -1,13 +1,14 @@
-// How an entry point reads its arguments, and keeps exceptions from leaving it.
+// How an entry point reads its arguments, goes through the executor, and keeps exceptions from leaving it.
 #pragma once
 
 #include <cstdio>
 #include <exception>
 
+#include "backends/executor.hpp"
 #include "core/failure.hpp"
-#include "core/sized_structs.hpp"
 #include "core/tensor_fields.hpp"
 #include "raggedmm/raggedmm.h"
+#include "validate/sized_structs.hpp"
 
 namespace raggedmm {
 
@@ -27,18 +28,37 @@ raggedmm_status status_of(const Body& body) noexcept {
   }
 }
 
-// `make` takes the caller's arguments, and returns their plan.
-template <class Args, class Make>
-raggedmm_status status_of_plan(const Args* args, raggedmm_plan* plan, const Make& make) noexcept {
+// In these, describe(arguments, executor) checks a call and adds its steps. A plan and a run share it.
+template <class Args, class Describe>
+raggedmm_status plan_call(const Args* args, raggedmm_plan* plan, const Describe& describe) noexcept {
   return status_of([&] {
     const Planning planning;
-    write_struct("plan", plan, make(read_struct("args", args)));
+    Executor executor;
+    describe(read_struct("args", args), executor);
+    write_struct("plan", plan, executor.plan());
   });
 }
 
-template <class Args, class Run>
-raggedmm_status status_of_call(const Args* args, const Run& run) noexcept {
-  return status_of([&] { run(read_struct("args", args)); });
+template <class Args, class Describe>
+raggedmm_status run_call(const Args* args, const Describe& describe) noexcept {
+  return status_of([&] {
+    const Args whole = read_struct("args", args);
+    Workspace workspace;
+    if constexpr (requires { whole.workspace; }) workspace = {whole.workspace, whole.workspace_bytes};
+    Executor executor(workspace);
+    describe(whole, executor);
+    executor.run();
+  });
+}
+
+// For a call that has no struct of arguments.
+template <class Describe>
+raggedmm_status run_call(const Describe& describe) noexcept {
+  return status_of([&] {
+    Executor executor;
+    describe(executor);
+    executor.run();
+  });
 }
 
 }  // namespace raggedmm

@@ -67,7 +67,7 @@ RAGGEDMM_HOST_DEVICE TensorScale fp8_scale_of(float largest) {
 
 // `largest` is the greatest magnitude that is finite.
 RAGGEDMM_HOST_DEVICE TensorScale tensor_scale_of(Format format, float largest) {
-  if (format == Format::kFp8Tensor) return fp8_scale_of(largest);
+  if (has_one_scale(format)) return fp8_scale_of(largest);
   const float reciprocal = largest == 0 ? 1 : std::fmin(kMaxE4M3 * kMaxE2M1 / largest, FLT_MAX);
   return {1 / reciprocal, reciprocal};
 }
@@ -82,12 +82,12 @@ class BlockScale {
  public:
   // `largest` is the block's greatest magnitude, or NaN if it holds one.
   RAGGEDMM_HOST_DEVICE explicit BlockScale(float largest, TensorScale tensor = {}, bool floors = false)
-      : is_nan_(!is_finite(largest) && kFormat != Format::kFp8Tensor) {
+      : is_nan_(!is_finite(largest) && !has_one_scale(kFormat)) {
     if constexpr (has_fp32_scales(kFormat)) {
-      const TensorScale own = kFormat == Format::kFp8Tensor ? tensor : fp8_scale_of(largest);
+      const TensorScale own = has_one_scale(kFormat) ? tensor : fp8_scale_of(largest);
       bits_ = is_nan_ ? kFloatNaN : bits_of(own.scale);
       multiplier_ = own.reciprocal;
-    } else if constexpr (kFormat == Format::kNvFp4) {
+    } else if constexpr (scale_dtype(kFormat) == DType::kE4M3) {
       bits_ = is_nan_ ? kE4M3NaN : to_e4m3(largest * (tensor.reciprocal * (1 / kMaxE2M1)));
       is_nan_ = bits_ == kE4M3NaN;
       multiplier_ = std::fmin(1 / (from_e4m3(bits_) * tensor.scale), FLT_MAX);
@@ -120,7 +120,8 @@ class BlockScale {
 
 // Prepared 4-bit data has the same 32 codes in each run of 16 bytes, in another order. Word t of a run holds
 // its bytes t, t + 4, t + 8 and t + 12, which are what one thread gives to two MMAs. The low nibbles are in
-// the word's low half, with their bits where few instructions make BF16 of them: see device/expand.cuh.
+// the word's low half, with their bits where few instructions make BF16 of them: see
+// kernels/device/expand.cuh.
 inline constexpr int kPreparedRunBytes = 16;
 
 RAGGEDMM_HOST_DEVICE int prepared_place(int pair, int bit_of_byte) {

@@ -1,11 +1,14 @@
-// The quantized formats: their blocks, their scales, and which of them can be multiplied.
+// The one table of quantized formats. Python, validation, the CPU back end and the kernels ask it for
+// properties. Only the code that converts a format's bits names that format.
 #pragma once
 
 #include <array>
+#include <cstddef>
 #include <cstdint>
 #include <type_traits>
 
 #include "core/dtype.hpp"
+#include "core/enum_set.hpp"
 #include "core/host_device.hpp"
 #include "raggedmm/raggedmm.h"
 
@@ -13,8 +16,8 @@ namespace raggedmm {
 
 enum class Format : int32_t {
   kNone = 0,
-  kFp8Strips = RAGGEDMM_FP8_1X128,
-  kFp8Squares = RAGGEDMM_FP8_128X128,
+  kFp8Block1x128 = RAGGEDMM_FP8_1X128,
+  kFp8Block128x128 = RAGGEDMM_FP8_128X128,
   kFp8Rows = RAGGEDMM_FP8_ROW,
   kFp8Tensor = RAGGEDMM_FP8_TENSOR,
   kMxFp8 = RAGGEDMM_MXFP8,
@@ -24,59 +27,81 @@ enum class Format : int32_t {
 
 inline constexpr int kFp8Block = 128;
 
-constexpr const char* name_of(Format format) {
-  return std::array{"none", "fp8_1x128", "fp8_128x128", "fp8_row", "fp8_tensor", "mxfp8", "mxfp4", "nvfp4"}
-      [static_cast<int>(format)];
+struct FormatRow {
+  const char* name;
+  int bits;                       // of a code
+  int block_rows, block_columns;  // what shares a scale; zero stands for all
+  DType scale_dtype;
+  bool has_global_scale;
+  EnumSet<Format> weights;  // what rows in this format can be multiplied by
+};
+
+// In the order of Format.
+inline constexpr std::array kFormats = [] {
+  using enum DType;
+  using enum Format;
+  return std::array{
+      FormatRow{"none", 16, 1, kFp8Block, kBFloat16, false, {}},
+      FormatRow{"fp8_1x128", 8, 1, kFp8Block, kFloat32, false, {kFp8Block128x128}},
+      FormatRow{"fp8_128x128", 8, kFp8Block, kFp8Block, kFloat32, false, {}},
+      FormatRow{"fp8_row", 8, 1, 0, kFloat32, false, {kFp8Rows, kFp8Tensor}},
+      FormatRow{"fp8_tensor", 8, 0, 0, kFloat32, false, {kFp8Rows, kFp8Tensor}},
+      FormatRow{"mxfp8", 8, 1, 32, kE8M0, false, {kMxFp8}},
+      FormatRow{"mxfp4", 4, 1, 32, kE8M0, false, {kMxFp4}},
+      FormatRow{"nvfp4", 4, 1, 16, kE4M3, true, {kNvFp4}},
+  };
+}();
+inline constexpr int kFormatCount = kFormats.size();
+
+// A kernel cannot index the table, so this compares the format with each row's number.
+template <auto kField, int kRow = kFormatCount - 1>
+constexpr auto field_of(Format format) {
+  constexpr auto kValue = kFormats[kRow].*kField;
+  if constexpr (kRow > 0) {
+    if (format != static_cast<Format>(kRow)) return field_of<kField, kRow - 1>(format);
+  }
+  return kValue;
+}
+
+constexpr const char* name_of(Format format) { return kFormats[static_cast<size_t>(format)].name; }
+constexpr int block_rows(Format format) { return field_of<&FormatRow::block_rows>(format); }
+constexpr int block_columns(Format format) { return field_of<&FormatRow::block_columns>(format); }
+constexpr DType scale_dtype(Format format) { return field_of<&FormatRow::scale_dtype>(format); }
+constexpr bool has_global_scale(Format format) { return field_of<&FormatRow::has_global_scale>(format); }
+constexpr bool has_nibbles(Format format) { return field_of<&FormatRow::bits>(format) == 4; }
+constexpr bool can_multiply(Format rows, Format weights) {
+  return field_of<&FormatRow::weights>(rows).has(weights);
 }
 
 // FP32 scales apply to sums. The others are one byte, and their blocks expand to BF16 exactly.
-constexpr bool has_fp32_scales(Format format) { return format != Format::kNone && format < Format::kMxFp8; }
-constexpr bool has_byte_scales(Format format) { return format >= Format::kMxFp8; }
-constexpr bool has_nibbles(Format format) { return format >= Format::kMxFp4; }
+constexpr bool has_fp32_scales(Format format) { return scale_dtype(format) == DType::kFloat32; }
+constexpr bool has_byte_scales(Format format) { return size_of(scale_dtype(format)) == 1; }
+constexpr bool has_square_blocks(Format format) { return block_rows(format) == kFp8Block; }
+constexpr bool has_one_scale(Format format) { return block_rows(format) == 0; }
 // Whether one of its scales depends on every row.
-constexpr bool has_tensor_scale(Format format) {
-  return format == Format::kFp8Tensor || format == Format::kNvFp4;
+constexpr bool has_tensor_scale(Format format) { return has_one_scale(format) || has_global_scale(format); }
+
+// The base-2 logarithm of block_columns. One scale for a whole row counts as a block of kFp8Block.
+constexpr int block_column_bits(Format format) {
+  if (block_columns(format) == 16) return 4;
+  return block_columns(format) == 32 ? 5 : 7;
 }
 
-// The sides of what shares a scale. Zero stands for all.
-constexpr int block_rows(Format format) {
-  if (format == Format::kFp8Tensor) return 0;
-  return format == Format::kFp8Squares ? kFp8Block : 1;
-}
-constexpr int block_columns(Format format) {
-  if (format == Format::kFp8Rows || format == Format::kFp8Tensor) return 0;
-  if (format == Format::kNvFp4) return 16;
-  return has_byte_scales(format) ? 32 : kFp8Block;
-}
 constexpr int32_t blocks_in(int32_t extent, int side) { return side == 0 ? 1 : ceil_div(extent, side); }
 constexpr uint32_t block_at(uint32_t index, int side) { return side == 0 ? 0 : index / side; }
-
 constexpr int32_t code_bytes(Format format, int32_t columns) {
   return has_nibbles(format) ? columns / 2 : columns;
 }
 
-constexpr DType scale_dtype(Format format) {
-  if (format == Format::kNvFp4) return DType::kE4M3;
-  return has_byte_scales(format) ? DType::kE8M0 : DType::kFloat32;
-}
-
-// Whether a quantized left operand goes with this right one.
-constexpr bool are_a_pair(Format left, Format right) {
-  const auto spans_rows = [](Format format) { return format != Format::kNone && block_columns(format) == 0; };
-  if (left == Format::kFp8Strips) return right == Format::kFp8Squares;
-  return spans_rows(left) ? spans_rows(right) : has_byte_scales(left) && left == right;
-}
-
-constexpr Format next_of(Format format) { return static_cast<Format>(static_cast<int>(format) + 1); }
-
-// Calls body(std::integral_constant<Format, format>), for a format that is not kNone.
-template <Format kFirst = Format::kFp8Strips, class Body>
-void with_format(Format format, const Body& body) {
-  if (format == kFirst) {
-    body(std::integral_constant<Format, kFirst>{});
-  } else if constexpr (kFirst != Format::kNvFp4) {
-    with_format<next_of(kFirst)>(format, body);
+// Returns body(std::integral_constant<Format, format>), for a format that is not kNone.
+template <int kRow = 1, class Body>
+auto with_format(Format format, const Body& body) {
+  constexpr auto kFormat = static_cast<Format>(kRow);
+  static_assert(block_columns(kFormat) == 0 || block_columns(kFormat) == 1 << block_column_bits(kFormat));
+  if constexpr (kRow + 1 < kFormatCount) {
+    if (format != kFormat) return with_format<kRow + 1>(format, body);
   }
+  return body(std::integral_constant<Format, kFormat>{});
 }
 
 }  // namespace raggedmm

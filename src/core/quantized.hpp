@@ -22,9 +22,8 @@ struct Scales {
   // Where in blocks.of(group) an element's scale lies.
   [[nodiscard]] RAGGEDMM_HOST_DEVICE int64_t offset(const Matrix& own, int32_t group, uint32_t row,
                                                     uint32_t column) const {
-    const int column_bits = format == Format::kNvFp4 ? 4 : 5;
-    return own.offset(group, (first_row + row) >> (format == Format::kFp8Squares ? 7 : 0),
-                      column >> (has_byte_scales(format) ? column_bits : 7));
+    return own.offset(group, (first_row + row) >> (has_square_blocks(format) ? 7 : 0),
+                      column >> block_column_bits(format));
   }
 
   [[nodiscard]] RAGGEDMM_HOST_DEVICE float of_block(int32_t group, int32_t row, int32_t column) const {
@@ -32,7 +31,7 @@ struct Scales {
     const int64_t at = offset(own, group, row, column);
     if (has_fp32_scales(format)) return static_cast<const float*>(own.data)[at];
     const uint32_t code = static_cast<const uint8_t*>(own.data)[at];
-    return format == Format::kNvFp4 ? from_e4m3(code) : from_e8m0(code);
+    return scale_dtype(format) == DType::kE4M3 ? from_e4m3(code) : from_e8m0(code);
   }
 
   [[nodiscard]] RAGGEDMM_HOST_DEVICE float of_group(int32_t group) const {
@@ -79,7 +78,7 @@ struct QuantizeStep {
   DType dtype = DType::kBFloat16;
   QuantizedMatrix result;  // with dense rows of codes
   bool floors = false;     // MX scales
-  bool has_global_scale = false;
+  bool is_global_scale_given = false;
   GroupSizes counts;  // if it has data, each group's later rows count as zeros
   // If it has a row_of_pair, the rows are tokens, and each one's result goes to the rows of its pairs.
   Routing routing;
@@ -91,7 +90,7 @@ struct QuantizeStep {
 
   [[nodiscard]] RAGGEDMM_HOST_DEVICE Format format() const { return result.scales.format; }
   [[nodiscard]] RAGGEDMM_HOST_DEVICE bool finds_tensor_scale() const {
-    return has_tensor_scale(format()) && !has_global_scale;
+    return has_tensor_scale(format()) && !is_global_scale_given;
   }
   [[nodiscard]] RAGGEDMM_HOST_DEVICE int32_t partial_maxima_in_group() const {
     return std::clamp(ceil_div(extents.rows, 8), 1,
@@ -123,7 +122,7 @@ struct QuantizeStep {
 
   // Block scales would take its sign, and Blackwell reads them without one.
   [[nodiscard]] RAGGEDMM_HOST_DEVICE bool has_bad_global_scale(int32_t group) const {
-    if (!has_global_scale) return false;
+    if (!is_global_scale_given) return false;
     const float scale = result.scales.of_group(group);
     return !(scale > 0) || !is_finite(scale);
   }
@@ -134,14 +133,14 @@ struct QuantizeStep {
   }
 
   RAGGEDMM_HOST_DEVICE void store_tensor_scale(int32_t group, float scale) const {
-    const Matrix& to = format() == Format::kNvFp4 ? result.scales.global : result.scales.blocks;
+    const Matrix& to = has_global_scale(format()) ? result.scales.global : result.scales.blocks;
     static_cast<float*>(to.data)[to.offset(group, 0, 0)] = scale;
   }
 
   template <Format kFormat>
   RAGGEDMM_HOST_DEVICE void store_scale(int32_t group, int32_t row, uint32_t column,
                                         BlockScale<kFormat> scale) const {
-    if constexpr (kFormat != Format::kFp8Tensor) {
+    if constexpr (!has_one_scale(kFormat)) {
       const Matrix& to = result.scales.blocks;
       const int64_t at =
           to.offset(group, block_at(row, block_rows(kFormat)), block_at(column, block_columns(kFormat)));

@@ -162,7 +162,7 @@ class Schedule {
   const TileShape& tile_;
 };
 
-// Calls visit(segment) for each segment in turn. This is the serial form of device/tile_finder.cuh.
+// Calls visit(segment) for each segment in turn. This is the serial form of kernels/device/tile_finder.cuh.
 template <bool kRaggedDepth, class Visitor>
 void for_each_segment(const Schedule<kRaggedDepth>& schedule, const Visitor& visit) {
   const SpanRule rule = schedule.span_rule();

@@ -4,7 +4,7 @@
 // w. Then w's gradient is p . a (and g . down_bias), which needs no expert output; that of the activations is
 // w p; and that of down is the sum of g^T (w a). One ActivationStep gives all three.
 #include "layer/pass.hpp"
-#include "runtime/fusion.hpp"
+#include "plan/fusion.hpp"
 
 namespace raggedmm::layer {
 namespace {
@@ -13,11 +13,11 @@ bool is_wanted(const Projection& gradients) { return gradients.weights || gradie
 
 class Backward {
  public:
-  Backward(const LayerRequest& layer, const Gradients& gradients, Chain& chain)
+  Backward(const LayerRequest& layer, const Gradients& gradients, Executor& executor)
       : layer_(layer),
         wanted_(gradients),
-        chain_(chain),
-        pass_(layer, chain, layer.has_two_tensors() ? 2 : 1) {}
+        executor_(executor),
+        pass_(layer, executor, layer.has_two_tensors() ? 2 : 1) {}
 
   void run() {
     const bool wants_router = wanted_.router_weights.data != nullptr;
@@ -40,7 +40,7 @@ class Backward {
     step.grad_pre = grad_pre;
     if (is_scaled) step.row_weights = pass_.routing().weight_of_row;
     if (wants_router)
-      step.partial_sums = chain_.new_array<float>(int64_t{step.rows} * step.partial_sums_in_row());
+      step.partial_sums = executor_.new_array<float>(int64_t{step.rows} * step.partial_sums_in_row());
     if (wanted_.experts.down.weights) step.activations = new_activations();
     if ((wants_pre || wants_router) && down.weights) {
       differentiate(step, grad_rows, *down.weights);
@@ -62,18 +62,18 @@ class Backward {
       dot.columns = layer_.hidden;
       dot.rows_are_by_expert = true;
     }
-    chain_.run(dot);
+    executor_.add(dot);
   }
 
   // Runs the step on grad_rows * down.
   void differentiate(ActivationStep step, const Matrix& grad_rows, const Stack& down) {
     Request request = pass_.row_product(layer_.hidden, layer_.features);
     request.problem.left = grad_rows;
-    request.problem.right = down.matrix(Table::kRight, false);
+    request.problem.right = down.matrix(pass_.arena(), false);
     Request fused = request;
     fused.fusion = Fusion::kGradient;
     fused.step = step;
-    if (request.on_gpu && layer_.fuse_activation != RAGGEDMM_DO_NOT_FUSE && runtime::can_fuse(fused)) {
+    if (plan::fuses(fused, layer_.fuse_activation)) {
       pass_.multiply(fused);
       return;
     }
@@ -108,8 +108,8 @@ class Backward {
     if (layer_.has_two_tensors()) input_gradient(layer_.experts.up, grad_pre.up, pass_.scratch(1), true);
     if (wanted_.x.data != nullptr) pass_.combine(wanted_.x, scale);
     if (scale.data != nullptr && wanted_.router_weights.data != nullptr) {
-      chain_.run(DotStep{pass_.routing(), wanted_.router_weights, nullptr, 0, layer_.x, pass_.scratch(),
-                         layer_.dtype(), layer_.dtype(), layer_.hidden, layer_.has_two_tensors() ? 2 : 1});
+      executor_.add(DotStep{pass_.routing(), wanted_.router_weights, nullptr, 0, layer_.x, pass_.scratch(),
+                            layer_.dtype(), layer_.dtype(), layer_.hidden, layer_.has_two_tensors() ? 2 : 1});
     }
   }
 
@@ -118,7 +118,7 @@ class Backward {
     if (!projection.weights) return;
     Request request = pass_.row_product(layer_.first_width(), layer_.hidden);
     request.problem.left = grad;
-    request.problem.right = projection.weights->matrix(Table::kRight, false);
+    request.problem.right = projection.weights->matrix(pass_.arena(), false);
     request.problem.out = out;
     request.problem.leaves_blanks = leaves_blanks;
     pass_.multiply(request, &*projection.weights);
@@ -142,7 +142,7 @@ class Backward {
     if (!gradients.weights) return;
     const Argument& first = gradients.weights->first();
     const bool is_column_major = first.is_column_major();
-    const Matrix out = gradients.weights->matrix(Table::kOut, is_column_major);
+    const Matrix out = gradients.weights->matrix(pass_.arena(), is_column_major);
     if (is_column_major) {
       sum_over_rows(input, first.extent(-1), grad, first.extent(-2), out, first.dtype());
     } else {
@@ -158,18 +158,18 @@ class Backward {
                   bias.dtype());
   }
 
-  Matrix new_activations() { return chain_.new_matrix(layer_.pairs(), layer_.features, layer_.dtype()); }
+  Matrix new_activations() { return executor_.new_matrix(layer_.pairs(), layer_.features, layer_.dtype()); }
 
   const LayerRequest& layer_;
   const Gradients& wanted_;
-  Chain& chain_;
+  Executor& executor_;
   Pass pass_;
 };
 
 }  // namespace
 
-void backward(const LayerRequest& layer, const Gradients& gradients, Chain& chain) {
-  Backward(layer, gradients, chain).run();
+void backward(const LayerRequest& layer, const Gradients& gradients, Executor& executor) {
+  Backward(layer, gradients, executor).run();
 }
 
 }  // namespace raggedmm::layer

@@ -4,9 +4,7 @@
 //
 // With FP8 activations, a kernel after the sort quantizes and gathers, and the first product quantizes again.
 #include "layer/pass.hpp"
-#include "runtime/fusion.hpp"
-#include "runtime/variant_choice.hpp"
-#include "runtime/variants.hpp"
+#include "plan/fusion.hpp"
 
 namespace raggedmm::layer {
 namespace {
@@ -16,10 +14,10 @@ Request product_of(const Pass& pass, const Projection& projection, const Stack& 
                    const QuantizedMatrix& left, const Matrix& out) {
   const auto depth = static_cast<int32_t>(projection.scales.elements_in(weights.first().extent(-1)));
   Request request = pass.row_product(depth, weights.first().extent(-2));
-  request.set_scales(left.scales, projection.scales.scales());
+  request.set_scales(left.scales, projection.scales.scales(pass.arena()));
   Problem& problem = request.problem;
   problem.left = left.codes;
-  problem.right = weights.matrix(Table::kRight, true);
+  problem.right = weights.matrix(pass.arena(), true);
   problem.out = out;
   problem.bias = bias_matrix(projection, 0, problem);
   return request;
@@ -30,61 +28,46 @@ void project(Pass& pass, const Projection& projection, const QuantizedMatrix& le
     pass.multiply(product_of(pass, projection, *projection.weights, left, out), &*projection.weights);
 }
 
-// What the one fused product with quantized weights can do: see sm90::QuantizingEpilogue.
-bool quantizes_in_product(const LayerRequest& layer, const Request& product) {
-  const bool is_possible = layer.activation_format == Format::kFp8Strips && product.problem.has_up &&
-                           layer.features % pipeline::kMmaRows == 0 && layer.pre.data == nullptr &&
-                           !layer.experts.gate_up.bias && !layer.experts.up.bias &&
-                           product.tuning.max_sms != 1;
-  return is_possible && (layer.fuse_activation == RAGGEDMM_FUSE || runtime::has_tall_groups(product));
-}
-
 // The first product with the activation in its epilogue, if that can be done. It has no `left` or results
 // yet.
 std::optional<Request> fused_product(const LayerRequest& layer, const Pass& pass,
                                      const ActivationStep& step) {
   const Projection& gate = layer.experts.gate_up;
   const Projection& up = layer.has_two_tensors() ? layer.experts.up : gate;
-  if (!layer.products.on_gpu || layer.fuse_activation == RAGGEDMM_DO_NOT_FUSE || !gate.weights ||
-      !up.weights || gate.weights->is_list() != up.weights->is_list()) {
+  if (!gate.weights || !up.weights || gate.weights->is_list() != up.weights->is_list() ||
+      gate.scales.format() != up.scales.format()) {
     return std::nullopt;
   }
   const bool has_up = layer.activation.is_gated() && layer.order != RAGGEDMM_INTERLEAVED;
   Request request = pass.row_product(layer.hidden, has_up ? layer.features : layer.first_width());
   request.fusion = Fusion::kActivation;
   request.step = step;
+  request.out_format = layer.activation_format;
   Problem& problem = request.problem;
   problem.has_up = has_up;
-  if ((gate.is_quantized() || up.is_quantized()) && !quantizes_in_product(layer, request))
-    return std::nullopt;
   const int32_t gate_row = layer.order == RAGGEDMM_UP_FIRST ? layer.features : 0;
-  request.set_scales({}, gate.scales.scales(false, gate_row));
-  problem.right = gate.weights->matrix(Table::kRight, true, gate_row);
+  request.set_scales({.format = layer.activation_format}, gate.scales.scales(pass.arena(), gate_row));
+  problem.right = gate.weights->matrix(pass.arena(), true, gate_row);
   problem.bias = bias_matrix(gate, gate_row, problem);
   if (has_up) {
     const int32_t up_row = layer.has_two_tensors() ? 0 : layer.features - gate_row;
-    request.scales.up = up.scales.scales(true, up_row);
-    problem.up = up.weights->matrix(Table::kUp, true, up_row);
+    request.scales.up = up.scales.scales(pass.arena(), up_row);
+    problem.up = up.weights->matrix(pass.arena(), true, up_row);
     problem.up_bias = bias_matrix(up, up_row, problem);
   }
-  return runtime::can_fuse(request) ? std::optional(request) : std::nullopt;
+  return plan::fuses(request, layer.fuse_activation) ? std::optional(request) : std::nullopt;
 }
 
 bool gathers_in_product(const LayerRequest& layer, const Request& product) {
   constexpr int32_t kCopiedElements = 8;
-  const bool is_possible = !layer.is_sorted && layer.input_scale().data == nullptr &&
-                           !product.problem.has_lists() && layer.x.has_aligned_rows(layer.dtype()) &&
-                           layer.hidden % kCopiedElements == 0;
-  if (layer.fuse_gather != RAGGEDMM_FUSION_DEFAULT) return is_possible && layer.fuse_gather == RAGGEDMM_FUSE;
-  const runtime::Variant* forced = runtime::find_variant(product.tuning.variant);
-  if (forced != nullptr && forced->geometry.fusion == Fusion::kActivation)
-    return is_possible && forced->geometry.can_gather();
-  return is_possible && runtime::is_worth_gathering(product);
+  return !layer.is_sorted && layer.input_scale().data == nullptr && layer.x.has_aligned_rows(layer.dtype()) &&
+         layer.hidden % kCopiedElements == 0 && plan::gathers(product, layer.fuse_gather);
 }
 
 // Each of these three gives the activations, as the second product takes them.
-QuantizedMatrix activate_in_product(const LayerRequest& layer, Chain& chain, Pass& pass, Request product) {
-  product.step.activations = chain.new_matrix(layer.pairs(), layer.features, layer.dtype());
+QuantizedMatrix activate_in_product(const LayerRequest& layer, Executor& executor, Pass& pass,
+                                    Request product) {
+  product.step.activations = executor.new_matrix(layer.pairs(), layer.features, layer.dtype());
   if (!gathers_in_product(layer, product)) {
     product.problem.left = pass.rows_of(layer.x, layer.input_scale());
   } else if (layer.tokens == 1 && layer.pre.data == nullptr) {
@@ -99,10 +82,11 @@ QuantizedMatrix activate_in_product(const LayerRequest& layer, Chain& chain, Pas
   return {product.step.activations};
 }
 
-QuantizedMatrix quantize_in_product(const LayerRequest& layer, Chain& chain, Pass& pass, Request product) {
+QuantizedMatrix quantize_in_product(const LayerRequest& layer, Executor& executor, Pass& pass,
+                                    Request product) {
   const QuantizedMatrix rows = pass.input_rows();
   const QuantizedMatrix activations =
-      chain.new_quantized(layer.pairs(), layer.features, layer.activation_format);
+      executor.new_quantized(layer.pairs(), layer.features, layer.activation_format);
   product.set_scales(rows.scales, product.scales.right);
   product.problem.left = rows.codes;
   product.problem.out = activations.codes;
@@ -111,11 +95,11 @@ QuantizedMatrix quantize_in_product(const LayerRequest& layer, Chain& chain, Pas
   return activations;
 }
 
-QuantizedMatrix activate_apart(const LayerRequest& layer, Chain& chain, Pass& pass) {
+QuantizedMatrix activate_apart(const LayerRequest& layer, Executor& executor, Pass& pass) {
   const Preactivations pre =
       layer.pre.data != nullptr ? pass.given_preactivations() : pass.new_preactivations();
   ActivationStep step = pass.activation_step(pre.halves);
-  step.activations = chain.new_matrix(layer.pairs(), layer.features, layer.dtype());
+  step.activations = executor.new_matrix(layer.pairs(), layer.features, layer.dtype());
   const QuantizedMatrix rows = pass.input_rows();
   project(pass, layer.experts.gate_up, rows, pre.gate_up);
   project(pass, layer.experts.up, rows, pre.up);
@@ -125,14 +109,14 @@ QuantizedMatrix activate_apart(const LayerRequest& layer, Chain& chain, Pass& pa
 
 }  // namespace
 
-void forward(const LayerRequest& layer, Chain& chain) {
-  Pass pass(layer, chain, 1);
+void forward(const LayerRequest& layer, Executor& executor) {
+  Pass pass(layer, executor, 1);
   const std::optional<Request> fused =
       fused_product(layer, pass, pass.activation_step(pass.given_preactivations().halves));
   const auto activate =
       layer.activation_format == Format::kNone ? &activate_in_product : &quantize_in_product;
   const QuantizedMatrix activations =
-      fused ? activate(layer, chain, pass, *fused) : activate_apart(layer, chain, pass);
+      fused ? activate(layer, executor, pass, *fused) : activate_apart(layer, executor, pass);
 
   const auto& down = layer.experts.down.weights;
   if (!down) return;

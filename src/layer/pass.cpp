@@ -1,14 +1,16 @@
 #include "layer/pass.hpp"
 
+#include "core/failure.hpp"
+
 namespace raggedmm::layer {
 
-Pass::Pass(const LayerRequest& layer, Chain& chain, int32_t parts)
+Pass::Pass(const LayerRequest& layer, Executor& executor, int32_t parts)
     : layer_(layer),
-      chain_(chain),
+      executor_(executor),
       parts_(parts),
       sizes_(layer.products.problem.sizes),
       routing_{layer.tokens, layer.top_k, nullptr, layer.ids, layer.expert_count()} {
-  if (layer.products.sizes_by_value) sizes_ = chain.on_device(sizes_, layer.expert_count());
+  if (layer.products.sizes_by_value) sizes_ = executor.on_device(sizes_, layer.expert_count());
 }
 
 void Pass::route(const GatherStep& gather) {
@@ -17,11 +19,11 @@ void Pass::route(const GatherStep& gather) {
   // for its group, and its other rows for empty ones. A weight gradient must see every expert.
   const bool is_sparse = layer_.products.on_gpu && !layer_.is_sorted && !layer_.gradients && pairs > 0 &&
                          pairs < layer_.expert_count();
-  routing_.row_of_pair = chain_.new_array<int32_t>(pairs);
-  if (facts_.token) routing_.token_of_row = chain_.new_array<int32_t>(pairs);
-  if (facts_.expert || is_sparse) routing_.expert_of_row = chain_.new_array<int32_t>(pairs);
-  if (facts_.weight) routing_.weight_of_row = chain_.new_array<float>(pairs);
-  if (is_sparse) routing_.end_of_row = chain_.new_array<int32_t>(pairs);
+  routing_.row_of_pair = executor_.new_array<int32_t>(pairs);
+  if (facts_.token) routing_.token_of_row = executor_.new_array<int32_t>(pairs);
+  if (facts_.expert || is_sparse) routing_.expert_of_row = executor_.new_array<int32_t>(pairs);
+  if (facts_.weight) routing_.weight_of_row = executor_.new_array<float>(pairs);
+  if (is_sparse) routing_.end_of_row = executor_.new_array<int32_t>(pairs);
   is_routed_ = true;
 
   SortStep sort{.gather = gather, .weights = layer_.router_weights};
@@ -29,13 +31,13 @@ void Pass::route(const GatherStep& gather) {
   if (layer_.is_sorted) {
     const Shape shape{Split::kRows, layer_.expert_count(), pairs, 1, 0};
     const Problem groups{.shape = shape, .sizes = sizes_, .input_dtype = layer_.dtype()};
-    used_rows_.count = chain_.new_array<int32_t>(1);
-    chain_.run(LabelStep{routing_, groups, layer_.router_weights, used_rows_});
-    chain_.run(sort.gather);
+    used_rows_.count = executor_.new_array<int32_t>(1);
+    executor_.add(LabelStep{routing_, groups, layer_.router_weights, used_rows_});
+    executor_.add(sort.gather);
     return;
   }
-  sort.ends = chain_.new_array<int32_t>(layer_.expert_count());
-  chain_.sort(sort);
+  sort.ends = executor_.new_array<int32_t>(layer_.expert_count());
+  executor_.add(sort);
   sizes_ = {.data = sort.ends, .stride = 1, .cumulative = true};
   if (sort.ends != nullptr) used_rows_.count = sort.ends + layer_.expert_count() - 1;
   if (is_sparse) sizes_ = {routing_.end_of_row, 1, false, true, routing_.expert_of_row};
@@ -56,7 +58,7 @@ const Routing& Pass::routing() {
 
 Matrix Pass::scratch() {
   if (scratch_.data == nullptr)
-    scratch_ = chain_.new_matrix(layer_.pairs(), layer_.hidden, layer_.dtype(), parts_);
+    scratch_ = executor_.new_matrix(layer_.pairs(), layer_.hidden, layer_.dtype(), parts_);
   return scratch_;
 }
 
@@ -68,7 +70,7 @@ Matrix Pass::scratch(int32_t part) {
 Matrix Pass::gather(const Matrix& tokens, const PairValues& scale, const Matrix& rows, int32_t columns) {
   const GatherStep step{routing_, tokens, rows, scale, layer_.dtype(), columns};
   if (is_routed_) {
-    chain_.run(step);
+    executor_.add(step);
   } else {
     route(step);
   }
@@ -87,7 +89,7 @@ QuantizedMatrix Pass::quantize(const Matrix& values, int32_t columns, bool are_t
   QuantizeStep step{.extents = {1, are_tokens ? layer_.tokens : layer_.pairs(), columns},
                     .values = values,
                     .dtype = layer_.dtype(),
-                    .result = chain_.new_quantized(layer_.pairs(), columns, format)};
+                    .result = executor_.new_quantized(layer_.pairs(), columns, format)};
   if (are_tokens && !layer_.is_sorted) {
     step.routing = routing();
   } else {
@@ -95,7 +97,7 @@ QuantizedMatrix Pass::quantize(const Matrix& values, int32_t columns, bool are_t
     if (has_tensor_scale(format)) routing();
     step.counts.data = used_rows_.count;
   }
-  if (layer_.pairs() > 0) chain_.quantize(step);
+  if (layer_.pairs() > 0) executor_.add(step);
   return step.result;
 }
 
@@ -112,13 +114,13 @@ QuantizedMatrix Pass::activation_rows(const Matrix& activations) {
 }
 
 Matrix Pass::column_of(const PairValues& scale) {
-  return gather({}, scale, chain_.new_matrix(layer_.pairs(), 1, layer_.dtype()), 1);
+  return gather({}, scale, executor_.new_matrix(layer_.pairs(), 1, layer_.dtype()), 1);
 }
 
 void Pass::combine(const Matrix& tokens, const PairValues& scale) {
   const bool follows_a_product = is_routed_;
-  chain_.run(CombineStep{routing(), scratch(), tokens, scale, layer_.dtype(), layer_.hidden, parts_,
-                         follows_a_product});
+  executor_.add(CombineStep{routing(), scratch(), tokens, scale, layer_.dtype(), layer_.hidden, parts_,
+                            follows_a_product});
 }
 
 Preactivations Pass::arrange(const Matrix& whole, int32_t up_column) const {
@@ -138,7 +140,7 @@ Preactivations Pass::new_preactivations() {
   // What `up` multiplies must start where TMA can.
   const int32_t up_column = layer_.has_two_tensors() ? round_up(layer_.features, 8) : layer_.features;
   const int64_t width = int64_t{layer_.features} + (layer_.activation.is_gated() ? up_column : 0);
-  return arrange(chain_.new_matrix(layer_.pairs(), width, layer_.dtype()), up_column);
+  return arrange(executor_.new_matrix(layer_.pairs(), width, layer_.dtype()), up_column);
 }
 
 ActivationStep Pass::activation_step(const Halves& pre) const {
@@ -148,7 +150,7 @@ ActivationStep Pass::activation_step(const Halves& pre) const {
 void Pass::activate(ActivationStep step) {
   routing();
   step.used_rows = used_rows_;
-  if (layer_.expert_count() > 0) chain_.run(step);
+  if (layer_.expert_count() > 0) executor_.add(step);
 }
 
 Request Pass::row_product(int32_t depth, int32_t columns) const {
@@ -164,8 +166,15 @@ void Pass::multiply(Request request, const Stack* weights) {
   if (!layer_.is_sorted) routing();
   request.problem.sizes = sizes_;
   request.used_rows = used_rows_;
+  const Unreadable found = executor_.multiply(request);
+  if (!found.left && !found.right) return;
+  if (weights == nullptr || !found.right || found.left)
+    fail(RAGGEDMM_INVALID_ARGUMENT, "the layer's rows are too long, expected under 2^39 bytes");
   const auto& down = layer_.experts.down.weights;
-  chain_.multiply(request, weights, down && weights == &*down);
+  executor_.ask_for_copy(down && weights == &*down ? 1 : 0, (*weights)[*found.right],
+                         request.problem.right_format != Format::kNone
+                             ? kDenseCodes
+                             : "in a dimension that is the same for every expert");
 }
 
 Matrix bias_matrix(const Projection& projection, int32_t first, Problem& problem) {

@@ -4,13 +4,13 @@
 
 #include <cstdint>
 
-#include "layer/chain.hpp"
-#include "layer/request.hpp"
+#include "backends/executor.hpp"
+#include "validate/layer.hpp"
 
 namespace raggedmm::layer {
 
-void forward(const LayerRequest& layer, Chain& chain);
-void backward(const LayerRequest& layer, const Gradients& gradients, Chain& chain);
+void forward(const LayerRequest& layer, Executor& executor);
+void backward(const LayerRequest& layer, const Gradients& gradients, Executor& executor);
 
 // Pre-activations or their gradients: a row for each pair, in the order of the weights' rows.
 struct Preactivations {
@@ -28,7 +28,9 @@ struct RowFacts {
 class Pass {
  public:
   // `parts` is how many [pairs, H] matrices the scratch space holds.
-  Pass(const LayerRequest& layer, Chain& chain, int32_t parts);
+  Pass(const LayerRequest& layer, Executor& executor, int32_t parts);
+
+  [[nodiscard]] Arena& arena() const { return executor_.memory().arena; }
 
   // Before the routing is first used, which is when it is found.
   void ask_for(RowFacts facts) { facts_ = facts; }
@@ -54,7 +56,7 @@ class Pass {
 
   // [pairs, depth] by [E, depth, columns], with no operands yet. It leaves the rows of skipped pairs alone.
   [[nodiscard]] Request row_product(int32_t depth, int32_t columns) const;
-  // Runs a product, with the groups of the routing.
+  // Adds a product, with the groups of the routing. `weights` is the caller's tensor that `right` came from.
   void multiply(Request request, const Stack* weights = nullptr);
 
  private:
@@ -64,7 +66,7 @@ class Pass {
   Matrix gather(const Matrix& tokens, const PairValues& scale, const Matrix& rows, int32_t columns);
 
   const LayerRequest& layer_;
-  Chain& chain_;
+  Executor& executor_;
   RowFacts facts_;
   int32_t parts_;
   GroupSizes sizes_;

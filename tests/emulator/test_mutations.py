@@ -28,14 +28,14 @@ COMPILER = [
 SUBSTITUTE = """
 #include "machine/control.hpp"
 extern "C" [[gnu::visibility("default")]] void substitute(bool is_on) {
-  const void* kernel = raggedmm::runtime::variant_kernel<RAGGEDMM_VARIANT>().function;
+  const void* kernel = raggedmm::variant_kernel<RAGGEDMM_VARIANT>().function;
   emulator_substitute(RAGGEDMM_VARIANT, is_on ? kernel : nullptr);
 }
 """
 SEEDS = 6
 MOST_SEEDS = 200  # the rarest race shows in one order of fifteen
 WRONG = "not (close|equal)"
-ISSUER = "sm100/issuer.cuh"
+ISSUER = "kernels/gemm/sm100/issuer.cuh"
 
 
 def rows(tuning):
@@ -95,14 +95,14 @@ MUTANTS = [
         "bf16_nt_single",
         rows,
         r"deadlock.* slot.full \(stage_ring",
-        [("pipeline/loader.cuh", "full, loaded_bytes)", "full, loaded_bytes + 16)")],
+        [("kernels/gemm/pipeline/loader.cuh", "full, loaded_bytes)", "full, loaded_bytes + 16)")],
     ),
     hopper(
         "too few bytes expected",
         "bf16_nt_single",
         rows,
         f"deadlock|{WRONG}",
-        [("pipeline/loader.cuh", "full, loaded_bytes)", "full, loaded_bytes - Config::kLeftBoxBytes)")],
+        [("kernels/gemm/pipeline/loader.cuh", "full, loaded_bytes)", "full, loaded_bytes - Config::kLeftBoxBytes)")],
     ),
     blackwell(
         "no wait for a free buffer of sums",
@@ -123,7 +123,7 @@ MUTANTS = [
         "bf16_nt_single",
         rows,
         WRONG,
-        [("sm100/storer.cuh", "isa::wait_for_tensor_load(sums);", "")],
+        [("kernels/gemm/sm100/epilogue_warp.cuh", "isa::wait_for_tensor_load(sums);", "")],
     ),
     blackwell(
         "no wait for the second block's stage",
@@ -132,7 +132,7 @@ MUTANTS = [
         f"deadlock|arrival too many|{WRONG}",
         [
             (
-                "sm100/relay.cuh",
+                "kernels/gemm/sm100/relay.cuh",
                 "ring.wait(Config::stage_bytes(tile.rows))",
                 "ring.wait(Config::stage_bytes(tile.rows), true)",
             )
@@ -143,28 +143,28 @@ MUTANTS = [
         "bf16_nt_single",
         static_rows,
         "nobody waited .* shared.tile_wanted",
-        [("pipeline/loader.cuh", "params_.tile_counter == nullptr || ", "")],
+        [("kernels/gemm/pipeline/loader.cuh", "params_.tile_counter == nullptr || ", "")],
     ),
     hopper(
         "no wait for a wgmma",
         "bf16_nt_single",
         rows,
         WRONG,
-        [("sm90/mainloop.cuh", "isa::wgmma_wait<1>();", "isa::sync_warp();")],
+        [("kernels/gemm/sm90/mainloop.cuh", "isa::wgmma_wait<1>();", "isa::sync_warp();")],
     ),
     hopper(
         "no drain before a map is rewritten",
         "bf16_nt_single",
         one_wide_problem_and_many_narrow,
         "changed while a copy still uses it",
-        [("sm90/consumer.cuh", "if (problem.out.list != nullptr) epilogue.drain();", "")],
+        [("kernels/gemm/sm90/consumer.cuh", "if (problem.out.list != nullptr) epilogue.drain();", "")],
     ),
     blackwell(
         "no drain before a map is rewritten",
         "bf16_nt_single",
         one_wide_problem_and_many_narrow,
         "changed while a copy still uses it",
-        [("sm100/storer.cuh", "if (problem.out.list != nullptr) drain();", "")],
+        [("kernels/gemm/sm100/epilogue_warp.cuh", "if (problem.out.list != nullptr) drain();", "")],
     ),
     hopper(
         "no acquire of a map",
@@ -178,7 +178,7 @@ MUTANTS = [
         "bf16_nt_pair",
         rows,
         "deadlock.* shared.sums_full",
-        [(ISSUER, "sums_full[turn_.slot()], issues)", "sums_full[turn_.slot()], false)")],
+        [(ISSUER, "sums_full[state_.slot()], issues)", "sums_full[state_.slot()], false)")],
     ),
     blackwell(
         "an MMA from every lane", "bf16_nt_single", rows, WRONG, [(ISSUER, "(mma, issues)", "(mma, true)")]
@@ -188,7 +188,7 @@ MUTANTS = [
         "bf16_wgrad_single",
         weight_gradient,
         WRONG,
-        [("sm100/storer.cuh", "if (tile.depth > 0) load(", "load(")],
+        [("kernels/gemm/sm100/epilogue_warp.cuh", "if (tile.depth > 0) load(", "load(")],
     ),
 ]
 
@@ -228,7 +228,7 @@ def test_a_mutant_fails_where_the_kernel_passes(variant, case, complaint, change
         ((ISSUER, "renamed_since", ""), "exactly once"),
         ((ISSUER, "the warp that starts every MMA", ""), "exactly once"),
         ((ISSUER, "issues", "true"), "exactly once"),
-        (("sm90/mainloop.cuh", "isa::wgmma_wait<1>();", ""), "no longer includes"),
+        (("kernels/gemm/sm90/mainloop.cuh", "isa::wgmma_wait<1>();", ""), "no longer includes"),
     ],
     ids=["gone", "in a comment", "ambiguous", "not compiled"],
 )

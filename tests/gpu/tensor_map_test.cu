@@ -9,14 +9,14 @@
 #include <exception>
 #include <vector>
 
+#include "backends/gpu/cuda.hpp"
 #include "core/tensor_map.hpp"
-#include "runtime/cuda.hpp"
 
 namespace {
 
 namespace ptx = cuda::ptx;
 namespace tma = raggedmm::tma;
-using raggedmm::runtime::check_cuda;
+using raggedmm::gpu::check_cuda;
 
 constexpr int kSide = 16;
 constexpr int kBox = kSide * kSide;
@@ -89,12 +89,12 @@ T* allocate(size_t count) {
 
 tma::ConstantMap pattern_at(const int* address) {
   return std::bit_cast<tma::ConstantMap>(
-      raggedmm::runtime::encode_tensor_map({.base = address,
-                                            .extents = {kSide, kSide},
-                                            .strides = {kSide * sizeof(int)},
-                                            .box = {kSide, kSide},
-                                            .rank = 2,
-                                            .dtype = raggedmm::DType::kInt32}));
+      raggedmm::gpu::encode_tensor_map({.base = address,
+                                        .extents = {kSide, kSide},
+                                        .strides = {kSide * sizeof(int)},
+                                        .box = {kSide, kSide},
+                                        .rank = 2,
+                                        .dtype = raggedmm::DType::kInt32}));
 }
 
 // Runs the same grid on two streams at once, with different data, and counts wrong elements.

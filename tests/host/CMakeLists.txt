@@ -11,10 +11,8 @@ target_compile_options(host_tests PRIVATE ${warnings})
 target_link_libraries(host_tests PRIVATE raggedmm raggedmm_host GTest::gmock GTest::gtest_main)
 
 if(CMAKE_CUDA_COMPILER_LOADED)
-  set(src "${PROJECT_SOURCE_DIR}/src")
-  add_executable(allocation_tests
-    allocation_test.cpp ${src}/runtime/gpu.cpp ${src}/runtime/gpu_quantize.cpp ${src}/runtime/gpu_steps.cpp
-    ${src}/runtime/send_bytes.cpp)
+  file(GLOB launches "${PROJECT_SOURCE_DIR}/src/backends/gpu/gpu.cpp" "${PROJECT_SOURCE_DIR}/src/backends/gpu/*_step*.cpp")
+  add_executable(allocation_tests allocation_test.cpp ${launches})
   target_include_directories(allocation_tests SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
   target_compile_options(allocation_tests PRIVATE ${warnings})
   target_link_libraries(allocation_tests PRIVATE raggedmm_api GTest::gtest_main)

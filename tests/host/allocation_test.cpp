@@ -8,14 +8,14 @@
 #include <thread>
 #include <vector>
 
+#include "backends/gpu/cuda.hpp"
+#include "backends/gpu/device.hpp"
+#include "backends/gpu/gpu.hpp"
+#include "backends/gpu/launcher.hpp"
 #include "call.hpp"
-#include "moe/kernels.hpp"
-#include "portable/write_bytes.hpp"
-#include "quantize/kernels.hpp"
-#include "runtime/cuda.hpp"
-#include "runtime/device.hpp"
-#include "runtime/gpu.hpp"
-#include "runtime/launcher.hpp"
+#include "kernels/moe/kernels.hpp"
+#include "kernels/quantize/kernels.hpp"
+#include "kernels/write_bytes.hpp"
 
 namespace {
 std::atomic<int> allocations = 0;
@@ -76,9 +76,9 @@ const void* quantized::transform_kernel() {
 template const void* quantized::transform_kernel<quantized::kShortList>();
 template const void* quantized::transform_kernel<quantized::kLongList>();
 
-namespace runtime {
+namespace gpu {
 
-std::optional<Target> target_of(int32_t /*device*/) { return Target{}; }
+std::optional<plan::Target> target_of(int32_t /*device*/) { return plan::Target{}; }
 DeviceGuard::DeviceGuard(int /*device*/) {}
 DeviceGuard::~DeviceGuard() { switched_ = previous_ != nullptr; }
 TensorMap encode_tensor_map(const TensorMapSpec& spec) { return require_encodable(spec), TensorMap{}; }
@@ -95,7 +95,7 @@ Kernel Device::kernel(int /*variant*/, ContextId /*context*/) {
 }  // NOLINT(readability-make-member-function-const)
 void Device::check_errors() {}
 
-}  // namespace runtime
+}  // namespace gpu
 
 namespace {
 

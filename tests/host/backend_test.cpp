@@ -1,4 +1,4 @@
-#include "runtime/backend.hpp"
+#include "plan/target.hpp"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -7,10 +7,11 @@
 
 #include "call.hpp"
 #include "core/failure.hpp"
-#include "runtime/choice.hpp"
-#include "runtime/variants.hpp"
+#include "kernels/gemm/variants.hpp"
+#include "plan/choice.hpp"
+#include "request.hpp"
 
-namespace raggedmm::runtime {
+namespace raggedmm::plan {
 namespace {
 
 using testing::HasSubstr;
@@ -24,7 +25,7 @@ std::string refusal_of(const Gpu& gpu, const Settings& settings) {
 }
 
 Choice portable_choice(const Call& call) {
-  Request request = validate(call.args());
+  Request request = request_of(call.args());
   set_target(request, Target{Backend::kPortable});
   return choose(request);
 }
@@ -76,4 +77,4 @@ TEST(Backend, NeverForcesAHopperKernelOnAnotherGpu) {
 }
 
 }  // namespace
-}  // namespace raggedmm::runtime
+}  // namespace raggedmm::plan

@@ -1,4 +1,4 @@
-#include "runtime/choice.hpp"
+#include "plan/choice.hpp"
 
 #include <gtest/gtest.h>
 
@@ -10,17 +10,18 @@
 
 #include "call.hpp"
 #include "core/request.hpp"
-#include "runtime/backend.hpp"
-#include "runtime/operands.hpp"
-#include "runtime/variants.hpp"
+#include "kernels/gemm/variants.hpp"
+#include "plan/operands.hpp"
+#include "plan/target.hpp"
+#include "request.hpp"
 
-namespace raggedmm::runtime {
+namespace raggedmm::plan {
 namespace {
 
 using pipeline::StorePath;
 
 Choice choice_for(const Call& call, Backend backend = Backend::kSm90) {
-  Request request = validate(call.args());
+  Request request = request_of(call.args());
   request.backend = backend;
   return choose(request);
 }
@@ -83,12 +84,12 @@ TEST(Choice, GivesEachCacheHintToItsOwnOperandWhenTheProblemIsTransposed) {
   const Call mirrored{transposed(call.b), transposed(call.a), transposed(call.out), call.offs, call.tuning};
   EXPECT_EQ(choice_for(mirrored).left.l2_promotion_bytes, 256);
   EXPECT_EQ(choice_for(mirrored).right.policy, CachePolicy::kEvictLast);
-  EXPECT_EQ(choice_for(mirrored).store_path, StorePath::kNarrow);
+  EXPECT_EQ(choice_for(mirrored).store_path, StorePath::k16Bit);
 }
 
 TEST(Choice, FetchesWeightsWidelyOnlyOnAnH100AndIfOneTileReadsThem) {
   const auto promotion = [](const Call& call, int32_t memory_bus_bits, Format weights = Format::kNone) {
-    Request request = validate(call.args());
+    Request request = request_of(call.args());
     request.problem.right_format = weights;
     set_target(request, Target{Backend::kSm90, memory_bus_bits});
     return choose(request).right.l2_promotion_bytes;
@@ -109,19 +110,19 @@ TEST(Choice, StoresByTmaWhereverItCan) {
   const auto path = [&](bool accumulate) {
     GroupedMmArgs args = call.args();
     args.accumulate = accumulate ? 1 : 0;
-    return choose(validate(args)).store_path;
+    return choose(request_of(args)).store_path;
   };
-  EXPECT_EQ(path(false), StorePath::kNarrow);
+  EXPECT_EQ(path(false), StorePath::k16Bit);
   EXPECT_EQ(path(true), StorePath::kScatter);
   call.out = transposed(gpu_tensor(3, {4, 64, 256}, RAGGEDMM_FLOAT32));
-  EXPECT_EQ(path(false), StorePath::kWide);
-  EXPECT_EQ(path(true), StorePath::kWideAdd);
+  EXPECT_EQ(path(false), StorePath::kFp32);
+  EXPECT_EQ(path(true), StorePath::kFp32Add);
   call.out.data = static_cast<char*>(call.out.data) + 4;
   EXPECT_EQ(path(false), StorePath::kScatter);
 }
 
 TEST(Operands, TheClippedMapAddressesEachRowAndStopsAtTheLast) {
-  const TensorMapSpec spec = out_map_spec(validate(Call::forward(4, 500, 72, 64).args()).problem, 32);
+  const TensorMapSpec spec = out_map_spec(request_of(Call::forward(4, 500, 72, 64).args()).problem, 32);
   ASSERT_NO_THROW(require_encodable(spec));
   const uint64_t first_row = 493;
   const uint64_t rows = 7;
@@ -136,4 +137,4 @@ TEST(Operands, TheClippedMapAddressesEachRowAndStopsAtTheLast) {
 }
 
 }  // namespace
-}  // namespace raggedmm::runtime
+}  // namespace raggedmm::plan

@@ -11,8 +11,8 @@
 #include <vector>
 
 #include "call.hpp"
+#include "kernels/gemm/variants.hpp"
 #include "raggedmm/raggedmm.hpp"
-#include "runtime/variants.hpp"
 
 namespace raggedmm {
 namespace {
@@ -27,7 +27,7 @@ TEST(Layer, RefusesMalformedArguments) {
       {[](auto& call) { call.experts.down = nullptr; }, "down is NULL, expected a tensor"},
       {[](auto& call) { call.args.topk_ids = nullptr; }, "topk_ids is NULL, expected a tensor"},
       {[](auto& call) { call.args.offs = &call.ids; }, "topk_ids is given with offs or counts"},
-      {[](auto& call) { call.args.activation = 5; }, "activation is 5, expected 0 to 4"},
+      {[](auto& call) { call.args.activation = 11; }, "activation is 11, expected 0 to 10"},
       {[](auto& call) { call.args.gate_up_order = -1; }, "gate_up_order is -1, expected 0 to 2"},
       {[](auto& call) { call.args.limit = -1; }, "limit is -1, expected a positive number"},
       {[](auto& call) { call.experts.up_bias = &call.x; }, "up_bias is given without up"},
@@ -91,9 +91,9 @@ TEST(Layer, ReachesEveryFusedVariant) {
       }
     }
   }
-  for (const runtime::Variant& variant : runtime::kVariants)
-    EXPECT_EQ(reached.contains(variant.name),
-              variant.geometry.fusion != Fusion::kNone && !variant.geometry.is_tall())
+  for (const Variant& variant : kVariants)
+    EXPECT_EQ(reached.contains(variant.name), variant.abilities.fusion != Fusion::kNone &&
+                                                  variant.abilities.methods.has(pipeline::Method::kPlain))
         << variant.name;
 }
 

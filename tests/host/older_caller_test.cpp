@@ -7,7 +7,7 @@
 #include <tuple>
 
 #include "call.hpp"
-#include "core/sized_structs.hpp"
+#include "validate/sized_structs.hpp"
 
 namespace raggedmm {
 

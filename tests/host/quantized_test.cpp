@@ -11,10 +11,11 @@
 #include <vector>
 
 #include "call.hpp"
-#include "device/expand.cuh"
+#include "kernels/device/expand.cuh"
+#include "kernels/gemm/variants.hpp"
+#include "plan/choice.hpp"
 #include "raggedmm/raggedmm.hpp"
-#include "runtime/choice.hpp"
-#include "runtime/variants.hpp"
+#include "request.hpp"
 
 namespace raggedmm {
 namespace {
@@ -50,14 +51,14 @@ TEST(Quantized, ReachesEveryUnfusedVariant) {
     for (const raggedmm_format format : {RAGGEDMM_FP8_128X128, RAGGEDMM_MXFP8, RAGGEDMM_MXFP4})
       reached.insert(plan_grouped_mm(QuantizedCall(rows, format).all).variant);
     for (const Format format : {Format::kMxFp8, Format::kMxFp4, Format::kNvFp4}) {
-      Request request = validate(QuantizedCall(rows, RAGGEDMM_FP8_128X128).all);
+      Request request = request_of(QuantizedCall(rows, RAGGEDMM_FP8_128X128).all);
       request.backend = Backend::kSm100;
       request.set_scales({.format = format, .blocks = {.column_stride = 1}},
                          {.format = format, .blocks = {.column_stride = 1}});
-      reached.insert(runtime::kVariants.at(runtime::choose(request).variant).name);
+      reached.insert(kVariants.at(plan::choose(request).variant).name);
     }
   }
-  for (const runtime::Variant& variant : runtime::kVariants) {
+  for (const Variant& variant : kVariants) {
     const bool is_expected =
         variant.geometry.method != pipeline::Method::kPlain && variant.geometry.fusion == Fusion::kNone;
     EXPECT_EQ(reached.contains(variant.name), is_expected) << variant.name;

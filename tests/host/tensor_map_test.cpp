@@ -12,14 +12,14 @@
 #include <utility>
 #include <vector>
 
+#include "backends/gpu/tensor_map_cache.hpp"
 #include "call.hpp"
 #include "core/failure.hpp"
-#include "runtime/tensor_map_cache.hpp"
 
 namespace raggedmm {
 namespace {
 
-using runtime::TensorMapCache;
+using gpu::TensorMapCache;
 using Change = std::function<void(TensorMapSpec&)>;
 
 TensorMapSpec good_spec(uintptr_t number = 1) {

@@ -26,7 +26,7 @@ MMAS = {
     "sm100_mxfp4": "UTCOMMA{pair}",
     "sm100_nvfp4": r"UTCOMMA{pair}\.4X",
 }
-DESCRIPTORS = "pipeline/descriptors.cuh"
+DESCRIPTORS = "kernels/gemm/pipeline/descriptors.cuh"
 ALTERNATIVES = {
     "descriptors recomputed": [
         (DESCRIPTORS, "low_(isa::warp_uniform(low_word(start)))", "low_(start)"),
@@ -36,7 +36,7 @@ ALTERNATIVES = {
             "low_word(low_ + stage_offset + step * kStepBytes)",
         ),
     ],
-    "a lane test": [("sm100/issuer.cuh", "isa::elect_one()", "isa::lane_index() == 0")],
+    "a lane test": [("kernels/gemm/sm100/issuer.cuh", "isa::elect_one()", "isa::lane_index() == 0")],
 }
 
 

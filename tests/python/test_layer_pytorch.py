@@ -164,7 +164,7 @@ BAD_ARGUMENTS = [
     ),
     ({"limit": 0}, r"limit is 0, expected a positive number"),
     ({"limit": float("nan")}, r"limit is nan, expected a positive number"),
-    ({"alpha": 2.0}, r"alpha is 2, expected none unless the activation is gpt-oss's"),
+    ({"alpha": 2.0}, r"alpha is 2, expected none for swiglu"),
     (
         {"activation": torch.relu, "limit": 1.0},
         r"activation is a callable, expected no gate_up_order, alpha or limit",

@@ -98,7 +98,7 @@ for (int i = 0; i < 64; ++i) out[i] = values[63 - i];
 def test_a_strict_build_fails_on_slow_code_and_another_warns(body, complaint, tmp_path):
     source = tmp_path / "kernel.cu"
     source.write_text(
-        f'#include <cstdio>\n#include "isa/wgmma.cuh"\n__global__ void kernel(float* out) {{{body}}}'
+        f'#include <cstdio>\n#include "kernels/isa/wgmma.cuh"\n__global__ void kernel(float* out) {{{body}}}'
     )
     flags = "-std=c++20 -gencode=arch=compute_90a,code=sm_90a --expt-relaxed-constexpr"
     flags += " -maxrregcount=48 -Xptxas=-v -cubin"

@@ -280,7 +280,7 @@ def test_bad_input_gets_a_message(device):
     x = torch.ones(4, 64, dtype=BF16, device=device)
     w = {format: quantize(x.expand(2, 4, 64), format) for format in FORMATS}
     square = quantize(x.new_ones(2, 64, 64), "mxfp8")
-    accepted = "expected bfloat16 by any format; fp8_1x128 by fp8_128x128; fp8_row or fp8_tensor by either"
+    accepted = "expected bfloat16 by any format; fp8_1x128 by fp8_128x128; fp8_row by fp8_row or fp8_tensor"
     for a, b, message in [
         (x, square, "mat_b has blocks that do not run along the reduction, expected them to: store it as"),
         (square[0].mT, square.mT, "mat_a has blocks that do not run along the reduction"),

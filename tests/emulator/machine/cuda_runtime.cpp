@@ -11,10 +11,10 @@
 #include <string>
 #include <string_view>
 
+#include "backends/gpu/launcher.hpp"
 #include "machine/cluster.hpp"
 #include "machine/control.hpp"
 #include "machine/tma.hpp"
-#include "runtime/launcher.hpp"
 
 namespace emulator {
 namespace {
@@ -91,7 +91,7 @@ using emulator::gpu;
 void emulator_seed(uint64_t seed) { gpu().seed = seed << 32; }
 
 void emulator_substitute(int variant, const void* kernel) {
-  const void* own = raggedmm::runtime::Launcher({0}).kernel(variant).function;
+  const void* own = raggedmm::gpu::Launcher({0}).kernel(variant).function;
   gpu().substitutes[own] = kernel == nullptr ? own : kernel;
 }
 

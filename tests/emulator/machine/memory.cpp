@@ -1,5 +1,5 @@
 // Makes PyTorch's CPU tensors stand for tensors on the emulated GPU.
-#include "core/memory.hpp"
+#include "validate/memory.hpp"
 
 #include <malloc.h>
 

@@ -1,0 +1,24 @@
+// Each step on the CPU, as plainly as it can be written.
+#pragma once
+
+#include "backends/step.hpp"
+
+namespace raggedmm::cpu {
+
+void compute(const ProductStep& step);
+void compute(const LoadStep& step);
+
+void compute(const SortStep& step);
+void compute(const LabelStep& step);
+void compute(const GatherStep& step);
+void compute(const CombineStep& step);
+void compute(const DotStep& step);
+void compute(const ActivationStep& step);
+
+void compute(const QuantizeStep& step);
+void compute(const DequantizeStep& step);
+void compute(const PrepareStep& step);
+void compute(const SwizzleStep& step);
+void compute(const TransformStep& step);
+
+}  // namespace raggedmm::cpu

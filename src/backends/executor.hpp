@@ -1,0 +1,92 @@
+// What every call of the C interface goes through. It collects the call's steps, and cuts their buffers from
+// the caller's workspace. Then it either tells what they need, or has a back end run them. So nothing is
+// written unless the whole call can run.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+
+#include "backends/step.hpp"
+#include "raggedmm/raggedmm.h"
+#include "validate/tensor_checks.hpp"
+#include "validate/workspace.hpp"
+
+namespace raggedmm {
+
+// Which of a product's operands the GPU cannot read in place. For a list, it is the first such matrix.
+struct Unreadable {
+  std::optional<int32_t> left, right;
+};
+
+class Executor {
+ public:
+  explicit Executor(const Workspace& workspace = {});
+
+  CallMemory& memory() { return memory_; }
+
+  // One of these two comes before any step. The tensor must have been checked.
+  void run_beside(const raggedmm_tensor& tensor, void* stream);
+  // It also tells the request which GPU that is.
+  void run_beside(Request& request, void* stream);
+  // Otherwise the workspace has room to be aligned here, because allocators for the CPU align less.
+  void expect_aligned_workspace() { slack_ = 0; }
+
+  // Null for none.
+  template <class Element>
+  Element* new_array(int64_t count) {
+    return static_cast<Element*>(allocate(static_cast<double>(count) * sizeof(Element)));
+  }
+  // With rows that TMA can read, and `parts` of them a group stride apart.
+  Matrix new_matrix(int64_t rows, int64_t columns, DType dtype, int32_t parts = 1);
+  QuantizedMatrix new_quantized(int32_t rows, int32_t columns, Format format);
+  // Group sizes that were passed by value, where the back end can read them.
+  GroupSizes on_device(GroupSizes sizes, int32_t groups);
+
+  template <class Own>
+  void add(const Own& step) {
+    steps_.emplace_back(step);
+  }
+  // These two give the step its scratch space. A sort also clears counters for the products that follow.
+  void add(SortStep step);
+  void add(QuantizeStep step);
+  [[nodiscard]] Unreadable multiply(const Request& request);
+
+  // `which` is 0 for the plan's copy_a, and 1 for its copy_b. A message says where `dense` a stride must
+  // be 1.
+  void ask_for_copy(int which, const Argument& tensor, const char* dense);
+
+  [[nodiscard]] raggedmm_plan plan() const;
+  void run() const;
+
+ private:
+  struct Copy {
+    Argument tensor;
+    const char* dense;
+  };
+
+  void* allocate(double bytes);
+  void add_launch_header(ProductStep& product);
+  [[nodiscard]] size_t workspace_bytes() const { return used_bytes_ == 0 ? 0 : slack_ + used_bytes_; }
+
+  CallMemory memory_;
+  Steps steps_{&memory_.arena};
+  bool on_gpu_ = false;
+  Stream stream_;
+  uintptr_t first_address_;
+  size_t used_bytes_ = 0;
+  size_t slack_ = RAGGEDMM_WORKSPACE_ALIGNMENT;
+  int32_t* tile_counters_ = nullptr;
+  int tile_counters_left_ = 0;
+  const char* first_variant_ = nullptr;
+  std::array<std::optional<Copy>, 2> copies_;
+};
+
+// For ask_for_copy.
+inline constexpr const char* kDenseCodes =
+    "along the reduction, where one-byte scales must be dense too, in rows that for prepared weights start "
+    "at "
+    "multiples of 4 bytes";
+
+}  // namespace raggedmm

@@ -1,0 +1,68 @@
+// The launch of a GEMM kernel, with its tensor maps.
+#include "backends/gpu/cuda.hpp"
+#include "backends/gpu/steps.hpp"
+#include "backends/gpu/tensor_map_cache.hpp"
+#include "kernels/gemm/pipeline/params.hpp"
+#include "plan/operands.hpp"
+
+namespace raggedmm::gpu {
+namespace {
+
+using namespace plan;
+
+TensorMap cached_map(TensorMapSpec spec, int32_t l2_promotion_bytes, int32_t device) {
+  static TensorMapCache cache(&encode_tensor_map);
+  spec.l2_promotion_bytes = l2_promotion_bytes;
+  spec.device = device;
+  return cache.get(spec);
+}
+
+void set_tensor_maps(const Request& request, const Choice& choice, pipeline::Params& params) {
+  const Problem& problem = request.problem;
+  const pipeline::Geometry& geometry = kVariants[choice.variant].geometry;
+  const auto map_of = [&](Side side, const OperandChoice& operand) {
+    return cached_map(operand_map_spec(problem, side, geometry), operand.l2_promotion_bytes, request.device);
+  };
+  if (problem.shape.has_products()) {
+    if (request.left_rows == nullptr) params.left = map_of(Side::kLeft, choice.left);
+    params.right = map_of(Side::kRight, choice.right);
+  }
+  if (problem.has_up) params.up = map_of(Side::kUp, choice.right);
+  if (request.fusion == Fusion::kNone && choice.store_path != pipeline::StorePath::kScatter) {
+    params.out =
+        cached_map(out_map_spec(problem, geometry.staged_rows(problem.out_dtype)), 0, request.device);
+  }
+}
+
+}  // namespace
+
+void enqueue(const ProductStep& step, const Launcher& launcher) {
+  const auto& [request, choice, map_slots] = step;
+  const Kernel kernel = launcher.kernel(choice.variant);
+  const int blocks = grid_size(choice, launcher.sm_count());
+  if (kVariants[choice.variant].is_portable()) {
+    portable::Params params{request.problem, choice.tile_shape,      launcher.error_word(),
+                            request.scales,  choice.left.is_k_major, choice.right.is_k_major};
+    launcher.launch(kernel, blocks, &params);
+    return;
+  }
+  pipeline::Params params{.problem = request.problem,
+                          .tile_shape = choice.tile_shape,
+                          .left_policy = choice.left.policy,
+                          .right_policy = choice.right.policy,
+                          .out_policy = choice.out_policy,
+                          .tile_counter = choice.draws_tiles ? request.tile_counter : nullptr,
+                          .map_slots = map_slots,
+                          .error_word = launcher.error_word(),
+                          .store_path = choice.store_path,
+                          .starts_early = request.starts_early,
+                          .step = request.step,
+                          .left_rows = request.left_rows,
+                          .out_scales = request.out_scales,
+                          .scales = request.scales,
+                          .are_scales_skewed = choice.are_scales_skewed};
+  set_tensor_maps(request, choice, params);
+  launcher.launch(kernel, blocks, &params);
+}
+
+}  // namespace raggedmm::gpu

@@ -1,0 +1,117 @@
+// What a GEMM kernel can do, and what a product needs. The planner, the tests and `raggedmm check` know a
+// variant by this alone.
+#pragma once
+
+#include <cstdint>
+
+#include "core/enum_set.hpp"
+#include "core/request.hpp"
+#include "kernels/gemm/pipeline/geometry.hpp"
+#include "kernels/gemm/portable/geometry.hpp"
+
+namespace raggedmm {
+
+// Named as in BLAS, for row-major operands: nt is a forward pass, nn an input gradient, and tn and tt serve
+// slabs whose rows are contiguous. wgrad is tn with groups that split the reduction.
+enum class GemmLayout : uint8_t { kNt, kNn, kTn, kTt, kWgrad };
+
+constexpr GemmLayout layout_of(pipeline::Major left, pipeline::Major right, bool ragged_depth) {
+  using enum pipeline::Major;
+  if (ragged_depth) return GemmLayout::kWgrad;
+  if (left == kK) return right == kK ? GemmLayout::kNt : GemmLayout::kNn;
+  return right == kK ? GemmLayout::kTt : GemmLayout::kTn;
+}
+
+// How two operands' formats are multiplied. A left operand that was expanded beforehand counts as 16-bit.
+constexpr pipeline::Method method_of(Format left, Format right) {
+  using enum pipeline::Method;
+  if (right == Format::kNone) return kPlain;
+  if (left == Format::kNone) return has_nibbles(right) ? kExpandNibbles : kExpandBytes;
+  if (has_fp32_scales(left)) return kFp8;
+  if (!has_nibbles(left)) return kMxFp8;
+  return scale_dtype(left) == DType::kE8M0 ? kMxFp4 : kNvFp4;
+}
+
+enum class Extra : uint8_t {
+  kLists,
+  kAnyOutput,  // FP32, accumulated, or in any strides
+  // The rest concern a fused activation.
+  kGather,
+  kBias,
+  kPreactivations,  // it keeps them for a backward pass
+  kGateBesideUp,    // they come from two matrices, or from two halves of one
+  kOneMatrix,       // they are interleaved, or there is no gate
+};
+
+struct Needs {
+  Backend backend;
+  DType dtype;
+  GemmLayout layout;
+  pipeline::Method method;
+  Fusion fusion;
+  Format out_format;
+  int32_t features;  // of a fused activation
+  EnumSet<Extra> extras;
+};
+
+struct Abilities {
+  Backend backend;
+  DType dtype;
+  EnumSet<GemmLayout> layouts;
+  EnumSet<pipeline::Method> methods;
+  Fusion fusion = Fusion::kNone;
+  Format out_format = Format::kNone;
+  int32_t feature_step = 1;
+  EnumSet<Extra> extras;
+  // Among variants that serve, these two tell which is the faster.
+  int cluster_size = 1;
+  bool is_tall = false;  // it is the one for large groups
+
+  [[nodiscard]] constexpr bool serve(const Needs& needs) const {
+    return layouts.has(needs.layout) && methods.has(needs.method) && backend == needs.backend &&
+           dtype == needs.dtype && fusion == needs.fusion && out_format == needs.out_format &&
+           extras.has_all(needs.extras) && needs.features % feature_step == 0;
+  }
+};
+
+constexpr Abilities abilities_of(const pipeline::Geometry& own) {
+  using enum Extra;
+  constexpr int32_t kOctet = 8;  // what a thread of an epilogue warp takes at once
+  // An epilogue warp then takes the map updater's place, and the scale loader knows one matrix.
+  const bool expands_and_fuses = own.expands() && own.fusion != Fusion::kNone;
+  return {.backend = own.is_blackwell ? Backend::kSm100 : Backend::kSm90,
+          .dtype = own.dtype,
+          .layouts = {layout_of(own.left, own.right, own.ragged_depth)},
+          .methods = {own.is_tall() ? pipeline::Method::kFp8 : own.method},
+          .fusion = own.fusion,
+          .out_format = own.quantizes_result() ? Format::kFp8Block1x128 : Format::kNone,
+          .feature_step = own.quantizes_result() ? pipeline::kMmaRows : kOctet,
+          .extras = EnumSet<Extra>()
+                        .add(kLists, !expands_and_fuses)
+                        .add(kAnyOutput, !own.is_tall())
+                        .add(kGather, own.can_gather())
+                        .add(kBias, !own.is_tall())
+                        .add(kPreactivations, !own.is_tall())
+                        .add(kGateBesideUp, !expands_and_fuses)
+                        .add(kOneMatrix, !own.is_tall()),
+          .cluster_size = own.cluster_size,
+          .is_tall = own.is_tall()};
+}
+
+constexpr Abilities abilities_of(const portable::Geometry& own) {
+  using enum GemmLayout;
+  using enum pipeline::Method;
+  const bool takes_any_layout = !own.is_short() && !own.expands;
+  return {.backend = Backend::kPortable,
+          .dtype = own.dtype,
+          .layouts = EnumSet{kNt}
+                         .add(kNn, !own.expands)
+                         .add(kTn, takes_any_layout)
+                         .add(kTt, takes_any_layout)
+                         .add(kWgrad, takes_any_layout),
+          .methods = own.expands ? EnumSet{kFp8, kExpandBytes, kExpandNibbles} : EnumSet{kPlain},
+          .extras = {Extra::kLists, Extra::kAnyOutput},
+          .is_tall = !own.is_short()};
+}
+
+}  // namespace raggedmm

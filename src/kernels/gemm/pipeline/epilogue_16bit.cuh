@@ -1,0 +1,50 @@
+// The epilogue for 16-bit results. It stores a strip during the next tile's MMAs, so the tensor cores never
+// wait for a store, and the stores come spread out, not in bursts.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/gemm/pipeline/epilogue.cuh"
+#include "kernels/gemm/pipeline/pending_strip.cuh"
+
+namespace raggedmm::pipeline {
+
+template <class Config>
+class Epilogue16Bit {
+ public:
+  static constexpr int kRowStep = Config::k16BitRowStep;
+
+  RAGGEDMM_DEVICE Epilogue16Bit(const Params& params, Config::Shared& shared, int warp)
+      : params_(params), staging_(shared, warp) {}
+
+  // The last strip must be fully stored by now.
+  template <int kCount>
+  RAGGEDMM_DEVICE void accept(const Tile& /*tile*/, const Strip& strip, const float (&sums)[kCount],
+                              const Bias<Config>& bias) {
+    pending_.hold(strip, sums, bias);
+  }
+
+  // Stores the next chunk of the last strip, or all that is left of it.
+  RAGGEDMM_DEVICE void advance(bool to_the_end) {
+#pragma unroll 1
+    while (pending_.rest().rows > 0) {
+      const isa::SharedAddress buffer = isa::shared_address(staging_.acquire());
+      pending_.stage_chunk(buffer);
+      staging_.send([&] {
+        isa::store_box(pending_.rest().map, pending_.rest().clipped(0), buffer, params_.out_policy);
+      });
+      pending_.drop_chunk();
+      if (!to_the_end) break;
+    }
+  }
+
+  RAGGEDMM_DEVICE void accept_nothing(const Strip& /*strip*/) const {}
+  RAGGEDMM_DEVICE void drain() const { staging_.drain(); }
+
+ private:
+  const Params& params_;
+  Staging<Config> staging_;
+  PendingStrip<Config> pending_;
+};
+
+}  // namespace raggedmm::pipeline

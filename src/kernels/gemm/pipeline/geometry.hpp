@@ -1,0 +1,124 @@
+// The shape of a Hopper or Blackwell GEMM kernel. The host builds tensor maps from it, and the kernel its
+// constants.
+#pragma once
+
+#include <cstdint>
+
+#include "core/dtype.hpp"
+#include "core/format.hpp"
+#include "core/steps.hpp"
+
+namespace raggedmm::pipeline {
+
+// Which dimension of an operand is contiguous: the reduction, or its rows or columns.
+enum class Major : uint8_t { kK, kMN };
+
+// How the operands reach the tensor cores.
+enum class Method : uint8_t {
+  kPlain,          // both are 16-bit
+  kFp8,            // both are FP8, and a tile's rows are the MMA's N, as they are in all but the next
+  kTallFp8,        // both are FP8, and the rows are its M
+  kExpandBytes,    // `left` is BF16, and 8-bit weights become BF16 in registers
+  kExpandNibbles,  // the same for 4-bit weights
+  kMxFp8,  // this and the rest are Blackwell's: both operands have the format, and the MMA scales them
+  kMxFp4,
+  kNvFp4,
+};
+
+inline constexpr int kSwizzleBytes = 128;  // a line of a box in shared memory
+inline constexpr int kBlockDepth = 64;     // the 16-bit values in a line
+inline constexpr int kMmaRows = 64;        // the MMA's M
+inline constexpr int kStrips = 2;          // of a block's columns
+inline constexpr int kStripColumns = kMmaRows;
+
+struct Geometry {
+  DType dtype = DType::kBFloat16;  // of all that is 16-bit
+  Major left = Major::kK;
+  Major right = Major::kK;
+  bool ragged_depth = false;
+  int cluster_size = 1;  // blocks that share the rows of `left`, each with its own columns
+  Fusion fusion = Fusion::kNone;
+  Method method = Method::kPlain;
+  bool is_blackwell = false;
+
+  [[nodiscard]] constexpr bool is_tall() const { return method == Method::kTallFp8; }
+  [[nodiscard]] constexpr bool quantizes_result() const { return is_tall() && fusion != Fusion::kNone; }
+  [[nodiscard]] constexpr bool expands() const {
+    return method == Method::kExpandBytes || method == Method::kExpandNibbles;
+  }
+  [[nodiscard]] constexpr bool is_block_scaled() const { return method >= Method::kMxFp8; }
+  [[nodiscard]] constexpr bool left_has_nibbles() const { return method >= Method::kMxFp4; }
+  [[nodiscard]] constexpr bool right_has_nibbles() const {
+    return left_has_nibbles() || method == Method::kExpandNibbles;
+  }
+  // For streaming 4-bit weights, which must be fetched in whole lines, and spend little time on each.
+  [[nodiscard]] constexpr bool has_deep_stages() const {
+    return method == Method::kExpandNibbles && cluster_size == 1;
+  }
+
+  // Expanding those is one long chain of instructions, so an SM needs more warps than one block has.
+  [[nodiscard]] constexpr int blocks_per_sm() const { return has_deep_stages() ? 2 : 1; }
+  // Those that multiply. Each has a strip, or 64 rows of a tall tile.
+  [[nodiscard]] constexpr int warpgroups() const { return is_tall() ? 3 : kStrips; }
+
+  // One stage's share of the reduction, and its bytes in a line of a strip. `left` has panels of whole lines.
+  [[nodiscard]] constexpr int stage_depth() const {
+    if (method == Method::kPlain) return kBlockDepth;
+    return has_deep_stages() || left_has_nibbles() ? 2 * kFp8Block : kFp8Block;
+  }
+  [[nodiscard]] constexpr int strip_line_bytes() const {
+    return method == Method::kExpandNibbles ? stage_depth() / 2 : kSwizzleBytes;
+  }
+  [[nodiscard]] constexpr int left_panels() const { return expands() ? stage_depth() / kBlockDepth : 1; }
+
+  // A gathered row cannot be multicast.
+  [[nodiscard]] constexpr bool can_gather() const {
+    return fusion == Fusion::kActivation && cluster_size == 1;
+  }
+  // Gathering, and the activation's gradient, are each the work of a fourth warpgroup. Threads then start
+  // with 128 registers, and ptxas refuses any one MMA that needs more.
+  [[nodiscard]] constexpr bool has_fourth_warpgroup() const {
+    return can_gather() || fusion == Fusion::kGradient;
+  }
+  // What the registers allow, or tensor memory. Scaling needs room beside the sums.
+  [[nodiscard]] constexpr int max_rows() const {
+    if (is_block_scaled()) return 192;
+    if (method == Method::kPlain) return has_fourth_warpgroup() ? 192 : 256;
+    if (method == Method::kExpandNibbles) return has_deep_stages() ? 32 : 192;
+    return is_tall() ? warpgroups() * kMmaRows : 128;
+  }
+  // The rows that one TMA load of `left` brings. An MN-major box is one line wide.
+  [[nodiscard]] constexpr int left_box_rows() const {
+    if (has_deep_stages()) return 16;
+    return left == Major::kK && !is_tall() ? 32 : 64;
+  }
+  // Tile heights are multiples of this. On Hopper the FP32 epilogue and the expanders are large, and are
+  // compiled once for each height.
+  [[nodiscard]] constexpr int row_step(bool stores_16_bits) const {
+    if (is_tall()) return kMmaRows;
+    // Each block of a Blackwell pair holds half of the rows, which must be whole lines if they are MN-major.
+    if (is_blackwell && left == Major::kMN) return cluster_size * left_box_rows();
+    return (stores_16_bits || is_blackwell) && left == Major::kK && (!expands() || cluster_size == 1)
+               ? 16
+               : left_box_rows();
+  }
+  // A buffer in which part of a strip waits to be stored. Small ones leave room for a fifth stage of most
+  // forward tiles. A weight gradient's tiles are all full height, and with small groups it is bound by
+  // stores. Epilogue warps, and the warps of a tall tile, take 16 rows at a time.
+  [[nodiscard]] constexpr int staging_bytes() const {
+    if (fusion != Fusion::kNone || is_tall()) return 2048;
+    return left == Major::kK ? 4096 : 8192;
+  }
+  // Of each warpgroup. A tall tile's warps each have one for every strip that they store.
+  [[nodiscard]] constexpr int staging_buffers() const {
+    if (fusion != Fusion::kNone) return 4;
+    return is_tall() ? 4 * kStrips : 2 / blocks_per_sm();
+  }
+  // Where four stages barely fit, the ring of scales is short.
+  [[nodiscard]] constexpr int scale_chunks() const { return is_tall() || has_deep_stages() ? 2 : 4; }
+  [[nodiscard]] constexpr int staged_rows(DType out) const {
+    return staging_bytes() / (kMmaRows * size_of(out));
+  }
+};
+
+}  // namespace raggedmm::pipeline

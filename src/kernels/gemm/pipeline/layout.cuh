@@ -1,0 +1,103 @@
+// How a tile lies in a cluster and in its stages. The configs of Hopper and of Blackwell build on this.
+#pragma once
+
+#include <cstdint>
+
+#include "core/host_device.hpp"
+#include "core/schedule.hpp"
+#include "kernels/device/cluster.cuh"
+#include "kernels/device/swizzled.cuh"
+#include "kernels/device/tile_queue.cuh"
+#include "kernels/gemm/pipeline/geometry.hpp"
+#include "kernels/gemm/pipeline/params.hpp"
+
+namespace raggedmm::pipeline {
+
+RAGGEDMM_DEVICE uint32_t thread_in_warpgroup() {
+  return static_cast<uint32_t>(isa::thread_index()) % isa::kWarpgroupSize;
+}
+
+using device::swizzled;
+
+template <Geometry kGeometry>
+struct Layout {
+  static constexpr DType kDType = kGeometry.dtype;
+  static constexpr Major kLeft = kGeometry.left;
+  static constexpr Major kRight = kGeometry.right;
+  static constexpr bool kRaggedDepth = kGeometry.ragged_depth;
+  static constexpr int k16BitRowStep = kGeometry.row_step(true);
+  static constexpr int kFp32RowStep = kGeometry.row_step(false);
+  static constexpr int kClusterSize = kGeometry.cluster_size;
+  static constexpr int kMaxRows = kGeometry.max_rows();
+  static constexpr Fusion kFusion = kGeometry.fusion;
+  static constexpr bool kCanGather = kGeometry.can_gather();
+  static constexpr Method kMethod = kGeometry.method;
+  static constexpr bool kIsQuantized = kMethod != Method::kPlain;
+  static constexpr bool kLeftHasNibbles = kGeometry.left_has_nibbles();
+  static constexpr bool kRightHasNibbles = kGeometry.right_has_nibbles();
+  static constexpr int kStageDepth = kGeometry.stage_depth();
+
+  using Schedule = raggedmm::Schedule<kRaggedDepth, kLeft == Major::kK>;
+  using Cluster = device::Cluster<kClusterSize>;
+  using Queue = device::TileQueue<kClusterSize>;
+
+  // A stage holds the strips of `right`, and then each panel of `left`, with as many boxes as the tile needs.
+  static constexpr int kStripLineBytes = kGeometry.strip_line_bytes();
+  static constexpr int kStripBytes = kStripColumns * kStripLineBytes;
+  static constexpr int kLeftOffset = kStrips * kStripBytes;
+  static constexpr int kLeftPanels = kGeometry.left_panels();
+  static constexpr int kLeftBoxRows = kGeometry.left_box_rows();
+  static constexpr int kLeftBoxBytes = kLeftBoxRows * kSwizzleBytes;
+  // A Hopper pair has all of a tile's rows in both blocks. A Blackwell pair has half of the MMA's N in each.
+  static constexpr bool kSplitsRows = kGeometry.is_blackwell && kClusterSize == 2;
+  static RAGGEDMM_HOST_DEVICE constexpr uint32_t rows_in_block(uint32_t rows) {
+    return kSplitsRows ? round_up<uint32_t>(rows, k16BitRowStep) / 2 : rows;
+  }
+  static RAGGEDMM_HOST_DEVICE constexpr uint32_t left_boxes(uint32_t rows) {
+    return ceil_div<uint32_t>(rows_in_block(rows), kLeftBoxRows);
+  }
+  static RAGGEDMM_HOST_DEVICE constexpr uint32_t panel_bytes(uint32_t rows) {
+    return left_boxes(rows) * kLeftBoxBytes;
+  }
+  static RAGGEDMM_HOST_DEVICE constexpr uint32_t stage_bytes(uint32_t rows) {
+    return kLeftOffset + kLeftPanels * panel_bytes(rows);
+  }
+
+  static constexpr int kStagingBuffers = kGeometry.staging_buffers();
+  static constexpr int kStagingBytes = kGeometry.staging_bytes();
+  static constexpr int k16BitStagedRows = kGeometry.staged_rows(kDType);
+  static constexpr int kFp32StagedRows = kGeometry.staged_rows(DType::kFloat32);
+
+  // Whether the second strip has the first one's columns, from `up`.
+  static RAGGEDMM_DEVICE bool has_up(const Problem& problem) {
+    return kFusion == Fusion::kActivation && problem.has_up;
+  }
+
+  // Strips alternate between the blocks of a cluster, so that a narrow last tile still uses all of them.
+  static RAGGEDMM_DEVICE int32_t strip_column(const Problem& problem, const Tile& tile, int strip) {
+    return tile.first_column +
+           ((has_up(problem) ? 0 : strip) * kClusterSize + Cluster::rank()) * kStripColumns;
+  }
+
+  // A map's last coordinate. A matrix of a list, or one that all groups share, has a map of one slab.
+  static RAGGEDMM_DEVICE int32_t slab_in(const Matrix& matrix, const Tile& tile) {
+    return matrix.group_stride == 0 ? 0 : tile.group;
+  }
+
+  static RAGGEDMM_DEVICE int32_t block_count(const Tile& tile) {
+    return static_cast<int32_t>(ceil_div<uint32_t>(tile.depth, kStageDepth));
+  }
+
+  // A ragged reduction is padded at its start, with this many zeros.
+  static RAGGEDMM_DEVICE int32_t leading_zeros(const Tile& tile) {
+    return kRaggedDepth ? block_count(tile) * kBlockDepth - tile.depth : 0;
+  }
+
+  static_assert(size_of(kDType) * kBlockDepth == kSwizzleBytes);
+  static_assert(kMaxRows % kLeftBoxRows == 0 && kLeftBoxRows % rows_in_block(k16BitRowStep) == 0);
+  static_assert(kMaxRows % k16BitStagedRows == 0 && kFp32RowStep % kFp32StagedRows == 0);
+  static_assert(!kRaggedDepth || (kLeft == Major::kMN && kRight == Major::kMN), "TMA cannot split a line");
+  static_assert(kLeftBoxBytes % 1024 == 0, "the swizzle repeats every 1024 bytes");
+};
+
+}  // namespace raggedmm::pipeline

@@ -1,0 +1,138 @@
+// Tensor maps for lists, in which every group has its own tensors.
+//
+// An update takes longer than the ring can cover, so a spare warp does it, ahead of the loader. Each tile
+// gets the next of kMapSets sets of slots. The queue holds so few tiles that, when a set comes round again,
+// its old tile's loads have been multiplied and its stores drained.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/device/pipeline_state.cuh"
+#include "kernels/gemm/pipeline/layout.cuh"
+#include "kernels/gemm/pipeline/params.hpp"
+#include "kernels/isa/tma.cuh"
+#include "raggedmm/tensor_map.cuh"
+
+namespace raggedmm::pipeline {
+
+enum Role : int { kLeftMap = 0, kRightMap = 1, kOutMap = 2, kUpMap = kOutMap };  // no kernel has both
+using MapSlots = tma::Slots<kMapSets * kMapsInSet>;
+
+// The maps of the current tile, for the loader or for a consumer warp.
+template <class Config>
+class TileMaps {
+ public:
+  RAGGEDMM_DEVICE TileMaps(const Params& params, Config::Shared& shared) : params_(params), shared_(shared) {}
+
+  // Once for each tile, before its maps are used.
+  RAGGEDMM_DEVICE void next() {
+    ++state_.count;
+    if (params_.map_slots != nullptr) isa::wait(shared_.maps_ready[state_.slot()], state_.parity());
+  }
+
+  [[nodiscard]] RAGGEDMM_DEVICE const TensorMap* left() const {
+    return pick(kLeftMap, params_.problem.left, params_.left);
+  }
+  [[nodiscard]] RAGGEDMM_DEVICE const TensorMap* right() const {
+    return pick(kRightMap, params_.problem.right, params_.right);
+  }
+  [[nodiscard]] RAGGEDMM_DEVICE const TensorMap* out() const {
+    return pick(kOutMap, params_.problem.out, params_.out);
+  }
+
+ private:
+  [[nodiscard]] RAGGEDMM_DEVICE const TensorMap* pick(Role role, const Matrix& matrix,
+                                                      const TensorMap& constant) const {
+    if (matrix.list == nullptr) return &constant;
+    return reinterpret_cast<const TensorMap*>(
+        MapSlots{params_.map_slots}.own(static_cast<int>(state_.slot()) * kMapsInSet + role));
+  }
+
+  const Params& params_;
+  Config::Shared& shared_;
+  device::PipelineState<kMapSets> state_{~0U};
+};
+
+// One lane for each slot.
+template <class Config>
+class MapUpdater {
+ public:
+  explicit RAGGEDMM_DEVICE MapUpdater(const Params& params) : params_(params) {}
+
+  RAGGEDMM_DEVICE void prepare(const Tile& tile, uint32_t set) {
+    if (isa::lane_index() / kMapsInSet != static_cast<int>(set)) return;
+    const int role = isa::lane_index() % kMapsInSet;
+    // A quantized product lists only its weights.
+    if (role == kOutMap && !Config::has_up(params_.problem)) {
+      if constexpr (!Config::kIsQuantized) prepare_out(tile);
+    } else if (tile.depth > 0 && !(Config::kIsQuantized && role == kLeftMap)) {
+      prepare_operand(tile, role);
+    }
+  }
+
+ private:
+  // The pitch of a single line means nothing, and may be one that TMA refuses.
+  static RAGGEDMM_DEVICE uint64_t pitch_of(uint32_t lines, int64_t stride, DType dtype) {
+    return lines == 1 ? kTmaAlignment : stride * size_of(dtype);
+  }
+
+  RAGGEDMM_DEVICE void prepare_operand(const Tile& tile, int role) {
+    const Problem& problem = params_.problem;
+    const bool is_left = !Config::kIsQuantized && role == kLeftMap;
+    const Matrix& right = Config::has_up(problem) && role == kUpMap ? problem.up : problem.right;
+    const Matrix& listed = is_left ? problem.left : right;
+    if (listed.list == nullptr) return;
+    const Matrix own = listed.of(tile.group);
+    const bool is_k_major = (is_left ? Config::kLeft : Config::kRight) == Major::kK;
+    const uint32_t side = is_left ? problem.rows_of(tile.group) : tile.columns;
+    const uint32_t depth = Config::kRightHasNibbles ? tile.depth / 2 : tile.depth;
+    const uint32_t inner = is_k_major ? depth : side;
+    const uint32_t outer = is_k_major ? side : tile.depth;
+    const int64_t stride = is_left == is_k_major ? own.row_stride : own.column_stride;
+    point(is_left ? params_.left : params_.right, tma::Address{own.data}, tma::Extent<0>{inner},
+          tma::Extent<1>{outer},
+          tma::Stride<1>{pitch_of(outer, stride, Config::kIsQuantized ? DType::kUInt8 : Config::kDType)});
+  }
+
+  // See kClipExtent.
+  RAGGEDMM_DEVICE void prepare_out(const Tile& tile) {
+    const Problem& problem = params_.problem;
+    if (problem.out.list == nullptr || params_.store_path == StorePath::kScatter) return;
+    const Matrix own = problem.out.of(tile.group);
+    const uint32_t rows = problem.rows_of(tile.group);
+    const uint64_t pitch = pitch_of(rows, own.row_stride, problem.out_dtype);
+    point(params_.out, tma::Address{own.data}, tma::Extent<0>{static_cast<uint32_t>(tile.columns)},
+          tma::Extent<2>{rows + 1}, tma::Stride<1>{pitch}, tma::Stride<2>{pitch},
+          tma::Stride<3>{kClipWrapStride - pitch});
+  }
+
+  template <class... Fields>
+  RAGGEDMM_DEVICE void point(const TensorMap& pattern, const Fields&... fields) {
+    static_assert(sizeof(TensorMap) == sizeof(tma::ConstantMap));
+    if (map_.get() == nullptr) {
+      map_ = tma::MutableMap(reinterpret_cast<const tma::ConstantMap&>(pattern), MapSlots{params_.map_slots},
+                             isa::lane_index(), fields...);
+    } else {
+      map_.update(fields...);
+    }
+    isa::prefetch(map_.get());
+  }
+
+  const Params& params_;
+  tma::MutableMap map_;
+};
+
+template <class Config>
+RAGGEDMM_DEVICE void update_maps(const Params& params, typename Config::Shared& shared) {
+  static_assert(kMapSets * kMapsInSet <= isa::kWarpSize && kMapSets >= Config::Queue::kSlots + 2);
+  typename Config::Queue queue(shared.queue);
+  MapUpdater<Config> updater(params);
+  device::PipelineState<kMapSets> state;
+  for (Tile tile = queue.pop_as_warp(); tile.rows > 0; tile = queue.pop_as_warp(), ++state.count) {
+    updater.prepare(tile, state.slot());
+    isa::sync_warp();
+    isa::arrive(shared.maps_ready[state.slot()], isa::lane_index() == 0);
+  }
+}
+
+}  // namespace raggedmm::pipeline

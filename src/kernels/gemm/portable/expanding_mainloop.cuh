@@ -1,0 +1,163 @@
+// The mainloop for quantized operands. Codes cross the memory bus as they are stored, and become BF16 in
+// shared memory. One-byte scales go into those values, which is exact; FP32 ones apply to each 128 elements'
+// sum.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "kernels/device/expand.cuh"
+#include "kernels/gemm/portable/mainloop.cuh"
+#include "kernels/isa/math.cuh"
+#include "kernels/isa/narrow_floats.cuh"
+
+namespace raggedmm::portable {
+
+// One operand's codes, in pieces of 16 bytes. A thread expands the pieces that it has copied itself.
+template <int kExtent, bool kHasNibbles>
+class CodeLoader {
+ public:
+  // `first` is the tile's first row among those of the scales.
+  RAGGEDMM_DEVICE CodeLoader(const Source& source, const Scales& scales, int32_t group, int32_t first)
+      : source_(source), scales_(scales), group_(group), first_(first) {}
+
+  RAGGEDMM_DEVICE void load(isa::SharedAddress codes, int32_t first_k, int32_t depth) const {
+    const int32_t k = first_k + own_k();
+    const int32_t bytes = std::clamp(depth - k, 0, int{kPieceCodes}) / kCodesInByte;
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      isa::copy_words<4>(codes + place(pass), source_.start + line(pass) * source_.pitch + k / kCodesInByte,
+                         line(pass) < source_.count ? bytes : 0);
+    }
+  }
+
+  RAGGEDMM_DEVICE void expand(const uint8_t* codes, uint8_t* panel, int32_t first_k, int32_t depth) const {
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const auto piece = *reinterpret_cast<const Piece*>(codes + place(pass));
+#pragma unroll
+      for (int first = 0; first < kPieceCodes; first += kScaledTogether) {
+        const int32_t k = first_k + own_k() + first;
+        const bool is_scaled = has_byte_scales(scales_.format) && line(pass) < source_.count && k < depth;
+        const float scale = is_scaled ? scales_.of_block(group_, first_ + line(pass), k) : 1;
+#pragma unroll
+        for (int octet = first; octet < first + kScaledTogether; octet += 8) {
+          *reinterpret_cast<Piece*>(panel + swizzled(line(pass), (own_k() + octet) * sizeof(uint16_t))) =
+              kHasNibbles && scales_.is_prepared ? values_of<true>(piece, octet, scale)
+                                                 : values_of<false>(piece, octet, scale);
+        }
+      }
+    }
+  }
+
+ private:
+  static constexpr int kCodesInByte = kHasNibbles ? 2 : 1;
+  static constexpr int kPieceCodes = kPieceSize * kCodesInByte;
+  static constexpr int kPiecesInLine = kLineValues / kPieceCodes;
+  static constexpr int kPasses = kExtent * kPiecesInLine / kThreads;
+  static constexpr int kScaledTogether = 16;  // the smallest block of any format
+
+  struct alignas(kPieceSize) Piece {
+    uint32_t words[4];
+  };
+
+  static RAGGEDMM_DEVICE int32_t own_k() { return isa::thread_index() % kPiecesInLine * kPieceCodes; }
+  static RAGGEDMM_DEVICE int32_t line(int pass) {
+    return (pass * kThreads + isa::thread_index()) / kPiecesInLine;
+  }
+  static RAGGEDMM_DEVICE uint32_t place(int pass) {
+    return (pass * kThreads + isa::thread_index()) * kPieceSize;
+  }
+
+  // Eight of a piece's codes, from `first` on, as BF16.
+  template <bool kIsPrepared>
+  static RAGGEDMM_DEVICE Piece values_of(const Piece& piece, int first, float scale) {
+    const auto value = [&](int i) {
+      if (!kHasNibbles) return from_e4m3(piece.words[i / 4 % 4] >> i % 4 * 8);
+      if (!kIsPrepared) return from_e2m1(piece.words[i / 8] >> i % 8 * 4);
+      const uint32_t pair = device::expand_prepared(piece.words[i / 2 % 4], i / 8);
+      return float_of(i % 2 == 0 ? pair << 16 : pair & 0xFFFF'0000) * 0x1p126F;
+    };
+    Piece values;
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      values.words[i] =
+          isa::round_pair<DType::kBFloat16>(value(first + 2 * i) * scale, value(first + 2 * i + 1) * scale);
+    return values;
+  }
+
+  Source source_;
+  const Scales& scales_;
+  int32_t group_;
+  int32_t first_;
+};
+
+// Adds the product of the block at `k`, with whatever scales are not yet in it, and clears that.
+template <class Config>
+RAGGEDMM_DEVICE void add_scaled(const OperandScales& scales, const Tile& tile, int32_t k,
+                                Sums<Config>& product, Sums<Config>& sums) {
+  using Own = Sums<Config>;
+  const auto scale_of = [&](const Scales& of, int32_t index) {
+    return has_fp32_scales(of.format) ? of.of_block(tile.group, index, k) : of.of_group(tile.group);
+  };
+  float of_row[Own::kRows];
+  float of_column[2 * Own::kPairs];
+#pragma unroll
+  for (int i = 0; i < Own::kRows; ++i)
+    of_row[i] = scale_of(scales.left, tile.first_row + std::min(Own::row(i), tile.rows - 1));
+#pragma unroll
+  for (int j = 0; j < 2 * Own::kPairs; ++j)
+    of_column[j] = scale_of(scales.right, std::min(tile.first_column + Own::column(j), tile.columns - 1));
+  Own::for_each([&](int i, int j) {
+    sums.at(i, j) = isa::multiply_add(product.at(i, j), of_row[i] * of_column[j], sums.at(i, j));
+    product.at(i, j) = 0;
+  });
+}
+
+template <class Config, bool kIsLeftFp8, bool kHasNibbles>
+RAGGEDMM_DEVICE void multiply_codes(const Params& params, const Tile& tile, Sums<Config>& sums) {
+  uint8_t* const ring = isa::shared_storage<typename Config::Shared>().bytes;
+  uint8_t* const expanded = ring + Config::kRingBytes;
+  const Source rows = Source::left(params.problem, tile, kIsLeftFp8 ? 1 : sizeof(uint16_t), true);
+  PanelLoader<Config::kRows, true> plain_left(rows);
+  const CodeLoader<Config::kRows, false> left(rows, params.scales.left, tile.group, tile.first_row);
+  const CodeLoader<Config::kColumns, kHasNibbles> right(Source::right(params.problem, tile, 1, true),
+                                                        params.scales.right, tile.group, tile.first_column);
+  uint32_t written = 0;
+  const auto load_stage = [&](int32_t k) {
+    const isa::SharedAddress to = isa::shared_address(ring) + written;
+    if (k < tile.depth) {
+      kIsLeftFp8 ? left.load(to, k, tile.depth) : plain_left.load_next(to, tile.depth - k);
+      right.load(to + Config::kRightOffset, k, tile.depth);
+    }
+    isa::commit_thread_copies();
+    written = next_stage<Config>(written);
+  };
+
+  constexpr int kAhead = (Config::kStages - 1) * kLineValues;
+  isa::sync_block();  // the last tile has been read
+#pragma unroll 1
+  for (int32_t k = 0; k < kAhead; k += kLineValues) load_stage(k);
+  Sums<Config> product;
+#pragma unroll 1
+  for (int32_t k = 0, read = 0; k < tile.depth; k += kLineValues, read = next_stage<Config>(read)) {
+    isa::wait_for_thread_copies_but<Config::kStages - 2>();
+    isa::sync_block();
+    load_stage(k + kAhead);
+    if (kIsLeftFp8) left.expand(ring + read, expanded, k, tile.depth);
+    right.expand(ring + read + Config::kRightOffset, expanded + Config::kRightOffset, k, tile.depth);
+    isa::sync_block();
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      Operands<Config, true, true> operands;
+      operands.load(isa::shared_address(kIsLeftFp8 ? expanded : ring + read),
+                    isa::shared_address(expanded) + Config::kRightOffset, step);
+      product.add_product(operands);
+    }
+    const int32_t end = k + kLineValues;
+    if (end >= tile.depth || (has_fp32_scales(params.scales.right.format) && end % kFp8Block == 0))
+      add_scaled(params.scales, tile, k, product, sums);
+  }
+}
+
+}  // namespace raggedmm::portable

@@ -1,0 +1,117 @@
+// Everything that a Hopper GEMM kernel knows at compile time, derived from its geometry and checked.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <type_traits>
+#include <variant>
+
+#include "kernels/device/maxima_exchange.cuh"
+#include "kernels/device/scale_ring.cuh"
+#include "kernels/device/stage_ring.cuh"
+#include "kernels/gemm/pipeline/layout.cuh"
+
+namespace raggedmm::sm90 {
+
+using namespace pipeline;
+
+template <Geometry kGeometry>
+struct Config : Layout<kGeometry> {
+  using Base = Layout<kGeometry>;
+  using Base::kClusterSize, Base::kFusion, Base::kIsQuantized, Base::kLeft, Base::kMaxRows, Base::kMethod;
+  using Base::kStagingBuffers, Base::kStagingBytes, Base::stage_bytes;
+
+  static constexpr int kBlocksPerSm = kGeometry.blocks_per_sm();
+  static constexpr bool kQuantizes = kGeometry.quantizes_result();
+  static constexpr bool kExpands = kGeometry.expands();
+  static constexpr int kPendingRows = kMaxRows;
+
+  // The warps, by warpgroup. The later ones hand most of their registers to the consumers.
+  //
+  //   | Kernel      | 0 and 1   | 2: loader, scheduler, and              | 3                    |
+  //   |-------------|-----------|----------------------------------------|----------------------|
+  //   | plain       | consumers | map updater                            |                      |
+  //   | activation  | consumers | map updater or epilogue, epilogue      | gatherers, if single |
+  //   | gradient    | consumers | map updater                            | epilogue             |
+  //   | quantized   | consumers | map updater, scale loader              |                      |
+  //   | and fused   | consumers | epilogue, scale loader                 |                      |
+  //
+  // A tall tile has one more warpgroup of consumers before the others.
+  static constexpr bool kHasEpilogueWarps = kFusion != Fusion::kNone && !kQuantizes;
+  static constexpr bool kHasFourthWarpgroup = kGeometry.has_fourth_warpgroup();
+  static constexpr int kWarpgroups = kGeometry.warpgroups();
+  static constexpr int kConsumerWarps = 4 * kWarpgroups;
+  static constexpr int kLoaderWarp = kConsumerWarps;
+  static constexpr int kSchedulerWarp = kConsumerWarps + 1;
+  static constexpr int kMapUpdaterWarp = kConsumerWarps + 2;
+  static constexpr int kScaleLoaderWarp = kConsumerWarps + 3;
+  static constexpr int kGatherers = Base::kCanGather ? 4 : 0;
+  static RAGGEDMM_HOST_DEVICE constexpr int epilogue_warps(bool has_lists) {
+    if (!kHasEpilogueWarps) return 0;
+    if (kFusion == Fusion::kActivation) return 2 - (has_lists ? 1 : 0) - (kIsQuantized ? 1 : 0);
+    return 4;
+  }
+  static constexpr int kThreads = (kWarpgroups + (kHasFourthWarpgroup ? 2 : 1)) * isa::kWarpgroupSize;
+  // The registers of one thread from each warpgroup, together. The launch gives each a multiple of 8.
+  static constexpr int kRegisters =
+      64 * 1024 / kBlocksPerSm / kThreads / 8 * 8 * (kThreads / isa::kWarpgroupSize);
+  static constexpr int kQuantizedRegisters =
+      (kRegisters - (kHasEpilogueWarps ? 72 : 48)) / kWarpgroups / 8 * 8;
+  // A consumer has a tile's sums, and the last tile's at half their size. One that stores them needs more.
+  static constexpr int kConsumerRegisters =
+      kIsQuantized ? kQuantizedRegisters : kMaxRows / 2 + kMaxRows / 4 + (kHasEpilogueWarps ? 24 : 40);
+  static constexpr int kProducerRegisters = kIsQuantized
+                                                ? kRegisters - kWarpgroups * kQuantizedRegisters
+                                                : std::array<int, 3>{40, 72, 56}[static_cast<int>(kFusion)];
+  static constexpr int kFourthRegisters = kRegisters - kWarpgroups * kConsumerRegisters - kProducerRegisters;
+
+  // FP8 has a scale for each row, and for each strip. Expanding has one for each column.
+  using ScaleRing =
+      device::ScaleRing<kExpands ? kStrips * kStripColumns : kMaxRows + 8, kConsumerWarps,
+                        kMethod == Method::kFp8 ? device::ScaleOrder::kRowsOnN : device::ScaleOrder::kRowsOnM,
+                        kGeometry.scale_chunks()>;
+  using Exchange = device::MaximaExchange<kConsumerWarps>;
+
+  static constexpr int kMaxSharedBytes = (228 / kBlocksPerSm - 1) * 1024;
+  static constexpr int kBookkeepingBytes =
+      round_up<int>(1024 + (kIsQuantized ? sizeof(ScaleRing::Storage::words) : 0) +
+                        (kQuantizes ? sizeof(typename Exchange::Storage) : 0),
+                    1024);
+  static constexpr int kPoolBytes =
+      kMaxSharedBytes - kBookkeepingBytes - kWarpgroups * kStagingBuffers * kStagingBytes;
+
+  using Ring = device::StageRing<kPoolBytes, kClusterSize, kConsumerWarps, 1 + kGatherers>;
+
+  struct Shared {
+    uint8_t pool[kPoolBytes];
+    uint8_t staging[kWarpgroups][kStagingBuffers][kStagingBytes];
+    Base::Queue::Storage queue;
+    Ring::Barriers ring;
+    isa::Barrier tile_wanted;
+    isa::Barrier maps_ready[kMapSets];
+    isa::Barrier chunk_full[kStagingBuffers], chunk_empty[kStagingBuffers];
+    std::conditional_t<kIsQuantized, typename ScaleRing::Storage, std::monostate> scales;
+    std::conditional_t<kQuantizes, typename Exchange::Storage, std::monostate> exchange;
+  };
+
+  static RAGGEDMM_DEVICE bool gathers(const Params& params) {
+    if constexpr (Base::kCanGather) return params.left_rows != nullptr;
+    return false;
+  }
+
+  static constexpr bool kMayStartEarly =
+      !kHasEpilogueWarps && !kIsQuantized && kClusterSize == 1 && kLeft == Major::kK;
+  static RAGGEDMM_DEVICE bool starts_early(const Params& params) {
+    return kMayStartEarly && params.starts_early;
+  }
+
+  static RAGGEDMM_DEVICE uint32_t thread_in_strip() { return thread_in_warpgroup(); }
+
+  static_assert(kPoolBytes % 1024 == 0, "the swizzle repeats every 1024 bytes");
+  static_assert(kPoolBytes >= (kExpands ? 2 : 4) * stage_bytes(kMaxRows));
+  static_assert(kPoolBytes < Ring::kSlots * stage_bytes(1));
+  static_assert(sizeof(Shared) <= kMaxSharedBytes);
+  static_assert(kWarpgroups * kConsumerRegisters + kProducerRegisters <= kRegisters);
+};
+
+}  // namespace raggedmm::sm90

@@ -1,0 +1,192 @@
+// The epilogue warps: warps that take a fused product's chunks from shared memory, run an ActivationStep on
+// them, and write its results straight to global memory. A thread takes the same octet of a row from both
+// strips.
+//
+//   | A block's two strips hold   | A thread has         | It writes                     |
+//   |-----------------------------|----------------------|-------------------------------|
+//   | 64 of gate, the same of up  | 8 gates and their up | 8 activations                 |
+//   | interleaved columns         | twice 4 of each      | twice 4                       |
+//   | columns that have no gate   | twice 8              | twice 8                       |
+//   | the activations' gradient   | twice 8              | for each, the step's results  |
+//
+// So weights are loaded as they are stored, whichever dimension is contiguous.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/device/activation.cuh"
+#include "kernels/device/pipeline_state.cuh"
+#include "kernels/gemm/pipeline/params.hpp"
+#include "kernels/gemm/sm90/config.cuh"
+
+namespace raggedmm::sm90 {
+
+template <class Config, Formula kFormula, int kWarps>
+class EpilogueWarp {
+ public:
+  RAGGEDMM_DEVICE EpilogueWarp(const Params& params, Config::Shared& shared)
+      : problem_(params.problem), step_(params.step), shared_(shared) {}
+
+  RAGGEDMM_DEVICE void finish(const Tile& tile) {
+    if constexpr (Config::kFusion == Fusion::kActivation) {
+#pragma unroll 1
+      for (int32_t line = first_line(); line - first_line() < tile.rows; line += kChunkRows) {
+        const Chunk chunk = take_chunk();
+#pragma unroll
+        for (int pass = 0; pass < kPasses; ++pass)
+          activate(tile, line + pass * kPassRows, chunk.of_pass[pass]);
+      }
+    } else {
+      static_assert(kPasses == 1);
+      // Loads from global memory run a chunk ahead.
+      Saved saved = load_saved(tile, first_line());
+#pragma unroll 1
+      for (int32_t line = first_line(); line - first_line() < tile.rows; line += kChunkRows) {
+        const Saved next = load_saved(tile, line + kChunkRows);
+        differentiate(tile, line, take_chunk().of_pass[0], saved);
+        saved = next;
+      }
+    }
+  }
+
+ private:
+  using Octet = device::Octet<Config::kDType>;
+  using Pair = device::GateUpOctets<Config::kDType>;
+  static constexpr bool kIsGated = kFormula.is_gated;
+  static constexpr int kChunkRows = Config::k16BitStagedRows;
+  static constexpr int kThreads = kWarps * isa::kWarpSize;
+  static constexpr int kOctetsInLine = kStripColumns / device::kOctet;
+  static constexpr int kPassRows = kThreads / kOctetsInLine;
+  static constexpr int kPasses = kChunkRows / kPassRows;
+  static_assert(kStripColumns == kFeaturesInPartialSum);
+
+  struct Chunk {
+    Octet of_pass[kPasses][kStrips];
+  };
+
+  static RAGGEDMM_DEVICE int32_t first_line() {
+    return static_cast<uint32_t>(isa::thread_index()) % kThreads / kOctetsInLine;
+  }
+  static RAGGEDMM_DEVICE uint32_t octet_in_line() {
+    return static_cast<uint32_t>(isa::thread_index()) % kOctetsInLine;
+  }
+
+  [[nodiscard]] RAGGEDMM_DEVICE uint32_t column_in(const Tile& tile, int strip) const {
+    return Config::strip_column(problem_, tile, strip) + octet_in_line() * device::kOctet;
+  }
+  [[nodiscard]] RAGGEDMM_DEVICE bool is_inside(const Tile& tile, int32_t line, int strip) const {
+    return line < tile.rows && column_in(tile, strip) < static_cast<uint32_t>(tile.columns);
+  }
+
+  // The host has checked that rows are aligned, and under 2^32 bytes apart.
+  template <class Piece = Octet>
+  static RAGGEDMM_DEVICE Piece* at(const Matrix& matrix, uint32_t row, uint32_t column) {
+    const uint64_t offset = uint64_t{row} * static_cast<uint32_t>(matrix.row_stride) + column;
+    return reinterpret_cast<Piece*>(static_cast<uint16_t*>(matrix.data) + offset);
+  }
+
+  RAGGEDMM_DEVICE Chunk take_chunk() {
+    Chunk chunk;
+    isa::wait(shared_.chunk_full[state_.slot()], state_.parity());
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const uint32_t byte = swizzled(first_line() + pass * kPassRows, octet_in_line() * sizeof(Octet));
+#pragma unroll
+      for (int strip = 0; strip < kStrips; ++strip)
+        chunk.of_pass[pass][strip] =
+            reinterpret_cast<const Octet&>(shared_.staging[strip][state_.slot()][byte]);
+    }
+    isa::sync_warp();
+    isa::arrive(shared_.chunk_empty[state_.slot()], isa::lane_index() == 0);
+    ++state_.count;
+    return chunk;
+  }
+
+  RAGGEDMM_DEVICE void activate(const Tile& tile, int32_t line, const Octet (&pre)[kStrips]) const {
+    if (!is_inside(tile, line, 0)) return;
+    const uint32_t row = tile.first_row + line;
+    const bool has_second = is_inside(tile, line, 1);
+    const uint32_t columns[] = {column_in(tile, 0), column_in(tile, 1)};
+    if (step_.pre.gate.data != nullptr) {
+      *at(step_.pre.gate, row, columns[0]) = pre[0];
+      if (has_second) *at(problem_.has_up ? step_.pre.up : step_.pre.gate, row, columns[1]) = pre[1];
+    }
+    const auto activated = [&](const Pair& pair) {
+      return device::activate_octet<kFormula>(step_.activation, pair);
+    };
+    if constexpr (!kIsGated) {
+      *at(step_.activations, row, columns[0]) = activated({pre[0], {}});
+      if (has_second) *at(step_.activations, row, columns[1]) = activated({pre[1], {}});
+    } else {
+      using Quad = device::Packed<Config::kDType, device::kOctet / 2>;
+      const Pair pair{pre[0], pre[1]};
+      const Octet result = activated(problem_.has_up ? pair : pair.separated());
+      if (problem_.has_up) {
+        *at(step_.activations, row, columns[0]) = result;
+        return;
+      }
+      *at<Quad>(step_.activations, row, columns[0] / 2) = {result.words[0], result.words[1]};
+      if (has_second) *at<Quad>(step_.activations, row, columns[1] / 2) = {result.words[2], result.words[3]};
+    }
+  }
+
+  // What the forward pass left, as it lies in memory.
+  struct Saved {
+    Pair pre[kStrips];
+    float row_weight;
+  };
+
+  struct Places {
+    Octet *first, *second;
+  };
+
+  static RAGGEDMM_DEVICE Places places_in(const Halves& halves, uint32_t row, uint32_t feature) {
+    if (!kIsGated || !halves.are_interleaved())
+      return {at(halves.gate, row, feature), at(halves.up, row, feature)};
+    return {at(halves.gate, row, 2 * feature), at(halves.gate, row, 2 * feature) + 1};
+  }
+
+  [[nodiscard]] RAGGEDMM_DEVICE Saved load_saved(const Tile& tile, int32_t line) const {
+    Saved saved{.row_weight = 1};
+    const uint32_t row = tile.first_row + line;
+    if (line < tile.rows && step_.row_weights != nullptr) saved.row_weight = step_.row_weights[row];
+#pragma unroll
+    for (int strip = 0; strip < kStrips; ++strip) {
+      if (!is_inside(tile, line, strip)) continue;
+      const Places pre = places_in(step_.pre, row, column_in(tile, strip));
+      saved.pre[strip].gate = *pre.first;
+      if constexpr (kIsGated) saved.pre[strip].up = *pre.second;
+    }
+    return saved;
+  }
+
+  // Columns past the edge have sums of zero, as TMA gave them weights of zero.
+  RAGGEDMM_DEVICE void differentiate(const Tile& tile, int32_t line, const Octet (&grad)[kStrips],
+                                     const Saved& saved) const {
+    const uint32_t row = tile.first_row + line;
+    const bool is_interleaved = kIsGated && step_.pre.are_interleaved();
+#pragma unroll
+    for (int strip = 0; strip < kStrips; ++strip) {
+      const Pair& pre = saved.pre[strip];
+      const auto result = device::differentiate_octet<kFormula>(
+          step_.activation, is_interleaved ? pre.separated() : pre, grad[strip], saved.row_weight);
+      if (!is_inside(tile, line, strip)) continue;
+      const uint32_t feature = column_in(tile, strip);
+      if (step_.activations.data != nullptr) *at(step_.activations, row, feature) = result.activations;
+      if (step_.partial_sums != nullptr && octet_in_line() == 0)
+        step_.partial_sum_of(row, feature) = result.partial_sum;
+      if (step_.grad_pre.gate.data == nullptr) continue;
+      const Pair grad_pre = is_interleaved ? result.grad_pre.interleaved() : result.grad_pre;
+      const Places places = places_in(step_.grad_pre, row, feature);
+      *places.first = grad_pre.gate;
+      if constexpr (kIsGated) *places.second = grad_pre.up;
+    }
+  }
+
+  const Problem& problem_;
+  const ActivationStep& step_;
+  Config::Shared& shared_;
+  device::PipelineState<Config::kStagingBuffers> state_;
+};
+
+}  // namespace raggedmm::sm90

@@ -1,0 +1,121 @@
+// The Hopper grouped GEMM: persistent, with one branch for each role.
+//
+//   scheduler (a warp of the cluster's first block) --tiles--> loader (a thread) --stages--> consumers
+//
+// | Barrier      | Who arrives                          | Who waits         | What it protects             |
+// |--------------|--------------------------------------|-------------------|------------------------------|
+// | queue.full   | the scheduler                        | every other role  | a tile has been written      |
+// | queue.empty  | every other role in the cluster      | the scheduler     | a tile has been read         |
+// | tile_wanted  | the loader, near the end of a tile   | the scheduler     | no tile is drawn too early   |
+// | maps_ready   | the map updater, for lists only      | loader, consumers | a tile's maps are published  |
+// | ring.full    | the loader, TMA's bytes, gatherers   | consumers         | a stage has been loaded      |
+// | ring.empty   | the cluster's consumer warps         | loader, gatherers | a stage has been multiplied  |
+// | named 1, 2   | a warpgroup                          | that warpgroup    | its staging buffers          |
+// | chunk_full   | consumer warps, if fused             | epilogue warps    | a chunk has been staged      |
+// | chunk_empty  | epilogue warps                       | consumers         | a chunk has been taken       |
+// | scales.full  | the scale loader's copies            | consumers         | a chunk of scales has landed |
+// | scales.empty | consumer warps                       | the scale loader  | it has been read             |
+// | exchange     | a warp's twin, if the result is FP8  | that warp         | its rows' maxima have come   |
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/gemm/pipeline/listed_maps.cuh"
+#include "kernels/gemm/pipeline/loader.cuh"
+#include "kernels/gemm/pipeline/params.hpp"
+#include "kernels/gemm/pipeline/scheduler.cuh"
+#include "kernels/gemm/sm90/config.cuh"
+#include "kernels/gemm/sm90/consumer.cuh"
+#include "kernels/gemm/sm90/epilogue_warp.cuh"
+#include "kernels/gemm/sm90/gatherer.cuh"
+#include "kernels/gemm/sm90/scale_loader.cuh"
+
+namespace raggedmm::sm90 {
+
+template <class Config>
+RAGGEDMM_DEVICE void init_barriers(const Params& params, typename Config::Shared& shared) {
+  const int gatherers = Config::gathers(params) ? Config::kGatherers : 0;
+  const int map_updaters = params.map_slots != nullptr ? 1 : 0;
+  const int epilogue_warps = Config::epilogue_warps(map_updaters > 0);
+  constexpr int kScaleLoaders = Config::kIsQuantized ? 1 : 0;
+  shared.ring.init(1 + gatherers * isa::kWarpSize);
+  shared.queue.init(Config::kConsumerWarps + 1 + gatherers + map_updaters + epilogue_warps + kScaleLoaders);
+  isa::init(shared.tile_wanted, 1);
+  isa::init(shared.maps_ready, 1);
+  if constexpr (Config::kIsQuantized) shared.scales.init();
+  if constexpr (Config::kQuantizes) shared.exchange.init();
+  if constexpr (Config::kHasEpilogueWarps) {
+    isa::init(shared.chunk_full, Config::kConsumerWarps);
+    isa::init(shared.chunk_empty, epilogue_warps);
+  }
+}
+
+template <class Config, bool kHasLists>
+RAGGEDMM_DEVICE void run_epilogues(const Params& params, typename Config::Shared& shared) {
+  with_formula(params.step.activation.formula, [&](auto formula) {
+    typename Config::Queue queue(shared.queue);
+    EpilogueWarp<Config, decltype(formula)::value, Config::epilogue_warps(kHasLists)> epilogue(params,
+                                                                                               shared);
+    for (Tile tile = queue.pop_as_warp(); tile.rows > 0; tile = queue.pop_as_warp()) epilogue.finish(tile);
+  });
+}
+
+template <class Config>
+RAGGEDMM_DEVICE void produce(const Params& params, typename Config::Shared& shared, int warp) {
+  if (warp == Config::kLoaderWarp) {
+    if (isa::elect_one()) load_tiles<Config>(params, shared);
+  } else if (warp == Config::kSchedulerWarp) {
+    if (Config::Cluster::rank() == 0) schedule_tiles<Config>(params, shared);
+  } else if (warp == Config::kMapUpdaterWarp && params.map_slots != nullptr) {
+    update_maps<Config>(params, shared);
+  } else if constexpr (Config::kIsQuantized) {
+    if (warp == Config::kScaleLoaderWarp) {
+      copy_for_tiles<Config>(shared, ScaleLoader<Config>(params, shared));
+    } else if constexpr (Config::kHasEpilogueWarps) {
+      run_epilogues<Config, false>(params, shared);
+    }
+  } else if constexpr (Config::kFusion == Fusion::kActivation) {
+    params.map_slots != nullptr ? run_epilogues<Config, true>(params, shared)
+                                : run_epilogues<Config, false>(params, shared);
+  }
+}
+
+template <class Config>
+RAGGEDMM_DEVICE void assist(const Params& params, typename Config::Shared& shared, int warp) {
+  if constexpr (Config::kCanGather) {
+    if (Config::gathers(params))
+      copy_for_tiles<Config>(shared, Gatherer<Config>(params, shared, warp % Config::kGatherers));
+  } else {
+    run_epilogues<Config, false>(params, shared);
+  }
+}
+
+template <class Config>
+__global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
+    gemm_kernel(const __grid_constant__ isa::KernelParameter<Params> params) {
+  auto& shared = isa::shared_storage<typename Config::Shared>();
+  const int warp = isa::warp_uniform(isa::thread_index() / isa::kWarpSize);
+  if (warp == Config::kLoaderWarp && isa::elect_one()) prefetch_maps<Config>(params);
+  if (warp == Config::kSchedulerWarp && isa::elect_one()) init_barriers<Config>(params, shared);
+  Config::Cluster::publish_barriers();
+  const bool is_producer = warp / 4 == Config::kWarpgroups;
+  if (!is_producer || !Config::starts_early(params)) {
+    isa::wait_for_previous_kernel();
+    isa::let_next_kernel_launch();
+  }
+
+  if (warp < Config::kConsumerWarps) {
+    isa::raise_register_limit<Config::kConsumerRegisters>();
+    consume<Config>(params, shared, warp);
+  } else if (!Config::kHasFourthWarpgroup || is_producer) {
+    isa::lower_register_limit<Config::kProducerRegisters>();
+    produce<Config>(params, shared, warp);
+  } else if constexpr (Config::kHasFourthWarpgroup) {
+    isa::lower_register_limit<Config::kFourthRegisters>();
+    assist<Config>(params, shared, warp);
+  }
+  isa::sync_warp();
+  Config::Cluster::leave();
+}
+
+}  // namespace raggedmm::sm90

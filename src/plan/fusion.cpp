@@ -1,0 +1,66 @@
+#include "plan/fusion.hpp"
+
+#include <optional>
+
+#include "kernels/gemm/variants.hpp"
+#include "plan/operands.hpp"
+#include "plan/variant_choice.hpp"
+
+namespace raggedmm::plan {
+namespace {
+
+// None if its tensors lie where no fused kernel could reach them.
+std::optional<Needs> fused_needs(const Request& request) {
+  constexpr int32_t kMaxFeatures = 1 << 29;  // so that a row of pre-activations has under 2^32 bytes
+  const Problem& problem = request.problem;
+  const ActivationStep& step = request.step;
+  if (!request.on_gpu || !problem.shape.has_products() || step.features > kMaxFeatures) return std::nullopt;
+  Matrix pre = step.pre.gate;
+  if (step.pre.are_interleaved()) pre.column_stride = 1;  // the halves count as one dense matrix
+  const std::optional<pipeline::Major> right = major_of(problem, Side::kRight);
+  if ((pre.data != nullptr && !pre.has_aligned_rows(step.dtype)) || !right || !are_scales_readable(request) ||
+      (problem.has_up && major_of(problem, Side::kUp) != right)) {
+    return std::nullopt;
+  }
+  return needs_of(request, pipeline::Major::kK, *right);
+}
+
+// Null unless tuning.variant serves these needs.
+const Abilities* forced_abilities(const Request& request, const Needs& needs) {
+  const Variant* forced = find_variant(request.tuning.variant);
+  return forced != nullptr && forced->abilities.serve(needs) ? &forced->abilities : nullptr;
+}
+
+// The fused kernels for quantized operands have only the tiles of large groups.
+bool is_worth_fusing(const Request& request, const Needs& needs) {
+  if (needs.method == pipeline::Method::kFp8) return !streams_weights(request.problem.shape);
+  return needs.method == pipeline::Method::kPlain;
+}
+
+// A separate gather costs the same for any number of features. Gathered rows cannot be shared between blocks,
+// which costs more with each feature, once the groups are large enough for that to matter.
+bool is_worth_gathering(const Request& request) {
+  constexpr int64_t kMaxMeanActivations = 1 << 20;
+  const Shape& shape = request.problem.shape;
+  return int64_t{shape.rows} * request.step.features <= kMaxMeanActivations * shape.groups;
+}
+
+}  // namespace
+
+bool fuses(const Request& request, raggedmm_fusion wish) {
+  const std::optional<Needs> needs = fused_needs(request);
+  if (wish == RAGGEDMM_DO_NOT_FUSE || !needs || !has_variant(request, *needs)) return false;
+  return wish == RAGGEDMM_FUSE || forced_abilities(request, *needs) != nullptr ||
+         is_worth_fusing(request, *needs);
+}
+
+bool gathers(const Request& request, raggedmm_fusion wish) {
+  std::optional<Needs> needs = fused_needs(request);
+  if (wish == RAGGEDMM_DO_NOT_FUSE || !needs || request.problem.has_lists()) return false;
+  const Abilities* forced = forced_abilities(request, *needs);
+  needs->extras.add(Extra::kGather);
+  if (!has_variant(request, *needs)) return false;
+  return wish == RAGGEDMM_FUSE || (forced != nullptr ? forced->serve(*needs) : is_worth_gathering(request));
+}
+
+}  // namespace raggedmm::plan

@@ -1,0 +1,141 @@
+#include "plan/variant_choice.hpp"
+
+#include <algorithm>
+#include <string>
+
+#include "core/failure.hpp"
+#include "kernels/gemm/variants.hpp"
+#include "plan/operands.hpp"
+
+namespace raggedmm::plan {
+namespace {
+
+using pipeline::Method;
+
+// FP32 has one kernel for all GPUs. On Blackwell, other quantized operands than its own take the portable
+// kernels, which apply every scale as it is.
+Backend backend_for(const Request& request) {
+  const bool lacks_kernel = request.backend == Backend::kSm100 &&
+                            request.problem.right_format != Format::kNone && !is_block_scaled(request);
+  return lacks_kernel || request.problem.input_dtype == DType::kFloat32 ? Backend::kPortable
+                                                                        : request.backend;
+}
+
+EnumSet<Extra> extras_of(const Request& request) {
+  const Problem& problem = request.problem;
+  EnumSet<Extra> extras;
+  extras.add(Extra::kLists, problem.has_lists());
+  if (request.fusion == Fusion::kNone)
+    return extras.add(Extra::kAnyOutput, store_path_of(problem) != pipeline::StorePath::k16Bit);
+  if (request.fusion == Fusion::kGradient) return extras;
+  return extras.add(Extra::kGather, request.left_rows != nullptr || problem.sizes.are_ids)
+      .add(Extra::kBias, problem.bias.data != nullptr || problem.up_bias.data != nullptr)
+      .add(Extra::kPreactivations, request.step.pre.gate.data != nullptr)
+      .add(problem.has_up ? Extra::kGateBesideUp : Extra::kOneMatrix);
+}
+
+bool fits(const Abilities& abilities, const Request& request) {
+  return request.tuning.max_sms == 0 || request.tuning.max_sms >= abilities.cluster_size;
+}
+
+std::string names_that_serve(const Needs& needs) {
+  std::string names;
+  for (const Variant& variant : kVariants) {
+    if (variant.abilities.serve(needs)) names += std::string(names.empty() ? "" : " or ") + variant.name;
+  }
+  return names;
+}
+
+// Null if there is none, or it may be skipped.
+const Variant* forced_variant(const Request& request, const Needs& needs) {
+  const raggedmm_tuning& tuning = request.tuning;
+  if (tuning.variant == nullptr) return nullptr;
+  const Variant* variant = find_variant(tuning.variant);
+  if (variant == nullptr || !variant->abilities.serve(needs)) {
+    RAGGEDMM_REQUIRE(request.may_skip_variant, "tuning.variant is '%.64s', expected %s for these operands",
+                     tuning.variant, names_that_serve(needs).c_str());
+    RAGGEDMM_REQUIRE(variant != nullptr, "tuning.variant is '%.64s', expected the name of a variant",
+                     tuning.variant);
+    return nullptr;
+  }
+  RAGGEDMM_REQUIRE(fits(variant->abilities, request), "tuning.max_sms is %d, expected at least %d for %s",
+                   tuning.max_sms, variant->abilities.cluster_size, variant->name);
+  return variant;
+}
+
+bool wants_tall_tiles(const Shape& shape, const Needs& needs) {
+  if (needs.backend == Backend::kPortable) return has_mean_rows_over(shape, portable::kShortRows);
+  return needs.method == Method::kFp8 && !streams_weights(shape);
+}
+
+bool wants_cta_pair(const Problem& problem, const Needs& needs) {
+  constexpr int64_t kMaxDeepRows = 32;  // of the kernel for 4-bit weights whose tiles are short
+  if (needs.method == Method::kExpandNibbles) return has_mean_rows_over(problem.shape, kMaxDeepRows);
+  // Sharing `left` between two blocks pays as soon as it is a fair part of the traffic.
+  return !streams_weights(problem.shape) && problem.shape.columns > columns_in_block(problem);
+}
+
+const Variant* fastest_variant(const Request& request, const Needs& needs) {
+  const bool is_tall = wants_tall_tiles(request.problem.shape, needs);
+  const int cluster_size = wants_cta_pair(request.problem, needs) ? 2 : 1;
+  const auto score = [&](const Abilities& own) {
+    return (own.is_tall == is_tall ? 2 : 0) + (own.cluster_size == cluster_size ? 1 : 0);
+  };
+  const Variant* best = nullptr;
+  for (const Variant& variant : kVariants) {
+    const Abilities& own = variant.abilities;
+    if (own.serve(needs) && fits(own, request) && (best == nullptr || score(own) > score(best->abilities)))
+      best = &variant;
+  }
+  return best;
+}
+
+}  // namespace
+
+Needs needs_of(const Request& request, pipeline::Major left, pipeline::Major right) {
+  const Problem& problem = request.problem;
+  return {.backend = backend_for(request),
+          .dtype = problem.input_dtype,
+          .layout = layout_of(left, right, problem.shape.split == Split::kDepth),
+          .method = method_of(problem.left_format, problem.right_format),
+          .fusion = request.fusion,
+          .out_format = request.out_format,
+          .features = request.step.features,
+          .extras = extras_of(request)};
+}
+
+bool has_variant(const Request& request, const Needs& needs) {
+  return std::ranges::any_of(kVariants, [&](const Variant& each) {
+    return each.abilities.serve(needs) && fits(each.abilities, request);
+  });
+}
+
+int choose_variant(const Request& request, const Needs& needs) {
+  const Variant* variant = forced_variant(request, needs);
+  if (variant == nullptr) variant = fastest_variant(request, needs);
+  if (variant == nullptr) fail(RAGGEDMM_RUNTIME_ERROR, "no kernel serves these operands, which is a bug");
+  return static_cast<int>(variant - kVariants.data());
+}
+
+bool has_mean_rows_over(const Shape& shape, int64_t rows) {
+  return shape.rows > rows * (shape.split == Split::kRows ? shape.groups : 1);
+}
+
+bool streams_weights(const Shape& shape) {
+  return shape.split != Split::kDepth && !has_mean_rows_over(shape, 16);
+}
+
+bool is_block_scaled(const Request& request) {
+  return request.backend == Backend::kSm100 && has_byte_scales(request.problem.left_format) &&
+         !request.scales.left.is_prepared && !request.scales.right.is_prepared;
+}
+
+bool are_scales_readable(const Request& request) {
+  return scale_layout_of(request.scales.right, request.problem.shape) != ScaleLayout::kUnreadable;
+}
+
+int32_t columns_in_block(const Problem& problem) {
+  return (problem.has_up ? 1 : pipeline::kStrips) * pipeline::kStripColumns;
+}
+
+}  // namespace raggedmm::plan

@@ -1,0 +1,154 @@
+#include "validate/scale_checks.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cinttypes>
+#include <string>
+#include <utility>
+
+#include "core/failure.hpp"
+#include "validate/sized_structs.hpp"
+
+namespace raggedmm {
+namespace {
+
+void require_codes(const Argument& codes, Format format, bool is_prepared, int64_t columns) {
+  codes.require_dtype({has_nibbles(format) ? DType::kUInt8 : DType::kE4M3});
+  RAGGEDMM_REQUIRE(!is_prepared || has_nibbles(format),
+                   "%s is prepared %s, expected that only of 4-bit formats", codes.name().data(),
+                   name_of(format));
+  const int byte_block = is_prepared ? 2 * kPreparedRunBytes : block_columns(format);
+  const int step = has_byte_scales(format) ? byte_block : 1;
+  RAGGEDMM_REQUIRE(columns % step == 0 && columns <= kMaxExtent,
+                   "%s has a reduction of %" PRId64
+                   " elements, expected a multiple of %d under 2^31 for %s%s",
+                   codes.name().data(), columns, step, is_prepared ? "prepared " : "", name_of(format));
+}
+
+std::string quantized_products_text() {
+  std::string text;
+  for (const FormatRow& row : kFormats) {
+    std::string lead = std::string("; ") + row.name + " by ";
+    for (int weights = 0; weights < kFormatCount; ++weights) {
+      if (row.weights.has(static_cast<Format>(weights)))
+        text += std::exchange(lead, " or ") + kFormats[weights].name;
+    }
+  }
+  return text;
+}
+
+}  // namespace
+
+Format checked_format(const char* name, int64_t value) {
+  RAGGEDMM_REQUIRE(value > 0 && value < kFormatCount, "%s has format %" PRId64 ", expected a raggedmm_format",
+                   name, value);
+  return static_cast<Format>(value);
+}
+
+Format format_of(const char* name, const raggedmm_scales* scales) {
+  return scales == nullptr ? Format::kNone : checked_format(name, read_struct(name, scales).format);
+}
+
+StackScales::StackScales(const ScaleNames& names, const raggedmm_scales* scales, const Stack& codes,
+                         bool are_transposed)
+    : names_(names),
+      format_(format_of(names.scales, scales)),
+      count_(codes.is_list() ? codes.groups() : 0),
+      rank_(codes.first()->rank) {
+  if (format_ == Format::kNone) return;
+  given_ = read_struct(names.scales, scales);
+  const Argument& first = codes.first();
+  const int64_t columns = elements_in(first.extent(are_transposed ? -2 : -1));
+  require_codes(first, format_, given_.is_prepared != 0, columns);
+  RAGGEDMM_REQUIRE(given_.scale != nullptr, "%s is NULL, expected a tensor", names.scale);
+  RAGGEDMM_REQUIRE((given_.global_scale != nullptr) == has_global_scale(format_),
+                   "%s is %s for %s, expected one for nvfp4 and no other format", names.global_scale,
+                   given_.global_scale != nullptr ? "given" : "missing", name_of(format_));
+  for (int32_t i = 0; i < std::max(count_, 1); ++i) {
+    require_fitting(scale(i), first, first.extent(are_transposed ? -1 : -2), static_cast<int32_t>(columns));
+    if (!has_global_scale(format_)) continue;
+    global_scale(i).require_dtype({DType::kFloat32});
+    global_scale(i).require_device_of(first);
+  }
+}
+
+void StackScales::require_fitting(const Argument& scale, const Argument& codes, int32_t rows,
+                                  int32_t columns) const {
+  if (scale_dtype(format_) == DType::kE8M0) {
+    scale.require_dtype({DType::kE8M0, DType::kUInt8});
+  } else {
+    scale.require_dtype({scale_dtype(format_)});
+  }
+  scale.require_device_of(codes);
+  const std::array all = {codes.extent(0), blocks_in(rows, block_rows(format_)),
+                          blocks_in(columns, block_columns(format_))};
+  const auto expected = std::span(all).last(rank_);
+  for (int i = 0; i < rank_; ++i) {
+    if (expected[i] == (i < scale->rank ? scale.extent(i) : 1)) continue;
+    const std::string groups = rank_ == 3 ? std::to_string(all[0]) + ", " : "";
+    fail(RAGGEDMM_INVALID_ARGUMENT,
+         "%s has shape %s, expected [%s%d, %d] for %s with %d rows and a reduction of %d",
+         scale.name().data(), scale.shape_text().data(), groups.c_str(), all[1], all[2], name_of(format_),
+         rows, columns);
+  }
+}
+
+void StackScales::require_global_scale_for(int32_t groups) const {
+  for (int32_t i = 0; has_global_scale(format_) && i < std::max(count_, 1); ++i) {
+    const Argument global = global_scale(i);
+    const int32_t own = count_ > 0 ? 1 : groups;
+    RAGGEDMM_REQUIRE(global->rank == 0 || global.extent(0) == 1 || global.extent(0) == own,
+                     "%s has shape %s, expected a scalar or [%d]", global.name().data(),
+                     global.shape_text().data(), own);
+  }
+}
+
+Argument StackScales::scale(int32_t index) const {
+  return {names_.scale, &given_.scale[index], 0, rank_, count_ > 0 ? index : -1};
+}
+
+Argument StackScales::global_scale(int32_t index) const {
+  return {names_.global_scale, &given_.global_scale[index], 0, 1, count_ > 0 ? index : -1};
+}
+
+Matrix StackScales::blocks_of(const raggedmm_tensor& scale) const {
+  const auto stride = [&](int i) {
+    return i >= 0 && i < RAGGEDMM_MAX_RANK && i < scale.rank && scale.shape[i] > 1 ? stride_of(scale, i) : 0;
+  };
+  return {address_of(scale), stride(rank_ - 3), stride(rank_ - 2), stride(rank_ - 1)};
+}
+
+Scales StackScales::scales(Arena& arena, int32_t first_row) const {
+  if (format_ == Format::kNone) return {};
+  Scales result{format_, given_.is_prepared != 0, first_row};
+  const raggedmm_tensor* global = given_.global_scale;
+  if (count_ == 0) {
+    result.blocks = blocks_of(*given_.scale);
+    if (global != nullptr)
+      result.global = {address_of(*global),
+                       global->rank == 1 && global->shape[0] > 1 ? stride_of(*global, 0) : 0};
+    return result;
+  }
+  const auto blocks = arena.new_array<ListedMatrix>(count_);
+  const auto globals = arena.new_array<ListedMatrix>(global != nullptr ? count_ : 0);
+  for (int32_t i = 0; i < count_; ++i) {
+    const Matrix own = blocks_of(given_.scale[i]);
+    blocks[i] = {own.data, own.row_stride, own.column_stride};
+    if (global != nullptr) globals[i] = {address_of(global[i]), 0, 0};
+  }
+  result.blocks.list = blocks.data();
+  if (global != nullptr) result.global.list = globals.data();
+  return result;
+}
+
+void require_multipliable(const char* left_name, Format left, DType dtype, const char* right_name,
+                          Format right) {
+  const bool is_plain = left == Format::kNone;
+  RAGGEDMM_REQUIRE(is_plain ? right == Format::kNone || dtype == DType::kBFloat16 : can_multiply(left, right),
+                   "%s is %s and %s is %s, expected bfloat16 by any format%s", left_name,
+                   is_plain ? name_of(dtype) : name_of(left), right_name,
+                   right == Format::kNone ? "not quantized" : name_of(right),
+                   quantized_products_text().c_str());
+}
+
+}  // namespace raggedmm

@@ -1,0 +1,32 @@
+// The emulator's kernels/isa/math.cuh. Its approximations are closer than the hardware's.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "kernels/isa/threads.cuh"
+
+namespace raggedmm::isa {
+
+inline float multiply_add(float a, float b, float sum) { return std::fma(a, b, sum); }
+inline float multiply_add_within_unit(float a, float b, float sum) {
+  return std::fmin(std::fmax(std::fma(a, b, sum), 0.0F), 1.0F);
+}
+inline float erf(float x) { return std::erf(x); }
+inline float tanh(float x) { return std::tanh(x); }
+inline float exp2(float x) { return std::exp2(x); }
+inline float reciprocal(float x) { return 1 / x; }
+inline float min_or_nan(float a, float b) { return std::isunordered(a, b) ? NAN : std::fmin(a, b); }
+inline float max_or_nan(float a, float b) { return std::isunordered(a, b) ? NAN : std::fmax(a, b); }
+
+inline uint32_t byte_of(uint32_t word, uint32_t index) { return word >> 8 * index & 0xFF; }
+inline uint32_t bytes_as_halves(uint32_t word, int pair) {
+  return byte_of(word, 2 * pair) | byte_of(word, 2 * pair + 1) << 16;
+}
+inline uint32_t shift_pair_right(uint32_t low, uint32_t high, uint32_t bits) {
+  return static_cast<uint32_t>((uint64_t{high} << 32 | low) >> bits % 32);
+}
+inline uint32_t low_halves(uint32_t first, uint32_t second) { return (first & 0xFFFF) | second << 16; }
+inline uint32_t high_halves(uint32_t first, uint32_t second) { return low_halves(first >> 16, second >> 16); }
+
+}  // namespace raggedmm::isa
