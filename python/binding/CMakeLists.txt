@@ -2,7 +2,9 @@ find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module OPTI
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
-  eager.cpp launches.cpp layer.cpp module.cpp quantize.cpp tensor_view.cpp)
+  call.cpp launches.cpp layer.cpp loading.cpp module.cpp product.cpp pytorch.cpp quantize.cpp tables.cpp tensor_view.cpp)
+# For the tables of formats, activations and variants, which are headers.
+target_include_directories(_native PRIVATE "${PROJECT_SOURCE_DIR}/src")
 target_compile_options(_native PRIVATE ${warnings})
 target_link_libraries(_native PRIVATE raggedmm)
 set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN")

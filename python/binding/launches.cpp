@@ -1,5 +1,4 @@
-#include "launches.hpp"
-
+// The log behind record_launches.
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 
@@ -9,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "module.hpp"
 #include "raggedmm/raggedmm.h"
 
 namespace raggedmm::binding {

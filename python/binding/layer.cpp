@@ -1,137 +1,158 @@
-#include "layer.hpp"
-
+// The experts layer, and its first and last steps. _moe/passes.py has the table of its slots.
 #include <array>
 
-#include "arguments.hpp"
-#include "calls.hpp"
+#include "call.hpp"
+#include "core/activation.hpp"
+#include "library.hpp"
+#include "module.hpp"
 
 namespace nb = nanobind;
 
 namespace raggedmm::binding {
 namespace {
 
-// gate_up, up, down, and then their biases. `scales` has those of the three.
-class Experts {
- public:
-  Experts(nb::handle six, nb::handle scales)
-      : gate_up_(six[0], "gate_up"),
-        up_(six[1], "up"),
-        down_(six[2], "down"),
-        gate_up_bias_(six[3], "gate_up_bias"),
-        up_bias_(six[4], "up_bias"),
-        down_bias_(six[5], "down_bias"),
-        scales_{Scales(scales[0]), Scales(scales[1]), Scales(scales[2])},
-        view_{sizeof view_,     gate_up_.get(),   up_.get(),        down_.get(), gate_up_bias_.get(),
-              up_bias_.get(),   down_bias_.get(), gate_up_.count(), up_.count(), down_.count(),
-              scales_[0].get(), scales_[1].get(), scales_[2].get()} {}
-  Experts(const Experts&) = delete;
-  Experts& operator=(const Experts&) = delete;
+constexpr auto kActivationNames = [] {
+  std::array<const char*, kActivationCount> names{};
+  std::ranges::transform(kActivations, names.begin(), &ActivationRow::name);
+  return names;
+}();
+constexpr std::array kOrderNames = {"gate_first", "up_first", "interleaved"};
 
-  [[nodiscard]] const raggedmm_experts* get() const { return &view_; }
-
- private:
-  Tensors gate_up_, up_, down_, gate_up_bias_, up_bias_, down_bias_;
-  std::array<Scales, 3> scales_;
-  raggedmm_experts view_;
-};
-
-// `options` lists the integer fields of raggedmm_layer_args, in order. `gradients` is None for a forward
-// pass, and else (out's, x's, the router weights', the experts').
-nb::object layer(nb::handle x, nb::handle topk_ids, nb::handle offs, nb::handle counts,
-                 nb::handle router_weights, nb::handle experts, nb::handle scales, nb::handle options,
-                 float alpha, float limit, nb::handle variant, nb::handle knobs, nb::handle preactivations,
-                 nb::handle out, nb::handle gradients, nb::handle new_workspace) {
-  const raggedmm_tensor x_view = view_of(x, {"x"});
-  const Tensors ids_view(topk_ids, "topk_ids");
-  const Sizes offs_view(offs, "offs", x_view);
-  const Sizes counts_view(counts, "counts", x_view);
-  const Tensors weights_view(router_weights, topk_ids.is_none() ? "row_weights" : "topk_weights");
-  const Experts experts_view(experts, scales);
-  const Tensors pre_view(preactivations, "preactivations");
-  const Tensors out_view(out, "out");
-  const raggedmm_tuning tuning = tuning_of(variant, knobs);
-  const auto option = [&](size_t index) { return nb::cast<int32_t>(options[index]); };
-  raggedmm_layer_args args{.struct_size = sizeof args,
-                           .x = &x_view,
-                           .out = out_view.get(),
-                           .topk_ids = ids_view.get(),
-                           .offs = offs_view.get(),
-                           .counts = counts_view.get(),
-                           .router_weights = weights_view.get(),
-                           .experts = experts_view.get(),
-                           .preactivations = pre_view.get(),
-                           .tuning = &tuning,
-                           .activation = option(0),
-                           .gate_up_order = option(1),
-                           .alpha = alpha,
-                           .limit = limit,
-                           .weight_on_input = option(2),
-                           .fuse_gather = option(3),
-                           .fuse_activation = option(4),
-                           .stream = stream_of(x_view),
-                           .activation_format = option(5)};
-  if (gradients.is_none()) {
-    const auto plan = [](const auto* given, auto* result) {
-      return raggedmm_layer_plan(given, nullptr, result);
-    };
-    return plan_and_run(args, plan, topk_ids.is_none() ? raggedmm_grouped_mlp : raggedmm_moe_experts, x,
-                        new_workspace);
-  }
-
-  const Tensors grad_out(gradients[0], "out's gradient");
-  const Tensors grad_x(gradients[1], "x's gradient");
-  const Tensors grad_weights(gradients[2], "the router weights' gradient");
-  const Experts grad_experts(gradients[3], scales);
-  const raggedmm_layer_gradients wanted{sizeof wanted, grad_out.get(), grad_x.get(), grad_weights.get(),
-                                        grad_experts.get()};
-  return plan_and_run(
-      args, [&](const auto* given, auto* result) { return raggedmm_layer_plan(given, &wanted, result); },
-      [&](const auto* given) { return raggedmm_layer_backward(given, &wanted); }, x, new_workspace);
+// These two read a call's tensors, or their gradients, which have the same slots.
+raggedmm_experts experts_of(Call& call) {
+  const Operand gate_up = call.operand("gate_up"_slot);
+  const Operand up = call.operand("up"_slot);
+  const Operand down = call.operand("down"_slot);
+  return {.struct_size = sizeof(raggedmm_experts),
+          .gate_up = gate_up.tensors,
+          .up = up.tensors,
+          .down = down.tensors,
+          .gate_up_bias = call.tensor("gate_up_bias"_slot),
+          .up_bias = call.tensor("up_bias"_slot),
+          .down_bias = call.tensor("down_bias"_slot),
+          .gate_up_count = gate_up.count,
+          .up_count = up.count,
+          .down_count = down.count,
+          .gate_up_scales = gate_up.scales,
+          .up_scales = up.scales,
+          .down_scales = down.scales};
 }
 
-// Calls use(args).
-template <class Use>
-void with_routing_args(nb::handle tokens, nb::handle rows, nb::handle row_of_pair, nb::handle router_weights,
-                       const Use& use) {
-  const raggedmm_tensor tokens_view = view_of(tokens, {"x"});
-  const Tensors rows_view(rows, "rows");
-  const Tensors pairs_view(row_of_pair, "row_of_pair");
-  const Tensors weights_view(router_weights, "topk_weights");
-  const raggedmm_routing_args args{.struct_size = sizeof args,
-                                   .tokens = &tokens_view,
-                                   .rows = rows_view.get(),
-                                   .row_of_pair = pairs_view.get(),
-                                   .router_weights = weights_view.get(),
-                                   .stream = stream_of(tokens_view)};
-  use(args);
+const raggedmm_tensor* router_weights_of(Call& call) {
+  const raggedmm_tensor* by_slot = call.tensor("topk_weights"_slot);
+  return by_slot != nullptr ? by_slot : call.tensor("row_weights"_slot);
 }
 
-void dispatch(nb::handle tokens, nb::handle rows, nb::handle row_of_pair, nb::handle router_weights,
-              nb::handle topk_ids, nb::handle offs, nb::handle new_workspace) {
-  with_routing_args(tokens, rows, row_of_pair, router_weights, [&](raggedmm_routing_args args) {
-    const Tensors ids_view(topk_ids, "topk_ids");
-    const Tensors offs_view(offs, "offs");
-    args.topk_ids = ids_view.get();
-    args.offs = offs_view.get();
-    plan_and_run(args, raggedmm_dispatch_plan, raggedmm_dispatch, tokens, new_workspace);
+raggedmm_layer_args args_of(Call& call, const raggedmm_experts& experts) {
+  const raggedmm_tensor& x = call.required_tensor("x"_slot);
+  std::array<int32_t, 2> fusions{};
+  const raggedmm_tuning* tuning = call.tuning("tuning"_slot, &fusions);
+  return {.struct_size = sizeof(raggedmm_layer_args),
+          .x = &x,
+          .out = call.tensor("out"_slot),
+          .topk_ids = call.tensor("topk_ids"_slot),
+          .offs = call.sizes("offs"_slot, x),
+          .counts = call.sizes("counts"_slot, x),
+          .router_weights = router_weights_of(call),
+          .experts = &experts,
+          .preactivations = call.tensor("preactivations"_slot),
+          .tuning = tuning,
+          .activation = call.choice("activation"_slot, kActivationNames, "a callable or "),
+          .gate_up_order = call.choice("gate_up_order"_slot, kOrderNames),
+          .alpha = call.positive("alpha"_slot),
+          .limit = call.positive("limit"_slot),
+          .weight_on_input = call.flag("weight_on_input"_slot),
+          .fuse_gather = fusions[0],
+          .fuse_activation = fusions[1],
+          .activation_format = call.format("activation_format"_slot)};
+}
+
+raggedmm_status plan_forward(const raggedmm_layer_args* args, raggedmm_plan* plan) {
+  return raggedmm_layer_plan(args, nullptr, plan);
+}
+
+raggedmm_status run_forward(const raggedmm_layer_args* args) {
+  return args->topk_ids != nullptr ? raggedmm_moe_experts(args) : raggedmm_grouped_mlp(args);
+}
+
+nb::object layer(const nb::dict& slots) {
+  Call call(slots);
+  const raggedmm_experts experts = experts_of(call);
+  raggedmm_layer_args args = args_of(call, experts);
+  return Planned(args, plan_forward).run(run_forward, *args.x);
+}
+
+// Returns the result, and the pre-activations if autograd must record it; or None.
+nb::object try_layer(const nb::dict& slots) {
+  return try_unchecked(slots, [](Call& call) -> nb::object {
+    const raggedmm_experts experts = experts_of(call);
+    raggedmm_layer_args args = args_of(call, experts);
+    const raggedmm_tensor& x = *args.x;
+    const int64_t top_k = args.topk_ids != nullptr ? args.topk_ids->shape[1] : 1;
+    if (std::max(x.shape[0], top_k) > RAGGEDMM_MAX_EXTENT) return nb::none();
+    const int64_t width = Operand{experts.gate_up}.extent(2) + Operand{experts.up}.extent(2);
+    raggedmm_tensor out = unallocated(x, x.dtype, {x.shape[0], x.shape[1]});
+    raggedmm_tensor pre = unallocated(x, x.dtype, {x.shape[0] * top_k, width});
+    args.out = &out;
+    if (call.needs_gradient()) args.preactivations = &pre;
+    const Planned planned(args, plan_forward);
+    if (!planned.can_run()) return nb::none();
+    const nb::object results =
+        nb::make_tuple(allocate(out), call.needs_gradient() ? allocate(pre) : nb::none());
+    planned.run(run_forward, x);
+    return results;
   });
 }
 
+nb::object layer_backward(const nb::dict& slots, const nb::dict& gradient_slots) {
+  Call call(slots);
+  const raggedmm_experts experts = experts_of(call);
+  raggedmm_layer_args args = args_of(call, experts);
+  Call gradients(gradient_slots);
+  const raggedmm_experts of_experts = experts_of(gradients);
+  const raggedmm_layer_gradients wanted{.struct_size = sizeof wanted,
+                                        .out = gradients.tensor("out"_slot),
+                                        .x = gradients.tensor("x"_slot),
+                                        .router_weights = router_weights_of(gradients),
+                                        .experts = &of_experts};
+  return Planned(args, [&](const auto* own, auto* plan) { return raggedmm_layer_plan(own, &wanted, plan); })
+      .run([&](const auto* own) { return raggedmm_layer_backward(own, &wanted); }, *args.x);
+}
+
+raggedmm_routing_args routing_args_of(Call& call) {
+  const raggedmm_tensor& tokens = call.required_tensor("x"_slot);
+  return {.struct_size = sizeof(raggedmm_routing_args),
+          .tokens = &tokens,
+          .rows = call.tensor("rows"_slot),
+          .row_of_pair = call.tensor("row_of_pair"_slot),
+          .router_weights = call.tensor("topk_weights"_slot),
+          .topk_ids = call.tensor("topk_ids"_slot),
+          .offs = call.tensor("offs"_slot),
+          .stream = stream_of(tokens)};
+}
+
+void dispatch(const nb::dict& slots) {
+  Call call(slots);
+  raggedmm_routing_args args = routing_args_of(call);
+  Planned(args, raggedmm_dispatch_plan).run(raggedmm_dispatch, *args.tokens);
+}
+
 template <auto kFunction>
-void run_routing(nb::handle tokens, nb::handle rows, nb::handle row_of_pair, nb::handle router_weights) {
-  with_routing_args(tokens, rows, row_of_pair, router_weights,
-                    [](const raggedmm_routing_args& args) { call_unlocked(kFunction, &args); });
+void run_routing(const nb::dict& slots) {
+  Call call(slots);
+  const raggedmm_routing_args args = routing_args_of(call);
+  call_unlocked(kFunction, &args);
 }
 
 }  // namespace
 
 void define_layer(nb::module_& module) {
-  const auto any = nb::arg().none();
-  module.def("layer", &layer, any, any, any, any, any, any, any, any, nb::arg(), nb::arg(), any, any, any,
-             any, any, any);
-  module.def("dispatch", &dispatch, any, any, any, any, any, any, any);
-  module.def("combine", &run_routing<raggedmm_combine>, any, any, any, any);
-  module.def("dot_pairs", &run_routing<raggedmm_dot_pairs>, any, any, any, any);
+  module.def("layer", &layer);
+  module.def("try_layer", &try_layer);
+  module.def("layer_backward", &layer_backward);
+  module.def("dispatch", &dispatch);
+  module.def("combine", &run_routing<raggedmm_combine>);
+  module.def("dot_pairs", &run_routing<raggedmm_dot_pairs>);
 }
 
 }  // namespace raggedmm::binding

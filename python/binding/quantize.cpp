@@ -1,41 +1,36 @@
-#include "quantize.hpp"
-
-#include "arguments.hpp"
-#include "calls.hpp"
-#include "eager.hpp"
+// The calls that make and rearrange quantized tensors.
+#include "call.hpp"
+#include "library.hpp"
+#include "module.hpp"
 
 namespace nb = nanobind;
 
 namespace raggedmm::binding {
 namespace {
 
-// Calls use(args).
-template <class Use>
-void with_quantize_args(nb::handle values, nb::handle data, nb::handle scales, const Use& use) {
-  const raggedmm_tensor values_view = view_of(values, {"x"});
-  const raggedmm_tensor data_view = view_of(data, {"data"});
-  const Scales scales_view(scales);
-  use(raggedmm_quantize_args{.struct_size = sizeof(raggedmm_quantize_args),
-                             .values = &values_view,
-                             .data = &data_view,
-                             .scales = scales_view.get(),
-                             .stream = stream_of(values_view)});
+raggedmm_quantize_args args_of(Call& call) {
+  const raggedmm_tensor& values = call.required_tensor("x"_slot);
+  const Operand data = call.operand("data"_slot);
+  return {.struct_size = sizeof(raggedmm_quantize_args),
+          .values = &values,
+          .data = data.tensors,
+          .scales = data.scales,
+          .counts = call.tensor("counts"_slot),
+          .floors_scales = call.flag("floors_scales"_slot),
+          .has_global_scale = call.flag("has_global_scale"_slot),
+          .stream = stream_of(values)};
 }
 
-void quantize(nb::handle values, nb::handle data, nb::handle scales, nb::handle counts, bool floors_scales,
-              bool has_global_scale, nb::handle new_workspace) {
-  with_quantize_args(values, data, scales, [&](raggedmm_quantize_args args) {
-    const Tensors counts_view(counts, "counts");
-    args.counts = counts_view.get();
-    args.floors_scales = floors_scales ? 1 : 0;
-    args.has_global_scale = has_global_scale ? 1 : 0;
-    plan_and_run(args, raggedmm_quantize_plan, raggedmm_quantize, values, new_workspace);
-  });
+void quantize(const nb::dict& slots) {
+  Call call(slots);
+  raggedmm_quantize_args args = args_of(call);
+  Planned(args, raggedmm_quantize_plan).run(raggedmm_quantize, *args.values);
 }
 
-void dequantize(nb::handle values, nb::handle data, nb::handle scales) {
-  with_quantize_args(values, data, scales,
-                     [](const raggedmm_quantize_args& args) { call_unlocked(raggedmm_dequantize, &args); });
+void dequantize(const nb::dict& slots) {
+  Call call(slots);
+  const raggedmm_quantize_args args = args_of(call);
+  call_unlocked(raggedmm_dequantize, &args);
 }
 
 void prepare(nb::handle data, nb::handle out) {
@@ -44,38 +39,39 @@ void prepare(nb::handle data, nb::handle out) {
   call_unlocked(raggedmm_prepare, &data_view, &out_view, stream_of(data_view));
 }
 
-void swizzle_scales(nb::handle scale, nb::handle offs, nb::handle out) {
-  const raggedmm_tensor scale_view = view_of(scale, {"scale"});
-  const Tensors offs_view(offs, "offs");
-  const raggedmm_tensor out_view = view_of(out, {"out"});
-  call_unlocked(raggedmm_swizzle_scales, &scale_view, offs_view.get(), &out_view, stream_of(scale_view));
+void swizzle_scales(const nb::dict& slots) {
+  Call call(slots);
+  const raggedmm_tensor& scale = call.required_tensor("scale"_slot);
+  call_unlocked(raggedmm_swizzle_scales, &scale, call.tensor("offs"_slot), call.tensor("out"_slot),
+                stream_of(scale));
 }
 
-nb::tuple transform_and_load(int64_t transform, const nb::list& tensors, nb::handle int64, nb::handle uint8) {
-  const Tensors views(tensors, "tensors");
+nb::tuple transform_and_load(int64_t transform, const nb::dict& slots) {
+  Call call(slots);
+  const Operand list = call.operand("tensors"_slot);
+  if (list.scales != nullptr) throw nb::type_error("tensors[0] is QuantizedTensor, expected a Tensor");
   raggedmm_transform_args args{
-      .struct_size = sizeof args, .transform = transform, .count = views.count(), .tensors = views.get()};
+      .struct_size = sizeof args, .transform = transform, .count = list.count, .tensors = list.tensors};
   size_t bytes = 0;
   raise_on_failure(raggedmm_transformed_bytes(&args, &bytes));
-  const nb::object pointers = new_vector(tensors[0], views.count(), int64);
-  const nb::object buffer = new_vector(tensors[0], static_cast<int64_t>(bytes), uint8);
-  const raggedmm_tensor pointers_view = view_of(pointers, {"pointers"});
-  const raggedmm_tensor buffer_view = view_of(buffer, {"buffer"});
-  args.pointers = &pointers_view;
-  args.buffer = &buffer_view;
-  args.stream = stream_of(buffer_view);
+  raggedmm_tensor pointers = unallocated(*list.tensors, RAGGEDMM_INT64, {list.count});
+  raggedmm_tensor buffer = unallocated(*list.tensors, RAGGEDMM_UINT8, {static_cast<int64_t>(bytes)});
+  const nb::tuple results = nb::make_tuple(allocate(pointers), allocate(buffer));
+  args.pointers = &pointers;
+  args.buffer = &buffer;
+  args.stream = stream_of(buffer);
   call_unlocked(raggedmm_transform_and_load_data_ptrs_on_device, &args);
-  return nb::make_tuple(pointers, buffer);
+  return results;
 }
 
 }  // namespace
 
 void define_quantize(nb::module_& module) {
-  const auto any = nb::arg().none();
-  module.def("quantize", &quantize, any, any, any, any, nb::arg(), nb::arg(), any);
+  module.def("use_quantized_type", &use_quantized_type);
+  module.def("quantize", &quantize);
   module.def("dequantize", &dequantize);
   module.def("prepare", &prepare);
-  module.def("swizzle_scales", &swizzle_scales, any, any, any);
+  module.def("swizzle_scales", &swizzle_scales);
   module.def("transform_and_load", &transform_and_load);
 }
 

@@ -141,9 +141,20 @@ raggedmm_tensor view_of(nb::handle tensor, Name name) {
   return view;
 }
 
-void* current_stream(int32_t device) {
+void* address_of_new(nb::handle tensor) {
+  nb::dlpack::dltensor source;
+  if (table->export_borrowed(tensor.ptr(), &source) != 0) throw nb::python_error();
+  return place_of(source).data;
+}
+
+std::string device_text(const raggedmm_tensor& tensor) {
+  return tensor.memory == RAGGEDMM_CUDA ? "cuda:" + std::to_string(tensor.device) : "cpu";
+}
+
+void* stream_of(const raggedmm_tensor& tensor) {
   void* stream = nullptr;
-  if (table->current_stream(kDlCuda, device, &stream) != 0) throw nb::python_error();
+  if (tensor.memory == RAGGEDMM_CUDA && table->current_stream(kDlCuda, tensor.device, &stream) != 0)
+    throw nb::python_error();
   return stream;
 }
 

@@ -29,6 +29,12 @@ raggedmm_tensor view_of(nanobind::handle tensor, Name name);
 // Only `data`, `memory` and `device` are set, so the tensor may have any dtype.
 raggedmm_tensor place_of(nanobind::handle tensor, Name name);
 
-void* current_stream(int32_t device);
+// Of a tensor that was just allocated, and so needs no check.
+void* address_of_new(nanobind::handle tensor);
+
+std::string device_text(const raggedmm_tensor& tensor);
+
+// PyTorch's current one on the tensor's device.
+void* stream_of(const raggedmm_tensor& tensor);
 
 }  // namespace raggedmm::binding

@@ -1,21 +1,24 @@
 """Grouped matrix products, and the experts layer, for Mixture-of-Experts models."""
 
-from raggedmm._checkpoints import load_experts
-from raggedmm._grouped_mm import grouped_mm
-from raggedmm._grouped_mm_list import grouped_mm_list
-from raggedmm._layer import grouped_mlp, moe_experts
-from raggedmm._library import backend, raise_device_errors, record_launches, variants, version
-from raggedmm._loading import load_data_ptrs_on_device, load_value_on_device
-from raggedmm._quantize import quantize
-from raggedmm._quantized import QuantizedTensor
-from raggedmm._sharded import sharded_moe_experts
-from raggedmm._swizzle import swizzle_scales, transform_and_load_data_ptrs_on_device
-from raggedmm._transformers import register_transformers
-from raggedmm._tuning import Tuning
+from raggedmm._bridge.library import backend, raise_device_errors, record_launches, variants, version
+from raggedmm._bridge.loading import load_data_ptrs_on_device, load_value_on_device
+from raggedmm._bridge.tuning import Tuning
+from raggedmm._gemm.grouped_mm import grouped_mm
+from raggedmm._gemm.grouped_mm_list import grouped_mm_list
+from raggedmm._moe.accounting import product_operators
+from raggedmm._moe.layer import grouped_mlp, moe_experts
+from raggedmm._moe.sharded import sharded_moe_experts
+from raggedmm._quant.checkpoints import load_experts
+from raggedmm._quant.module import QuantizedWeights
+from raggedmm._quant.quantize import quantize
+from raggedmm._quant.swizzle import swizzle_scales, transform_and_load_data_ptrs_on_device
+from raggedmm._quant.tensor import QuantizedTensor
+from raggedmm.integrations.transformers.experts import register_transformers
 
 __version__ = version()
 __all__ = [
     "QuantizedTensor",
+    "QuantizedWeights",
     "Tuning",
     "backend",
     "grouped_mlp",
@@ -25,6 +28,7 @@ __all__ = [
     "load_experts",
     "load_value_on_device",
     "moe_experts",
+    "product_operators",
     "quantize",
     "raise_device_errors",
     "record_launches",

@@ -22,7 +22,7 @@ raggedmm_status raggedmm_backend(int32_t device, const char** name) {
            gpu::built_variants().empty() ? "this raggedmm was built without nvcc"
                                          : "CUDA finds no such GPU, or no driver for CUDA 13");
     }
-    *name = plan::name_of(target->backend);
+    *name = name_of(target->backend);
   });
 }
 

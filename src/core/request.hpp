@@ -1,6 +1,7 @@
 // A product after validation: what the planner and the back ends work from.
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 #include "core/problem.hpp"
@@ -12,6 +13,9 @@ namespace raggedmm {
 
 // The families of GEMM kernels. Each has its own order of summing.
 enum class Backend : uint8_t { kSm90, kPortable, kSm100 };
+constexpr const char* name_of(Backend backend) {
+  return std::array{"sm90", "portable", "sm100"}[static_cast<int>(backend)];
+}
 
 struct Request {
   Problem problem;

@@ -34,8 +34,8 @@ void require_encodable(const TensorMapSpec& spec) {
   }
   for (int i = 0; i + 1 < spec.rank; ++i) {
     const uint64_t stride = spec.strides[i];
-    require(stride > 0 && stride % kTmaAlignment == 0 && stride < static_cast<uint64_t>(kTmaStrideLimit),
-            "stride", stride, "a positive multiple of 16 bytes under 2^40");
+    require(is_tma_stride(static_cast<int64_t>(stride)), "stride", stride,
+            "a positive multiple of 16 bytes under 2^40");
   }
   const int inner_bytes = static_cast<int>(spec.box[0]) * size_of(spec.dtype);
   require(inner_bytes % kTmaAlignment == 0, "inner box side", inner_bytes, "a multiple of 16 bytes");

@@ -41,6 +41,9 @@ struct TensorMapSpec {
 // TMA wants addresses and strides to be multiples of this, and strides under the limit.
 inline constexpr int kTmaAlignment = 16;
 inline constexpr int64_t kTmaStrideLimit = int64_t{1} << 40;
+constexpr bool is_tma_stride(int64_t bytes) {
+  return bytes > 0 && bytes % kTmaAlignment == 0 && bytes < kTmaStrideLimit;
+}
 
 // Throws if a spec breaks any limit of the hardware.
 void require_encodable(const TensorMapSpec& spec);

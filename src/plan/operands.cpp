@@ -17,10 +17,7 @@ struct Dimension {
     return extent == 1 ? kTmaAlignment : stride * size_of(dtype);
   }
   [[nodiscard]] bool is_dense() const { return extent == 1 || stride == 1; }
-  [[nodiscard]] bool is_steppable(DType dtype) const {
-    const int64_t bytes = stride_bytes(dtype);
-    return bytes > 0 && bytes % kTmaAlignment == 0 && bytes < kTmaStrideLimit;
-  }
+  [[nodiscard]] bool is_steppable(DType dtype) const { return is_tma_stride(stride_bytes(dtype)); }
 };
 
 // A tensor as TMA wants it, innermost dimension first.

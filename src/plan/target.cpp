@@ -1,6 +1,5 @@
 #include "plan/target.hpp"
 
-#include <array>
 #include <string_view>
 
 #include "core/failure.hpp"
@@ -48,10 +47,6 @@ void set_target(Request& request, std::optional<Target> of_device) {
       forced != nullptr && forced->is_portable() && forced->abilities.dtype != DType::kFloat32;
   request.backend = is_forced ? Backend::kPortable : target.backend;
   request.memory_bus_bits = target.memory_bus_bits;
-}
-
-const char* name_of(Backend backend) {
-  return std::array{"sm90", "portable", "sm100"}[static_cast<int>(backend)];
 }
 
 }  // namespace raggedmm::plan

@@ -35,6 +35,4 @@ struct alignas(8) Target {
 // Gives a GPU request its device's target. A forced portable variant overrides the back end.
 void set_target(Request& request, std::optional<Target> of_device);
 
-const char* name_of(Backend backend);
-
 }  // namespace raggedmm::plan

@@ -102,7 +102,13 @@ MUTANTS = [
         "bf16_nt_single",
         rows,
         f"deadlock|{WRONG}",
-        [("kernels/gemm/pipeline/loader.cuh", "full, loaded_bytes)", "full, loaded_bytes - Config::kLeftBoxBytes)")],
+        [
+            (
+                "kernels/gemm/pipeline/loader.cuh",
+                "full, loaded_bytes)",
+                "full, loaded_bytes - Config::kLeftBoxBytes)",
+            )
+        ],
     ),
     blackwell(
         "no wait for a free buffer of sums",

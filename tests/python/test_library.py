@@ -59,7 +59,7 @@ import os, raggedmm, torch
 raggedmm.raise_device_errors()
 assert not torch.cuda.is_initialized()
 if os.fork() == 0:
-    device = "cuda" if {_native.variant_names() != []} and torch.cuda.is_available() else "cpu"
+    device = "cuda" if {_native.variants() != []} and torch.cuda.is_available() else "cpu"
     x = torch.ones(2, 8, 8, device=device).bfloat16()
     os._exit(0 if (raggedmm.grouped_mm(x, x) == 8).all() else 1)
 assert os.wait()[1] == 0

@@ -4,6 +4,8 @@ import pytest
 import raggedmm
 import torch
 from harness import FORMS, NAN, Product, assert_same, exact, reference, size_arguments
+from raggedmm._gemm.grouped_mm_list import PRODUCTS
+from raggedmm._gemm.product import PRODUCT
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -161,13 +163,16 @@ def test_the_operators_match_their_fake_kernels(device, form):
     product = Product(form, SIZES, m=9, n=21, size_kind="counts")
     a, b, keywords = product.arguments(product.values(), device)
     a, b = a.nan_to_num().contiguous(), b.nan_to_num().contiguous()
-    shared = (a, [b], False, keywords["counts"], None, False, None, None, None)
-    out = torch.ops.raggedmm.grouped_mm(torch.float32, *shared)
+    shared = PRODUCT.arguments(
+        {"mat_a": a, "mat_b": b, "counts": keywords["counts"], "out_dtype": torch.float32}
+    )
+    out = torch.ops.raggedmm.grouped_mm(*shared)
     matrices = [each.flatten(0, -2) for each in (a, b)]
+    listed = PRODUCTS.arguments({"mats_a": matrices, "mats_b": [each.mT.clone() for each in matrices]})
     for operator, arguments in [
-        ("grouped_mm", (torch.float32, *shared)),
-        ("grouped_mm_into", ([out], False, True, *shared)),
-        ("grouped_mm_list", (matrices, [each.mT.clone() for each in matrices], None, None, None)),
+        ("grouped_mm", tuple(shared)),
+        ("grouped_mm_into", (*shared, [out], "tensor", True)),
+        ("grouped_mm_list", tuple(listed)),
     ]:
         outcomes = torch.library.opcheck(getattr(torch.ops.raggedmm, operator).default, arguments)
         assert set(outcomes.values()) == {"SUCCESS"}

@@ -4,8 +4,7 @@ import pytest
 import torch
 from harness import NAN, Guarded, assert_same, exact
 from raggedmm import _native
-from raggedmm._launch import new_workspace
-from raggedmm._routing import combine, dispatch
+from raggedmm._moe.routing import combine, dispatch
 
 
 @pytest.mark.parametrize("experts", [1, 8, 512, 1023, 1024, 3000])
@@ -51,7 +50,7 @@ def test_rows_outside_the_tensor_are_skipped(device):
     row_of_pair = torch.tensor([[0, 4], [2**31 - 1, -(2**31)]], dtype=torch.int32, device=device)
     x = torch.ones(2, 8, device=device)
     rows = Guarded((4, 8), torch.float32, device)
-    _native.dispatch(x, rows.tensor, row_of_pair, None, None, None, new_workspace)
+    _native.dispatch({"x": x, "rows": rows.tensor, "row_of_pair": row_of_pair})
     rows.assert_guards_intact()
     assert_same(rows.tensor[:, 0], torch.tensor([1, NAN, NAN, NAN]))
     assert_same(combine(rows.tensor, row_of_pair, None)[:, 0], torch.tensor([1, 0]))

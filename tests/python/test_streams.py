@@ -7,7 +7,7 @@ import raggedmm
 import torch
 from harness import Guarded, Product, assert_same, exact, reference, run_python, size_arguments
 from raggedmm import Tuning, _native
-from raggedmm._tuning import knobs_of
+from raggedmm._bridge.tuning import plain_form
 
 BF16 = torch.bfloat16
 SCHEDULES = [Tuning(schedule="static"), Tuning(schedule="dynamic")]
@@ -113,26 +113,22 @@ def test_a_poisoned_workspace_of_exactly_the_planned_size_serves_calls_in_a_row(
     values = exact(600, 256), exact(4, 256, 512)
     x, w, out = on_gpu(*values, torch.zeros(600, 512))
 
-    buffers = []
-
-    def call(weights, sizes, cut=slice(None)):
-        def workspace_of(_, size):
-            buffers.append(buffers[-1] if buffers else Guarded((1, size // 4), torch.int32, "cuda"))
-            return buffers[-1].tensor[0].view(torch.uint8)[cut]
-
-        return _native.grouped_mm(
-            x, weights, out, None, sizes, None, False, None, knobs_of(SCHEDULES[1]), None, None, workspace_of
-        )
+    def call(weights, sizes, workspace):
+        slots = {"mat_a": x, "mat_b": weights, "out": out, "counts": sizes, "workspace": workspace}
+        return _native.grouped_mm(slots | {"tuning": plain_form(SCHEDULES[1])})
 
     for weights in (w, list(w)):
-        buffers.clear()
-        with pytest.raises(ValueError, match=r"workspace_bytes is \d+, expected at least \d+"):
-            call(weights, [1] * 4, slice(-1))
-        buffers[-1].assert_untouched()
+        with pytest.raises(ValueError, match=r"workspace_bytes is 1, expected at least \d+") as refusal:
+            call(weights, [1] * 4, x.new_empty(1, dtype=torch.uint8))
+        buffer = Guarded((1, int(str(refusal.value).split()[-1]) // 4), torch.int32, "cuda")
+        workspace = buffer.tensor[0].view(torch.uint8)
+        with pytest.raises(ValueError, match=f"workspace_bytes is {len(workspace) - 1}"):
+            call(weights, [1] * 4, workspace[:-1])
+        buffer.assert_untouched()
         for sizes in ([600, 0, 0, 0], [1, 300, 0, 299]):
-            assert call(weights, sizes) is None
+            assert call(weights, sizes, workspace) is None
             assert_same(out, reference(*values, sizes))
-        buffers[-1].assert_guards_intact()
+        buffer.assert_guards_intact()
 
 
 @pytest.mark.gpu

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import raggedmm
-from raggedmm import _transformers as integration
+from raggedmm.integrations.transformers import experts as integration
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "train_moe.py"
 

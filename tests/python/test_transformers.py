@@ -9,8 +9,8 @@ import raggedmm
 import torch
 import transformers
 from harness import run_python
-from raggedmm import _experts_options
-from raggedmm import _transformers as integration
+from raggedmm.integrations.transformers import experts as integration
+from raggedmm.integrations.transformers import options as experts_options
 from tiny_models import EXPERTS, FAMILIES, HIDDEN, LIMIT, tiny_experts
 from torch import nn
 from torch.nn import functional
@@ -352,7 +352,7 @@ def test_an_unknown_option_or_tensor_is_refused(name, value):
 
 
 def test_an_option_that_a_later_release_adds_is_refused_unless_it_has_its_default(monkeypatch):
-    monkeypatch.setattr(_experts_options, "_new_options", {})
+    monkeypatch.setattr(experts_options, "_new_options", {})
     monkeypatch.setattr(
         moe, "use_experts_implementation", lambda experts_class, has_gate=True, weighting="output": 0
     )

@@ -9,7 +9,7 @@ import torch
 from harness import assert_same
 from layer_harness import TOLERANCES, assert_rows_close
 from quantized_harness import E8M0, values_of
-from raggedmm import _transformers
+from raggedmm.integrations.transformers import experts as integration
 from transformers import AutoModelForCausalLM, FineGrainedFP8Config, Qwen3MoeConfig
 from transformers.integrations.finegrained_fp8 import FP8Experts, replace_with_fp8_linear
 
@@ -71,7 +71,7 @@ def test_every_kind_of_fp8_experts(fields, activation, activation_format, device
     experts = fp8_model(device, **fields)[1]
     calls = []
     monkeypatch.setattr(
-        _transformers,
+        integration,
         "moe_experts",
         lambda *given, **keywords: calls.append(keywords) or raggedmm.moe_experts(*given, **keywords),
     )

@@ -3,7 +3,7 @@
 import pytest
 import raggedmm
 import torch
-from raggedmm import _transformers as integration
+from raggedmm.integrations.transformers import experts as integration
 from tiny_models import ALPHA, EXPERTS, HIDDEN, IS_LATER_RELEASE, LIMIT, TOP_K
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32

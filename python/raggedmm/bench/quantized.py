@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import get_args
 
 import torch
 from torch import Tensor
 
 import raggedmm
 from raggedmm import QuantizedTensor
-from raggedmm._formats import FormatName
+from raggedmm._bridge import torch_private
+from raggedmm._quant.formats import FORMATS
 from raggedmm.bench import contenders, layer_contenders, workloads
 from raggedmm.bench.contenders import OURS, Contender
 from raggedmm.bench.layer_measure import layer_seconds
@@ -47,9 +47,7 @@ def comparisons(dtype: torch.dtype, device: torch.device, rounds: int) -> Iterat
 class QuantizedOperands:
     """A forward case, quantized. `values` holds what its codes stand for, and checks results against that."""
 
-    def __init__(
-        self, case: Case, device: torch.device, rows: FormatName | None, weights: FormatName
-    ) -> None:
+    def __init__(self, case: Case, device: torch.device, rows: str | None, weights: str) -> None:
         self.values = Operands(case, _BF16, device)
         self.rows = None if rows is None else raggedmm.quantize(self.values.mat_a, rows)
         self.weights = raggedmm.quantize(self.values.mat_b.mT, weights)
@@ -90,7 +88,7 @@ def row_fp8(case: Case, device: torch.device, rounds: int) -> dict[str, float]:
     return median_seconds(operands.with_peers({"torch": _torch_scaled}), device, rounds)
 
 
-def weights_only(format: FormatName, case: Case, device: torch.device, rounds: int) -> dict[str, float]:
+def weights_only(format: str, case: Case, device: torch.device, rounds: int) -> dict[str, float]:
     """Prepared weights, beside the same as they are stored, and beside BF16 ones."""
     operands = QuantizedOperands(case, device, None, format)
     calls = {
@@ -130,7 +128,7 @@ def quantizing(
     """Beside a copy's time for as many bytes. A scale for the whole tensor takes a second read of it."""
     x = torch.randn(shape, dtype=_BF16, device=device)
     copy = torch.empty_like(x)
-    for format in get_args(FormatName):
+    for format in FORMATS:
         result = raggedmm.quantize(x, format)
         if (result.dequantize() - x).norm(dim=1).max() > 0.2 * shape[1] ** 0.5:
             raise WrongResultError(f"quantize, {format}: raggedmm's result is wrong")
@@ -149,7 +147,9 @@ def _torch_scaled(operands: QuantizedOperands) -> Contender:
     a, b, offs = operands.rows, operands.weights, operands.values.offs
     assert a is not None
     return Contender(
-        lambda: torch._scaled_grouped_mm(a.data, b.data.mT, a.scale, b.scale, offs=offs, out_dtype=_BF16)
+        lambda: torch_private.scaled_grouped_mm(
+            a.data, b.data.mT, a.scale, b.scale, offs=offs, out_dtype=_BF16
+        )
     )
 
 

@@ -1,35 +1,26 @@
-"""A check for each GEMM kernel, which its name describes, and for the kernels round them."""
+"""A check for each GEMM kernel, by what it declares, and for the kernels round them."""
 
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from typing import get_args
 
 import torch
 from torch import Tensor
 
 import raggedmm
-from raggedmm._formats import FormatName
+from raggedmm._bridge.library import Abilities, abilities
+from raggedmm._quant.formats import FORMATS
 from raggedmm.check import reference
 from raggedmm.check.reference import ENDS, ROWS, SIZES, exact, require_close
 
 Check = tuple[str, Callable[[torch.device], None]]
-_Pair = tuple[FormatName | None, FormatName]
+_Formats = tuple[str | None, str]  # of the rows and of the weights
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _LAYOUTS = ("nt", "nn", "tn", "tt", "wgrad")
-_FORMATS: tuple[FormatName, ...] = get_args(FormatName)
-_PAIRS: dict[str, list[_Pair]] = {
-    "fp8": [("fp8_1x128", "fp8_128x128"), ("fp8_row", "fp8_tensor")],
-    "w8a16": [(None, each) for each in _FORMATS if "fp8" in each],
-    "w4a16": [(None, "mxfp4"), (None, "nvfp4"), ("nvfp4", "nvfp4")],
-}
-_PAIRS["quantized"] = [pair for pairs in _PAIRS.values() for pair in pairs]
-_PAIRS |= {each: [(each, each)] for each in _FORMATS if each.startswith(("mx", "nv"))}
 _COLUMNS, _DEPTH = 328, 672
 # Rows of one-byte scales are whole words at this depth, and so are loaded by another path.
 _ALIGNED_DEPTH = 2688
-_Run = Callable[[raggedmm.Tuning | None, torch.device], None]
 
 
 def checks(backend: str) -> Iterator[Check]:
@@ -37,35 +28,39 @@ def checks(backend: str) -> Iterator[Check]:
     if backend == "cpu":
         for name, dtype in _DTYPES.items():
             yield f"products, {name}", functools.partial(_products, dtype, _LAYOUTS, None)
-        yield "quantized products", functools.partial(_quantized_products, _PAIRS["quantized"], None)
+        served = [(None, name) for name in FORMATS] + [
+            (rows, weights) for rows, facts in FORMATS.items() for weights in facts.weights
+        ]
+        yield "quantized products", functools.partial(_quantized_products, served, True, None)
     else:
-        for variant in raggedmm.variants():
-            if variant.startswith((backend, "portable")):
-                yield variant, functools.partial(_check_variant, variant)
+        for variant in abilities():
+            if variant.backend in (backend, "portable"):
+                yield variant.name, functools.partial(_check_variant, variant)
         yield "quantize gives the CPU's bytes", _quantizing
     yield "the layer", functools.partial(_layer, torch.bfloat16, None)
-    yield "the FP8 layer", functools.partial(_fp8_layer, None)
+    yield "the FP8 layer", functools.partial(_quantized_layer, "fp8_1x128", "fp8_128x128", None)
 
 
-def _check_variant(variant: str, device: torch.device) -> None:
+def _check_variant(variant: Abilities, device: torch.device) -> None:
     """On two SMs a block takes many tiles, and so comes round to each of its buffers and barriers again."""
     for max_sms in (None, 2):
         with raggedmm.record_launches() as launches:
-            _run_for(variant)(raggedmm.Tuning(variant=variant, max_sms=max_sms), device)
-        if variant not in [each.kernel for each in launches]:
+            _run(variant, raggedmm.Tuning(variant=variant.name, max_sms=max_sms), device)
+        if variant.name not in [each.kernel for each in launches]:
             raise reference.MismatchError("other kernels ran in its place")
 
 
-def _run_for(variant: str) -> _Run:
-    words = variant.split("_")
-    if words[1] in _PAIRS:
-        return (
-            _fp8_layer if "activation" in words else functools.partial(_quantized_products, _PAIRS[words[1]])
-        )
-    if "activation" in words or "gradient" in words:
-        return functools.partial(_layer, _DTYPES[words[1]])
-    layouts = [each for each in _LAYOUTS if each in words] or (_LAYOUTS[:2] if "short" in words else _LAYOUTS)
-    return functools.partial(_products, _DTYPES[words[1]], tuple(layouts))
+def _run(variant: Abilities, tuning: raggedmm.Tuning, device: torch.device) -> None:
+    if variant.formats and variant.is_fused:
+        for rows, weights in variant.formats:
+            if rows == variant.out_format:
+                _quantized_layer(rows, weights, tuning, device)
+    elif variant.formats:
+        _quantized_products(variant.formats, variant.backend != "sm100", tuning, device)
+    elif variant.is_fused:
+        _layer(variant.dtype, tuning, device)
+    else:
+        _products(variant.dtype, tuple(variant.layouts), tuning, device)
 
 
 def _products(
@@ -95,9 +90,11 @@ def _products(
             )
 
 
-def _quantized_products(pairs: list[_Pair], tuning: raggedmm.Tuning | None, device: torch.device) -> None:
+def _quantized_products(
+    formats: list[_Formats], takes_prepared: bool, tuning: raggedmm.Tuning | None, device: torch.device
+) -> None:
     for (of_rows, of_weights), (columns, depth) in itertools.product(
-        pairs, ((_COLUMNS, _DEPTH), (72, _ALIGNED_DEPTH))
+        formats, ((_COLUMNS, _DEPTH), (72, _ALIGNED_DEPTH))
     ):
         x = (torch.randn(ROWS, depth) * (0.5 + torch.rand(ROWS, 1))).bfloat16()
         stored = torch.randn(len(SIZES), columns, depth) * (0.5 + torch.rand(columns, 1))
@@ -105,7 +102,6 @@ def _quantized_products(pairs: list[_Pair], tuning: raggedmm.Tuning | None, devi
         weights = raggedmm.quantize(stored, of_weights)
         values = rows.float() if isinstance(rows, Tensor) else rows.dequantize(torch.float32)
         expected = reference.by_rows(values, weights.dequantize(torch.float32).mT)
-        takes_prepared = tuning is None or not str(tuning.variant).startswith("sm100")
         for each in (weights.to(device), weights.to(device).prepare())[: 1 + takes_prepared]:
             result = raggedmm.grouped_mm(rows.to(device), each.mT, offs=ENDS, tuning=tuning)
             require_close(f"{of_rows or 'BF16'} by {of_weights}, K = {depth}", result, expected, 2**-7)
@@ -144,27 +140,31 @@ def _layer(dtype: torch.dtype, tuning: raggedmm.Tuning | None, device: torch.dev
             require_close(name, actual, wanted, 2**-6)
 
 
-def _fp8_layer(tuning: raggedmm.Tuning | None, device: torch.device) -> None:
+def _quantized_layer(
+    of_rows: str | None, of_weights: str, tuning: raggedmm.Tuning | None, device: torch.device
+) -> None:
     ids, (x, weights, *stored) = _layer_inputs(torch.bfloat16)
-    gate_up, down = (raggedmm.quantize(each, "fp8_128x128") for each in stored)
-    expected = reference.layer(
-        x, ids, weights, gate_up.dequantize(torch.float32), down.dequantize(torch.float32)
-    )
+    gate_up, down = (raggedmm.quantize(each, of_weights) for each in stored)
+    first = gate_up.dequantize(torch.float32)
+    if of_rows is None:  # the fused kernel for such weights takes them interleaved
+        first = torch.cat((first[:, 0::2], first[:, 1::2]), dim=1)
+    expected = reference.layer(x, ids, weights, first, down.dequantize(torch.float32))
     result = raggedmm.moe_experts(
         x.to(device, torch.bfloat16),
         ids.to(device),
         weights.to(device),
         gate_up.to(device),
         down.to(device),
-        activation_format="fp8_1x128",
+        activation_format=of_rows,
+        gate_up_order="gate_first" if of_rows else "interleaved",
         tuning=tuning,
     )
-    require_close("the result", result, expected, 2**-3)  # both inputs have lost all but 4 bits
+    require_close("the result", result, expected, 2**-3 if of_rows else 2**-6)  # FP8 inputs keep only 4 bits
 
 
 def _quantizing(device: torch.device) -> None:
     x = torch.randn(2, 200, _DEPTH) * torch.randn(2, 200, 1).mul(3).exp()
-    for format in _FORMATS:
+    for format in FORMATS:
         for values in (x, x.bfloat16()):
             found, wanted = raggedmm.quantize(values.to(device), format), raggedmm.quantize(values, format)
             require_close(f"{format}, codes", found.data.view(torch.uint8), wanted.data.view(torch.uint8))

@@ -1,0 +1,60 @@
+"""Which operators hold products: for selective checkpointing, and for FlopCounterMode.
+
+Group sizes are on the device, so every row counts as used.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch.utils.flop_counter import register_flop_formula
+
+from raggedmm._gemm.grouped_mm_list import PRODUCTS
+from raggedmm._gemm.operands import shape_of
+from raggedmm._gemm.product import PRODUCT
+from raggedmm._gemm.slots import Call
+from raggedmm._moe.passes import LAYER, count_rows
+
+_operators = torch.ops.raggedmm
+
+
+def product_operators() -> list[Any]:
+    """The operators whose results selective checkpointing should save, so as to repeat no product."""
+    return [_operators.grouped_mm.default, _operators.grouped_mm_list.default, _operators.layer.default]
+
+
+def _product_flops(*arguments: Any, **_: Any) -> int:
+    call = PRODUCT.call(arguments)
+    a_shape, b_shape = shape_of(call["mat_a"]), shape_of(call["mat_b"])
+    return 2 * math.prod(a_shape if len(a_shape) == len(b_shape) else a_shape[-2:]) * b_shape[-1]
+
+
+def _list_flops(*arguments: Any, **_: Any) -> int:
+    call = PRODUCTS.call(arguments)
+    return sum(2 * a.numel() * b.shape[1] for a, b in zip(call["mats_a"], call["mats_b"], strict=True))
+
+
+def _projection_flops(call: Call, names: list[str]) -> int:
+    return sum(
+        2 * count_rows(call) * math.prod(shape_of(call[name])[1:]) for name in names if call[name] is not None
+    )
+
+
+def _forward_flops(*arguments: Any, **_: Any) -> int:
+    return _projection_flops(LAYER.call(arguments), ["gate_up", "up", "down"])
+
+
+def _backward_flops(*arguments: Any, **_: Any) -> int:
+    call, wanted = LAYER.call(arguments), set(arguments[-1].split())
+    products = list(wanted & {"gate_up", "up", "down"})
+    if wanted - {"down", "down_bias"}:
+        products.append("down")
+    if "x" in wanted or (call["weight_on_input"] and wanted & {"topk_weights", "row_weights"}):
+        products += ["gate_up", "up"]
+    return _projection_flops(call, products)
+
+
+register_flop_formula([_operators.grouped_mm, _operators.grouped_mm_into], get_raw=True)(_product_flops)
+register_flop_formula(_operators.grouped_mm_list, get_raw=True)(_list_flops)
+register_flop_formula(_operators.layer, get_raw=True)(_forward_flops)
+register_flop_formula(_operators.layer_backward, get_raw=True)(_backward_flops)

@@ -1,0 +1,140 @@
+"""Python's own checks of the layer's arguments. The C library checks how they fit each other."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from raggedmm._bridge import torch_private
+from raggedmm._bridge.checks import LIST_TYPES, as_sizes, autocast, check_extents, check_memory, check_type
+from raggedmm._bridge.tuning import plain_form
+from raggedmm._gemm.dtensor import is_dtensor
+from raggedmm._gemm.operands import Operand, as_operand, under_autocast
+from raggedmm._gemm.slots import Call
+from raggedmm._moe.passes import BIASES, LAYER, WEIGHTS
+from raggedmm._native import MAX_EXTENT
+from raggedmm._quant.formats import format_named
+from raggedmm._quant.tensor import QuantizedTensor
+
+Activation = str | Callable[[Tensor], Tensor]
+GateUpOrder = Literal["gate_first", "up_first", "interleaved"]
+PerExpert = Tensor | Sequence[Tensor]
+Biases = PerExpert | tuple[PerExpert, PerExpert]
+Weights = PerExpert | QuantizedTensor | Sequence[QuantizedTensor]
+OneOrTwo = Weights | tuple[Weights, Weights]
+
+
+def separate_up(call: Call) -> None:
+    """Gives each half of a (gate, up) its own slot. Two experts' matrices have two dimensions, and stay."""
+    gate_up = call["gate_up"]
+    if not isinstance(gate_up, LIST_TYPES) or len(gate_up) != 2:
+        return
+    first = gate_up[0]
+    if not (
+        len(first.shape) == 3
+        if isinstance(first, Tensor | QuantizedTensor)
+        else isinstance(first, LIST_TYPES)
+    ):
+        return
+    biases = (None, None) if call["gate_up_bias"] is None else call["gate_up_bias"]
+    if not isinstance(biases, LIST_TYPES) or len(biases) != 2:
+        raise ValueError("gate_up is a pair (gate, up), expected gate_up_bias to be None or such a pair too")
+    if gate_up[1] is None:
+        raise TypeError("up is NoneType, expected a Tensor or a list of Tensors")
+    call["gate_up"], call["up"] = first, gate_up[1]
+    call["gate_up_bias"], call["up_bias"] = biases[0], biases[1]
+
+
+def check(call: Call) -> None:
+    """What Python must know to be right. It leaves each value as the binding and the operators take it."""
+    check_tensor("x", call["x"], 2)
+    if "topk_ids" in call:
+        check_ids(call["topk_ids"])
+    else:
+        call["offs"], call["counts"] = as_sizes("offs", call["offs"]), as_sizes("counts", call["counts"])
+    router, rank = ("topk_weights", 2) if "topk_ids" in call else ("row_weights", 1)
+    if call[router] is not None:
+        check_tensor(router, call[router], rank)
+    has_up = call.get("up") is not None
+    for weights, bias in zip(WEIGHTS, BIASES, strict=True):
+        if weights != "up" or has_up:
+            name = "gate" if weights == "gate_up" and has_up else weights
+            call[weights], call[bias] = _as_weights(name, call[weights]), _as_bias(name + "_bias", call[bias])
+    _check_options(call)
+    for name, tensors in LAYER.named_tensors(call):
+        refuse_dtensor(name, tensors[0])
+    if torch_private.is_autocasting():
+        call[router] = autocast_router_weights(call[router])
+        for name in ("x", *WEIGHTS, *BIASES):
+            call[name] = under_autocast(call.get(name))
+
+
+def refuse_dtensor(name: str, tensor: object) -> None:
+    if is_dtensor(tensor):
+        raise TypeError(
+            f"{name} is a DTensor, expected a plain Tensor: pass {name}.to_local() for this rank's shard, "
+            f"or {name}.full_tensor() for all of it. Gradients pass through both"
+        )
+
+
+def check_tensor(name: str, tensor: Tensor, rank: int) -> None:
+    if not isinstance(tensor, Tensor) or tensor.dim() != rank:
+        check_type(name, tensor, Tensor)
+        raise ValueError(f"{name} has shape {list(tensor.shape)}, expected {rank} dimensions")
+    check_extents(name, tensor)
+
+
+def check_ids(topk_ids: Tensor) -> None:
+    check_tensor("topk_ids", topk_ids, 2)
+    if not torch.compiler.is_compiling() and type(topk_ids) is Tensor and topk_ids.numel() > MAX_EXTENT:
+        raise ValueError(f"topk_ids has shape {list(topk_ids.shape)}, expected at most {MAX_EXTENT} elements")
+
+
+def _check_options(call: Call) -> None:
+    """Their types. The binding knows their values."""
+    activation = call["activation"]
+    if not isinstance(activation, str):
+        if not callable(activation):
+            raise TypeError(f"activation is {type(activation).__name__}, expected a str or a callable")
+        if call["gate_up_order"] != "gate_first" or call["alpha"] is not None or call["limit"] is not None:
+            raise ValueError("activation is a callable, expected no gate_up_order, alpha or limit with one")
+    if not isinstance(call["gate_up_order"], str):
+        raise ValueError(f"gate_up_order is {call['gate_up_order']!r}, expected a str")
+    for name in ("alpha", "limit"):
+        if call[name] is not None and not isinstance(call[name], int | float):
+            raise TypeError(f"{name} is {type(call[name]).__name__}, expected a float")
+    if call["activation_format"] is not None:
+        format_named("activation_format", call["activation_format"])
+    call["weight_on_input"] = bool(call["weight_on_input"])
+    call["tuning"] = plain_form(call["tuning"])
+
+
+def autocast_router_weights(weights: Tensor | None) -> Tensor | None:
+    """FP32 ones lose nothing."""
+    return weights if weights is None or weights.dtype == torch.float32 else autocast(weights)
+
+
+def _as_weights(name: str, weights: Any) -> Operand:
+    if not isinstance(weights, Tensor):
+        return as_operand(name, weights)
+    check_tensor(name, weights, 3)
+    return weights
+
+
+def _as_bias(name: str, bias: PerExpert | None) -> Tensor | None:
+    """A list is stacked: biases are small."""
+    if bias is None or isinstance(bias, Tensor):
+        return bias
+    if not isinstance(bias, LIST_TYPES) or len(bias) == 0:
+        raise TypeError(
+            f"{name} is {type(bias).__name__}, expected a Tensor, or a list with one for each expert"
+        )
+    for index, each in enumerate(bias):
+        check_tensor(f"{name}[{index}]", each, 1)
+        check_memory(f"{name}[{index}]", each)
+        if (each.shape, each.dtype, each.device) != (bias[0].shape, bias[0].dtype, bias[0].device):
+            raise ValueError(
+                f"{name}[{index}] differs from {name}[0], expected the same shape, dtype and device"
+            )
+    return torch.stack(list(bias))

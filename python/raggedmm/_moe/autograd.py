@@ -1,0 +1,67 @@
+"""The fused layer in autograd's graph. It keeps only its inputs and the pre-activations."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from raggedmm._bridge import torch_private
+from raggedmm._bridge.operators import differentiates, needs_function, refuse_second_derivative
+from raggedmm._gemm.slots import Call, Skeleton, join
+from raggedmm._moe import passes
+from raggedmm._moe.passes import LAYER
+
+
+def differentiable_layer(call: Call) -> Tensor:
+    if not needs_function(LAYER.split(call)[0]):
+        return passes.forward(call, False)[0]
+    return recorded_layer(call, None)[0]
+
+
+def recorded_layer(call: Call, results: tuple[Tensor, Tensor] | None) -> tuple[Tensor, Tensor]:
+    """Gives the output and the pre-activations their place in the graph. None has them computed first."""
+    if torch_private.is_transforming():
+        raise RuntimeError("the experts layer has no gradient under torch.func, expected torch.autograd.grad")
+    tensors, skeleton = LAYER.split(call)
+    recorded: tuple[Tensor, Tensor] = _apply((call, results), skeleton, *tensors)
+    return recorded
+
+
+@differentiates("layer")
+def _layer_operator(*arguments: Any) -> list[Tensor]:
+    keeps_preactivations = arguments[-1]
+    return list(recorded_layer(LAYER.call(arguments), None)[: 1 + keeps_preactivations])
+
+
+class _Layer(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, state: tuple[Call, Any], skeleton: Skeleton, *tensors: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        call, results = state
+        out, preactivations = passes.forward(call, True) if results is None else results
+        ctx.save_for_backward(preactivations, *tensors)
+        ctx.skeleton = skeleton
+        ctx.mark_non_differentiable(preactivations)
+        ctx.set_materialize_grads(False)
+        return out, preactivations
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+        gradients: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
+        if grad is None:
+            return tuple(gradients)
+        refuse_second_derivative()
+        preactivations, *tensors = ctx.saved_tensors
+        call, places, start = join(tensors, ctx.skeleton), {}, 2
+        for name, count, _form in ctx.skeleton[1]:
+            if True in ctx.needs_input_grad[start : start + count]:
+                places[name] = slice(start, start + count)
+            start += count
+        found = passes.backward(call, grad, preactivations, list(places))
+        for (name, place), gradient in zip(places.items(), found, strict=True):
+            gradients[place] = gradient.unbind() if isinstance(call[name], list) else [gradient]
+        return tuple(gradients)
+
+
+_apply = torch_private.bare_apply(_Layer)

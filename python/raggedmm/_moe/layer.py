@@ -1,0 +1,155 @@
+"""The public experts layer."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from raggedmm import _native
+from raggedmm._bridge.tuning import Tuning
+from raggedmm._gemm.operands import guard_cut_gradients
+from raggedmm._gemm.slots import Call
+from raggedmm._moe.arguments import (
+    Activation,
+    Biases,
+    GateUpOrder,
+    OneOrTwo,
+    PerExpert,
+    Weights,
+    check,
+    separate_up,
+)
+from raggedmm._moe.autograd import differentiable_layer, recorded_layer
+from raggedmm._moe.passes import WEIGHTS
+from raggedmm._moe.unfused import unfused_layer
+
+
+def moe_experts(
+    x: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor | None,
+    gate_up: OneOrTwo,
+    down: Weights,
+    *,
+    activation: Activation = "swiglu",
+    gate_up_bias: Biases | None = None,
+    down_bias: PerExpert | None = None,
+    activation_format: str | None = None,
+    gate_up_order: GateUpOrder = "gate_first",
+    weight_on_input: bool = False,
+    alpha: float | None = None,
+    limit: float | None = None,
+    tuning: Tuning | None = None,
+) -> Tensor:
+    """Sends each token to its experts, and returns the weighted sum of their outputs: [T, H].
+
+    An expert computes `down @ activation(gate_up @ x + gate_up_bias) + down_bias`. On a GPU the call only
+    enqueues kernels, and a token's result has the same bits in every run. It has them in any batch too,
+    unless `activation_format` is "fp8_tensor" or "nvfp4", which take a scale from the whole batch.
+
+    Args:
+        x: [T, H], in BF16, FP16 or FP32.
+        topk_ids: [T, k], int32 or int64. An id may repeat. One outside [0, E) is skipped.
+        topk_weights: [T, k], in FP32 or the dtype of x; None for ones.
+        gate_up: [E, 2I, H], or a list of E matrices; or a pair (gate, up) of either, with I rows each.
+            For weights that are stored transposed, pass `w.mT`. Any weights may be a `QuantizedTensor`,
+            if x is BF16.
+        down: [E, H, I], or a list of E matrices.
+        activation: The name of one in docs/layer.md, such as "gpt_oss" or "geglu". For one that has no gate,
+            such as "relu2", gate_up is [E, I, H]. A callable takes the pre-activations, a row for each token
+            and expert, and runs unfused.
+        gate_up_bias: [E, 2I], in FP32 or the dtype of x; a pair if gate_up is one.
+        down_bias: [E, H].
+        activation_format: Quantizes both products' inputs to this format, which must suit the weights'.
+        gate_up_order: "gate_first", "up_first", or "interleaved" with the gate on the even rows.
+        weight_on_input: Whether topk_weights scale an expert's input rather than its output.
+        alpha: For "gpt_oss" and "situ", in place of their model's.
+        limit: Bounds the gate and up. The default is the model's, or none.
+        tuning: Overrides of the library's choices.
+
+    Raises:
+        TypeError: An argument has the wrong type.
+        ValueError: An argument has the wrong dtype, shape, device or value.
+    """
+    return _run(
+        {
+            "x": x,
+            "topk_ids": topk_ids,
+            "topk_weights": topk_weights,
+            "gate_up": gate_up,
+            "down": down,
+            "activation": activation,
+            "gate_up_bias": gate_up_bias,
+            "down_bias": down_bias,
+            "activation_format": activation_format,
+            "gate_up_order": gate_up_order,
+            "weight_on_input": weight_on_input,
+            "alpha": alpha,
+            "limit": limit,
+            "tuning": tuning,
+        }
+    )
+
+
+def grouped_mlp(
+    x: Tensor,
+    gate_up: OneOrTwo,
+    down: Weights,
+    *,
+    offs: Tensor | Sequence[int] | None = None,
+    counts: Tensor | Sequence[int] | None = None,
+    row_weights: Tensor | None = None,
+    activation: Activation = "swiglu",
+    gate_up_bias: Biases | None = None,
+    down_bias: PerExpert | None = None,
+    activation_format: str | None = None,
+    gate_up_order: GateUpOrder = "gate_first",
+    weight_on_input: bool = False,
+    alpha: float | None = None,
+    limit: float | None = None,
+    tuning: Tuning | None = None,
+) -> Tensor:
+    """`moe_experts` for rows that are already sorted by expert. Rows that belong to no expert are zero.
+
+    Args:
+        x: [rows, H].
+        offs: Where each expert's rows end: int32, int64 or a list.
+        counts: How many rows each expert has, in place of `offs`.
+        row_weights: [rows], in FP32 or the dtype of x.
+
+    The other arguments are those of `moe_experts`.
+    """
+    if (offs is None) == (counts is None):
+        raise ValueError(
+            f"offs and counts are both {'missing' if offs is None else 'given'}, expected one of them"
+        )
+    return _run(
+        {
+            "x": x,
+            "offs": offs,
+            "counts": counts,
+            "row_weights": row_weights,
+            "gate_up": gate_up,
+            "down": down,
+            "activation": activation,
+            "gate_up_bias": gate_up_bias,
+            "down_bias": down_bias,
+            "activation_format": activation_format,
+            "gate_up_order": gate_up_order,
+            "weight_on_input": weight_on_input,
+            "alpha": alpha,
+            "limit": limit,
+            "tuning": tuning,
+        }
+    )
+
+
+def _run(call: Call) -> Tensor:
+    separate_up(call)
+    # The binding serves a call that needs nothing of Python, and leaves any other untouched.
+    if not is_compiling() and (found := _native.try_layer(call)):
+        out, preactivations = found
+        return out if preactivations is None else recorded_layer(call, (out, preactivations))[0]
+    check(call)
+    result = differentiable_layer(call) if isinstance(call["activation"], str) else unfused_layer(call)
+    return guard_cut_gradients(result, [call.get(name) for name in WEIGHTS])

@@ -1,0 +1,81 @@
+"""The layer round an activation that only Python can compute. It rounds where the fused layer does."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from raggedmm._bridge.checks import check_memory
+from raggedmm._bridge.operators import require_one_device
+from raggedmm._bridge.tuning import without_variant
+from raggedmm._gemm.autograd import differentiable_product
+from raggedmm._gemm.operands import is_quantized, shape_of, transposed
+from raggedmm._gemm.product import sizes_of
+from raggedmm._gemm.slots import Call
+from raggedmm._moe.passes import LAYER, WEIGHTS
+from raggedmm._moe.routing import combine, dispatch
+
+
+def unfused_layer(call: Call) -> Tensor:
+    require_one_device(LAYER.named_tensors(call))
+    _check_shapes(call)
+    x, weight_on_input = call["x"], call["weight_on_input"]
+    experts, _, features = shape_of(call["down"])
+    shared = {name: call.get(name) for name in ("offs", "counts", "activation_format")}
+    shared["tuning"] = without_variant(call["tuning"])
+
+    def project(rows: Tensor, name: str) -> Tensor:
+        own = {"mat_a": rows, "mat_b": transposed(call[name]), "bias": call[name + "_bias"]}
+        return differentiable_product({**own, **shared})
+
+    def run_experts(rows: Tensor) -> Tensor:
+        pre = project(rows, "gate_up")
+        if call.get("up") is not None:
+            pre = torch.cat((pre, project(rows, "up")), dim=1)
+        activations = call["activation"](pre)
+        _check_activations(activations, (pre.shape[0], features))
+        return project(activations.to(x.dtype), "down")
+
+    if "topk_ids" in call:
+        weights = call["topk_weights"]
+        rows, row_of_pair, ends = dispatch(x, call["topk_ids"], weights if weight_on_input else None, experts)
+        shared["offs"] = ends
+        return combine(run_experts(rows), row_of_pair, None if weight_on_input else weights)
+    if call["row_weights"] is None:
+        return run_experts(x)
+    for name in ("x", "row_weights", "offs", "counts"):
+        if isinstance(call[name], Tensor):
+            check_memory(name, call[name])
+    scale = _weights_of_used_rows(call["row_weights"], x, sizes_of(call), call["offs"] is not None)
+    return run_experts((x * scale).to(x.dtype)) if weight_on_input else (run_experts(x) * scale).to(x.dtype)
+
+
+def _weights_of_used_rows(row_weights: Tensor, x: Tensor, sizes: Any, cumulative: bool) -> Tensor:
+    """[rows, 1] in FP32, and zero for the rows of no group, whose weights may be NaN."""
+    if row_weights.shape != x.shape[:1]:
+        raise ValueError(f"row_weights has shape {list(row_weights.shape)}, expected [{x.shape[0]}]")
+    summands = sizes[-1:] if cumulative else sizes
+    used_rows = summands.sum() if isinstance(summands, Tensor) else sum(summands)
+    return torch.where(torch.arange(x.shape[0], device=x.device) < used_rows, row_weights.float(), 0)[:, None]
+
+
+def _check_shapes(call: Call) -> None:
+    x, experts = call["x"], shape_of(call["down"])[0]
+    for name in [name for name in WEIGHTS if call.get(name) is not None]:
+        if is_quantized(call[name]) and x.dtype != torch.bfloat16:
+            raise ValueError(f"x has dtype {x.dtype} and {name} is quantized, expected bfloat16")
+        shape = shape_of(call[name])
+        if len(shape) != 3 or shape[1 if name == "down" else 2] != x.shape[1] or shape[0] != experts:
+            sides = f"{x.shape[1]}, I" if name == "down" else f"any width, {x.shape[1]}"
+            raise ValueError(
+                f"{name} has shape {shape}, expected [{experts}, {sides}], with x of shape {list(x.shape)}"
+            )
+
+
+def _check_activations(activations: object, shape: tuple[int, int]) -> None:
+    if not isinstance(activations, Tensor):
+        raise TypeError(f"activation returned {type(activations).__name__}, expected a Tensor")
+    if activations.shape != shape:
+        raise ValueError(
+            f"activation returned shape {list(activations.shape)}, expected {list(shape)} to match down"
+        )

@@ -1,0 +1,1 @@
+"""Quantized tensors: their formats, their conversions, and checkpoints that hold them."""

@@ -1,0 +1,35 @@
+"""A module that holds a QuantizedTensor."""
+
+import torch
+from torch import Tensor
+
+from raggedmm._bridge.checks import check_type
+from raggedmm._bridge.torch_private import DtypeKeepingModule
+from raggedmm._quant.tensor import QuantizedTensor, from_parts, traits_of
+
+
+class QuantizedWeights(DtypeKeepingModule):
+    """Holds a `QuantizedTensor` in plain buffers, and gives it back when called.
+
+    Its `state_dict` has only tensors, as safetensors and torch.export need. Casting it changes nothing.
+    Prepared codes are named `prepared_data` rather than `data`, so that neither loads in the other's place.
+    """
+
+    scale: Tensor
+    global_scale: Tensor | None
+
+    def __init__(self, weights: QuantizedTensor) -> None:
+        super().__init__()
+        check_type("weights", weights, QuantizedTensor)
+        self.traits = traits_of(weights)
+        self.data_name = "prepared_data" if weights.is_prepared else "data"
+        self.register_buffer(self.data_name, weights.data)
+        is_e8m0 = weights.scale.dtype == torch.float8_e8m0fnu  # which few of PyTorch's functions know
+        self.register_buffer("scale", weights.scale.view(torch.uint8) if is_e8m0 else weights.scale)
+        self.register_buffer("global_scale", weights.global_scale)
+
+    def forward(self) -> QuantizedTensor:
+        return from_parts([getattr(self, self.data_name), self.scale, self.global_scale], self.traits)
+
+    def extra_repr(self) -> str:
+        return repr(self.forward())
