@@ -1,11 +1,8 @@
 // The C entry points that ask about the library, its GPUs and its errors.
-#include <optional>
-
 #include "api/status.hpp"
 #include "backends/cpu/interruption.hpp"
 #include "backends/gpu/gpu.hpp"
 #include "core/launch_observer.hpp"
-#include "plan/target.hpp"
 #include "raggedmm/raggedmm.h"
 
 using raggedmm::status_of;
@@ -16,7 +13,7 @@ raggedmm_status raggedmm_backend(int32_t device, const char** name) {
   return status_of([&] {
     using namespace raggedmm;
     RAGGEDMM_REQUIRE(name != nullptr, "name is NULL, expected a place for a pointer");
-    const std::optional<plan::Target> target = gpu::target_of(device);
+    const auto target = gpu::target_of(device);
     if (!target) {
       fail(RAGGEDMM_UNSUPPORTED_DEVICE, "cuda:%d cannot be used: %s", device,
            gpu::built_variants().empty() ? "this raggedmm was built without nvcc"

@@ -17,8 +17,9 @@ from quantized_harness import PAIRS, QuantizedProduct
 from raggedmm import Tuning
 from raggedmm.check import hardware, kernels
 from raggedmm.check.reference import MismatchError
+from test_layer import ACTIVATIONS
 from test_lists import check_lists_on_variant
-from test_quantized_layer import QuantizedLayer, by_steps
+from test_quantized_layer import QuantizedLayer, by_steps, check_fusion_with_4_bit_weights
 from test_quantized_products import SERVED
 from test_variants import DTYPES, EVERY_HEIGHT, products_for
 
@@ -28,7 +29,8 @@ PLAIN = own(PLAIN_VARIANTS)
 PORTABLE = variants(r"portable_(bf16|fp16|fp32)")
 FUSED = own(FUSED_VARIANTS)
 FUSED_FP8 = variants("fp8_tall_activation")
-QUANTIZED = [name for name in variants("") if name.split("_")[1] in SERVED and name not in FUSED_FP8]
+FUSED_4_BIT = variants("w4a16_activation")
+QUANTIZED = [name for name in variants("") if name.split("_")[1] in SERVED and "activation" not in name]
 UNFUSED = Tuning(fuse_activation=False)
 
 
@@ -41,7 +43,7 @@ def tunings(variant):
 
 
 def test_no_variant_escapes_these_tests():
-    assert sorted([*PLAIN, *PORTABLE, *FUSED, *FUSED_FP8, *QUANTIZED]) == sorted(variants(""))
+    assert sorted([*PLAIN, *PORTABLE, *FUSED, *FUSED_FP8, *FUSED_4_BIT, *QUANTIZED]) == sorted(variants(""))
 
 
 @pytest.mark.parametrize("variant", PLAIN)
@@ -147,6 +149,19 @@ def test_the_fused_fp8_kernel_gives_the_bits_of_the_unfused_path():
 
 
 @on_hopper
+@pytest.mark.parametrize(("format", "is_prepared"), [("mxfp4", True), ("nvfp4", False)])
+def test_the_fused_4_bit_kernel_gives_the_bits_of_the_unfused_path(format, is_prepared):
+    check_fusion_with_4_bit_weights(format, is_prepared, CPU)
+
+
+@on_hopper
+@pytest.mark.parametrize("activation", [name for name in ACTIVATIONS if name != "callable"])
+def test_every_activation_is_fused(activation):
+    with fusing("activation", "gradient"):
+        Layer(tokens=20, experts=2, **ACTIVATIONS[activation]).check(CPU)
+
+
+@on_hopper
 def test_a_check_and_a_test_fail_if_other_kernels_ran(monkeypatch):
     variant, run = FUSED[0], raggedmm.moe_experts
     monkeypatch.setattr(
@@ -207,7 +222,9 @@ def test_the_variants_of_a_gpu_give_the_same_bits():
 
 CHECKS = {name: check for name, check in hardware.checks(GPU) if "graph" not in name}
 CHECKS |= {
-    name: check for name, check in kernels.checks(GPU) if re.match(r"sm100_(bf16|..fp)|quantize", name)
+    name: check
+    for name, check in kernels.checks(GPU)
+    if re.match(r"sm100_(bf16|..fp)|quantize|sm90_(bf16_nt|w4a16)_activation_pair", name)
 }
 
 

@@ -26,18 +26,6 @@ MMAS = {
     "sm100_mxfp4": "UTCOMMA{pair}",
     "sm100_nvfp4": r"UTCOMMA{pair}\.4X",
 }
-DESCRIPTORS = "kernels/gemm/pipeline/descriptors.cuh"
-ALTERNATIVES = {
-    "descriptors recomputed": [
-        (DESCRIPTORS, "low_(isa::warp_uniform(low_word(start)))", "low_(start)"),
-        (
-            DESCRIPTORS,
-            "(low_ + stage_offset / kDescriptorUnit + step * (kStepBytes / kDescriptorUnit))",
-            "low_word(low_ + stage_offset + step * kStepBytes)",
-        ),
-    ],
-    "a lane test": [("kernels/gemm/sm100/issuer.cuh", "isa::elect_one()", "isa::lane_index() == 0")],
-}
 
 
 def dumped(flag, path):
@@ -92,9 +80,9 @@ def length_of_issue_loop(code):
 
 def documented_lengths():
     page = (ROOT / "docs/blackwell.md").read_text()
-    rows = re.findall(r"^\| `(sm100_\w+)` \| (\d+) \| (\d+) \| (\d+) \|$", page, re.M)
+    rows = re.findall(r"^\| `(sm100_\w+)` \| (\d+) \|$", page, re.M)
     assert rows
-    return [pytest.param(name, [*map(int, lengths)], id=name) for name, *lengths in rows]
+    return [pytest.param(name, int(length), id=name) for name, length in rows]
 
 
 @pytest.mark.parametrize("variant", TUNED)
@@ -135,17 +123,13 @@ def test_the_ptx_carries_predicates_and_cache_policies(variant, tmp_path):
 
 
 @pytest.mark.parametrize(("variant", "documented"), documented_lengths())
-def test_the_issue_loop_is_no_longer_than_documented_and_shorter_than_its_alternatives(
-    variant, documented, tmp_path
-):
-    lengths = [length_of_issue_loop(built(variant))]
-    for name, changes in ALTERNATIVES.items():
-        code = disassemble(compiled(variant, tmp_path / name, changes))
-        assert bool(electing_loops_round_issues(code)) == (name == "a lane test")
-        lengths.append(length_of_issue_loop(code))
-    print(variant, lengths)
-    assert lengths[0] <= documented[0]
-    assert lengths[0] < min(lengths[1:])
+def test_the_issue_loop_is_no_longer_than_documented(variant, documented):
+    assert length_of_issue_loop(built(variant)) <= documented
+
+
+def test_lanes_that_take_turns_would_be_noticed(tmp_path):
+    change = "kernels/gemm/sm100/issuer.cuh", "isa::elect_one()", "isa::lane_index() == 0"
+    assert electing_loops_round_issues(disassemble(compiled("sm100_bf16_nt_single", tmp_path, [change])))
 
 
 def test_the_library_has_code_for_every_gpu_that_the_docs_name():

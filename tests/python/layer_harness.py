@@ -11,16 +11,32 @@ from torch.nn import functional
 
 NAMES = ("x", "weights", "gate", "up", "down", "gate_bias", "up_bias", "down_bias")
 TOLERANCES = {torch.bfloat16: 2**-6, torch.float16: 2**-9, torch.float32: 2**-17}
+UNGATED = {
+    "relu2": lambda pre: pre.relu().square(),
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
+}
 
 
 def activate(name, gate, up, alpha=None, limit=None):
-    if name == "relu2":
-        return gate.relu().square()
-    limit = limit or (7 if name == "gpt_oss" else None)
+    if name in UNGATED:
+        return UNGATED[name](gate)
+    if name == "reglu2":
+        return gate.relu().square() * up
+    if name == "situ":
+        alpha, limit = alpha or 4, limit or 25
+        capped = up if limit == float("inf") else limit * torch.tanh(up / limit)
+        return alpha * torch.tanh(gate / alpha) * torch.sigmoid(gate) * capped
+    limit = limit or (7 if name in ("gpt_oss", "swiglustep") else None)
+    if name == "swiglustep":
+        gate = functional.silu(gate)
     if limit:
         # Not clamp, whose gradient at the limit itself depends on the version of PyTorch.
         gate = torch.where(gate > limit, limit, gate)
         up = torch.where(up.abs() > limit, limit * up.sign(), up)
+    if name == "swiglustep":
+        return gate * up
     if name == "gpt_oss":
         return gate * torch.sigmoid((alpha or 1.702) * gate) * (up + 1)
     if name == "swiglu":
@@ -129,7 +145,7 @@ class Layer:
             # A token's repeats of an id share a sign, or their rows would cancel, leaving their rounding.
             first_slot = ((ids[:, :, None] == ids[:, None]).cumsum(2) == 0).sum(2)
             values["weights"] = weights.copysign(weights.gather(1, first_slot)).masked_fill(is_skipped, NAN)
-        for half in ("gate",) if self.activation == "relu2" else ("gate", "up"):
+        for half in ("gate",) if self.activation in UNGATED else ("gate", "up"):
             values[half] = coarse(experts, features, hidden, scale=3 * max(hidden, 1) ** -0.5)
             if self.bias_dtype:
                 values[f"{half}_bias"] = coarse(experts, features)

@@ -2,6 +2,8 @@
 
 import dataclasses
 import itertools
+import re
+from pathlib import Path
 
 import pytest
 import raggedmm
@@ -20,6 +22,14 @@ ACTIVATIONS = {
     "geglu": {"activation": "geglu"},
     "geglu_tanh": {"activation": "geglu_tanh"},
     "relu2": {"activation": "relu2"},
+    "swiglustep": {"activation": "swiglustep", "limit": 2.3},
+    "situ": {"activation": "situ"},
+    "situ with its own constants": {"activation": "situ", "alpha": 1.5, "limit": 3.0},
+    "situ with no cap": {"activation": "situ", "limit": float("inf")},
+    "reglu2": {"activation": "reglu2"},
+    "silu": {"activation": "silu"},
+    "gelu": {"activation": "gelu"},
+    "gelu_tanh": {"activation": "gelu_tanh"},
     "callable": {"is_callable": True},
 }
 
@@ -44,6 +54,16 @@ def test_the_comparison_notices_one_wrong_row(fault):
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_activations(activation, dtype, device):
     Layer(dtype=dtype, bias_dtype=dtype, weights_dtype=dtype, **ACTIVATIONS[activation]).check(device)
+
+
+def test_no_activation_escapes_these_tests():
+    function, keywords = Layer().arguments(Layer().leaves(Layer().values()[0], "cpu"))
+    with pytest.raises(ValueError, match="expected a callable or one of") as refusal:
+        function(**keywords | {"activation": "unknown"})
+    names = set(re.findall(r"'(\w+)'", str(refusal.value))) - {"unknown"}
+    assert names == {fields.get("activation", "swiglu") for fields in ACTIVATIONS.values()}
+    page = (Path(__file__).parents[2] / "docs/layer.md").read_text()
+    assert [name for name in names if f'`"{name}"`' not in page] == []
 
 
 @pytest.mark.parametrize("is_list", [False, True])

@@ -7,7 +7,7 @@ import pytest
 import raggedmm
 import torch
 from harness import FUSED_VARIANTS, assert_same, fusing, kernels_of, run_python
-from layer_harness import TOLERANCES, Layer, assert_rows_close, assert_same_results
+from layer_harness import TOLERANCES, UNGATED, Layer, assert_rows_close, assert_same_results
 from raggedmm import Tuning
 from test_layer import ACTIVATIONS, ORDERS
 
@@ -62,7 +62,7 @@ def test_every_fused_kernel_gives_the_bits_of_the_unfused_path(variant):
 
 @pytest.mark.parametrize("activation", [name for name in ACTIVATIONS if name != "callable"])
 def test_every_fusion_gives_the_same_bits(activation):
-    for order in ORDERS[: 1 if activation == "relu2" else None]:
+    for order in ORDERS[: 1 if activation in UNGATED else None]:
         layer = Layer(200, 4, 5, 2056, 136, order=order, bias_dtype=torch.bfloat16, **ACTIVATIONS[activation])
         expected = unfused_results(layer)
         for tuning in (Tuning(fuse_gather=True), Tuning(fuse_gather=False), Tuning(max_sms=1)):

@@ -292,9 +292,9 @@ FP8, PACKED = torch.zeros(2, 130, 160).to(E4M3), torch.zeros(2, 130, 80, dtype=t
             "expected [2, 130, 2]",
         ),
         (
-            lambda: QuantizedTensor(FP8, torch.ones(2, 130).half(), "fp8_row"),
+            lambda: QuantizedTensor(FP8, torch.ones(2, 130).double(), "fp8_row"),
             ValueError,
-            "expected torch.float32 for fp8_row",
+            "expected torch.float32 or torch.bfloat16 or torch.float16 for fp8_row",
         ),
         (
             lambda: QuantizedTensor(FP8, torch.ones(2, 130, 5), "mxfp8"),

@@ -10,6 +10,7 @@ import torch
 from harness import NAN, assert_same, fusing, kernels_of
 from layer_harness import (
     TOLERANCES,
+    UNGATED,
     Layer,
     activate,
     assert_rows_close,
@@ -133,7 +134,7 @@ def test_some_weights_may_be_plain(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("activation", [name for name in ACTIVATIONS if name not in ("callable", "relu2")])
+@pytest.mark.parametrize("activation", [name for name in ACTIVATIONS if name not in ("callable", *UNGATED)])
 def test_quantizing_in_the_epilogue_gives_the_bits_of_the_separate_kernels(activation):
     for fields in (
         {"features": 128},
@@ -150,6 +151,29 @@ def test_quantizing_in_the_epilogue_gives_the_bits_of_the_separate_kernels(activ
             with fusing("activation"):
                 actual = function(**keywords | {"tuning": Tuning(fuse_activation=True, max_sms=max_sms)})
             assert_same(actual, expected)
+
+
+def check_fusion_with_4_bit_weights(format, is_prepared, device):
+    for fields in (
+        {"order": "interleaved", "activation": "gpt_oss", "bias_dtype": BF16, "tokens": 300},
+        {"activation": "gelu", "features": 64, "tokens": 3},
+    ):
+        layer = QuantizedLayer(pair=(None, format), is_prepared=is_prepared, experts=2, **fields)
+        function, keywords = layer.call(device)
+        keywords["x"].requires_grad_()
+        with fusing():
+            expected = function(**keywords | {"tuning": Tuning(fuse_activation=False)})
+        with fusing("activation"):
+            actual = function(**keywords | {"tuning": Tuning(fuse_activation=True, max_sms=2)})
+        assert_same(actual, expected)
+        assert_same(*(torch.autograd.grad(out.sum(), keywords["x"])[0] for out in (actual, expected)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_prepared", [False, True])
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
+def test_fusing_with_4_bit_weights_gives_the_bits_of_the_separate_kernels(format, is_prepared):
+    check_fusion_with_4_bit_weights(format, is_prepared, "cuda")
 
 
 @pytest.mark.gpu

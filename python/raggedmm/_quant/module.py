@@ -11,7 +11,8 @@ from raggedmm._quant.tensor import QuantizedTensor, from_parts, traits_of
 class QuantizedWeights(DtypeKeepingModule):
     """Holds a `QuantizedTensor` in plain buffers, and gives it back when called.
 
-    Its `state_dict` has only tensors, as safetensors and torch.export need. Casting it changes nothing.
+    Its `state_dict` has only tensors, as safetensors needs, and torch.compile takes no other buffers.
+    Casting it changes nothing.
     Prepared codes are named `prepared_data` rather than `data`, so that neither loads in the other's place.
     """
 
@@ -27,9 +28,18 @@ class QuantizedWeights(DtypeKeepingModule):
         is_e8m0 = weights.scale.dtype == torch.float8_e8m0fnu  # which few of PyTorch's functions know
         self.register_buffer("scale", weights.scale.view(torch.uint8) if is_e8m0 else weights.scale)
         self.register_buffer("global_scale", weights.global_scale)
+        self.register_load_state_dict_pre_hook(_refuse_other_dtypes)
 
     def forward(self) -> QuantizedTensor:
         return from_parts([getattr(self, self.data_name), self.scale, self.global_scale], self.traits)
 
     def extra_repr(self) -> str:
         return repr(self.forward())
+
+
+def _refuse_other_dtypes(module: QuantizedWeights, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+    """Loading would convert their values, where it is their bits that count."""
+    for name, own in module.named_buffers():
+        given = state.get(prefix + name, own)
+        if given.dtype != own.dtype:
+            raise RuntimeError(f"{prefix}{name} has dtype {given.dtype}, expected {own.dtype}")

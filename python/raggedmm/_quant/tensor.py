@@ -138,6 +138,9 @@ class QuantizedTensor(Codes):
     def cuda(self, device: torch.device | str | int | None = None) -> "QuantizedTensor":
         return self.to("cuda" if device is None else device)
 
+    def size(self) -> torch.Size:
+        return self.shape
+
     def is_floating_point(self) -> bool:
         """False, so that casting a module leaves it alone."""
         return False
