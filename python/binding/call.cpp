@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/format.hpp"
+#include "pytorch.hpp"
 
 namespace nb = nanobind;
 
@@ -53,14 +54,20 @@ nb::handle Call::operator[](Slot slot) const {
   return value != nullptr ? value : Py_None;
 }
 
-int32_t Call::flag(Slot slot) const { return is_true((*this)[slot]) ? 1 : 0; }
-
-int32_t Call::choice(Slot slot, std::span<const char* const> names, const char* others) const {
-  if (is_unchecked_ && !nb::isinstance<nb::str>((*this)[slot])) leave_to_python();
-  return position_of(slot.name, (*this)[slot], names, others);
+int32_t Call::flag(Slot slot) {
+  const int32_t value = is_true((*this)[slot]) ? 1 : 0;
+  sign(value);
+  return value;
 }
 
-int32_t Call::format(Slot slot) const { return (*this)[slot].is_none() ? 0 : 1 + choice(slot, kFormatNames); }
+int32_t Call::choice(Slot slot, std::span<const char* const> names, const char* others) {
+  if (is_unchecked_ && !nb::isinstance<nb::str>((*this)[slot])) leave_to_python();
+  const int32_t position = position_of(slot.name, (*this)[slot], names, others);
+  sign(position + 1);
+  return position;
+}
+
+int32_t Call::format(Slot slot) { return (*this)[slot].is_none() ? 0 : 1 + choice(slot, kFormatNames); }
 
 float Call::positive(Slot slot) const {
   const nb::handle value = (*this)[slot];
@@ -75,7 +82,14 @@ float Call::positive(Slot slot) const {
 raggedmm_tensor Call::read(nb::handle tensor, Name name, bool may_have_gradient) {
   if (is_unchecked_ && !is_plain(tensor)) leave_to_python();
   if (looks_for_gradients_ && may_have_gradient && !needs_gradient_) needs_gradient_ = requires_grad(tensor);
-  return view_of(tensor, name);
+  const raggedmm_tensor view = view_of(tensor, name);
+  if (name.index > 0) return view;
+  for (const int64_t value :
+       {reinterpret_cast<int64_t>(name.base), int64_t{view.device} << 16 | view.memory << 8 | view.dtype,
+        view.shape[0], view.shape[1], view.shape[2], view.strides[0], view.strides[1], view.strides[2]}) {
+    sign(value);
+  }
+  return view;
 }
 
 const raggedmm_tensor* Call::tensor(Slot slot) {
@@ -89,6 +103,7 @@ const raggedmm_tensor& Call::required_tensor(Slot slot) {
 Operand Call::operand(Slot slot, bool is_transposed) {
   const nb::handle value = (*this)[slot];
   const int64_t count = nb::isinstance<nb::list>(value) ? PyList_Size(value.ptr()) : 0;
+  sign(count);
   if (is_quantized(count > 0 ? item_of(value, 0) : value))
     return read_quantized(value, count, slot.name, is_transposed);
   if (count == 0) return {tensor(slot)};
@@ -131,6 +146,7 @@ Operand Call::read_quantized(nb::handle value, int64_t count, const char* name, 
       std::swap(codes[i].strides[rank - 2], codes[i].strides[rank - 1]);
     }
   }
+  sign(scales.format);
   return {codes, count, &scales};
 }
 
@@ -144,6 +160,7 @@ const raggedmm_tensor* Call::sizes(Slot slot, const raggedmm_tensor& rows) {
     return &view;
   }
   const int64_t count = PyList_Size(value.ptr());
+  sign(count);
   auto* values = new_array<int64_t>(count);
   for (int64_t i = 0; i < count; ++i) {
     if (!nb::isinstance<nb::int_>(item_of(value, i)) || !nb::try_cast(item_of(value, i), values[i]))

@@ -6,12 +6,12 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <memory_resource>
 #include <span>
 
-#include "pytorch.hpp"
 #include "raggedmm/raggedmm.h"
 #include "tensor_view.hpp"
 
@@ -57,11 +57,11 @@ class Call {
   explicit Call(const nanobind::dict& slots, bool is_unchecked = false);
 
   [[nodiscard]] nanobind::handle operator[](Slot slot) const;
-  [[nodiscard]] int32_t flag(Slot slot) const;
+  int32_t flag(Slot slot);
   // The value's position among the names.
-  [[nodiscard]] int32_t choice(Slot slot, std::span<const char* const> names, const char* others = "") const;
+  int32_t choice(Slot slot, std::span<const char* const> names, const char* others = "");
   // Zero for None, in these two.
-  [[nodiscard]] int32_t format(Slot slot) const;
+  int32_t format(Slot slot);
   [[nodiscard]] float positive(Slot slot) const;
 
   const raggedmm_tensor* tensor(Slot slot);
@@ -75,6 +75,9 @@ class Call {
 
   // For an unchecked call: whether autograd must record one of the tensors that were read.
   [[nodiscard]] bool needs_gradient() const { return needs_gradient_; }
+  // A hash of what has been read, but for addresses and the later tensors of lists.
+  [[nodiscard]] uint64_t signature() const { return signature_ + (needs_gradient_ ? 1 : 0); }
+  void sign(int64_t value) { signature_ = std::rotl((signature_ ^ value) * 0x9E3779B97F4A7C15, 29); }
 
  private:
   template <class Element>
@@ -88,21 +91,10 @@ class Call {
   bool is_unchecked_;
   bool looks_for_gradients_;
   bool needs_gradient_ = false;
+  uint64_t signature_ = 1;
   std::array<std::byte, 8192> bytes_;
   std::pmr::monotonic_buffer_resource arena_{&bytes_, sizeof bytes_};
 };
-
-// Returns attempt(call), or None if Python must handle the call.
-template <class Attempt>
-nanobind::object try_unchecked(const nanobind::dict& slots, const Attempt& attempt) {
-  if (!is_eager()) return nanobind::none();
-  try {
-    Call call(slots, true);
-    return attempt(call);
-  } catch (const nanobind::builtin_exception&) {
-    return nanobind::none();  // a refused call has written nothing, and Python has the better message
-  }
-}
 
 // Makes the type known to Call::operand.
 void use_quantized_type(nanobind::handle type);

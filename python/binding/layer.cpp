@@ -5,6 +5,7 @@
 #include "core/activation.hpp"
 #include "library.hpp"
 #include "module.hpp"
+#include "unchecked.hpp"
 
 namespace nb = nanobind;
 
@@ -79,7 +80,7 @@ nb::object layer(const nb::dict& slots) {
   Call call(slots);
   const raggedmm_experts experts = experts_of(call);
   raggedmm_layer_args args = args_of(call, experts);
-  return Planned(args, plan_forward).run(run_forward, *args.x);
+  return plan_and_run(args, plan_forward, run_forward, *args.x);
 }
 
 // Returns the result, and the pre-activations if autograd must record it; or None.
@@ -95,11 +96,10 @@ nb::object try_layer(const nb::dict& slots) {
     raggedmm_tensor pre = unallocated(x, x.dtype, {x.shape[0] * top_k, width});
     args.out = &out;
     if (call.needs_gradient()) args.preactivations = &pre;
-    const Planned planned(args, plan_forward);
-    if (!planned.can_run()) return nb::none();
+    const size_t bytes = workspace_bytes_of(call, args, plan_forward);
     const nb::object results =
         nb::make_tuple(allocate(out), call.needs_gradient() ? allocate(pre) : nb::none());
-    planned.run(run_forward, x);
+    run_with_workspace(args, run_forward, bytes, x);
     return results;
   });
 }
@@ -115,8 +115,9 @@ nb::object layer_backward(const nb::dict& slots, const nb::dict& gradient_slots)
                                         .x = gradients.tensor("x"_slot),
                                         .router_weights = router_weights_of(gradients),
                                         .experts = &of_experts};
-  return Planned(args, [&](const auto* own, auto* plan) { return raggedmm_layer_plan(own, &wanted, plan); })
-      .run([&](const auto* own) { return raggedmm_layer_backward(own, &wanted); }, *args.x);
+  return plan_and_run(
+      args, [&](const auto* own, auto* plan) { return raggedmm_layer_plan(own, &wanted, plan); },
+      [&](const auto* own) { return raggedmm_layer_backward(own, &wanted); }, *args.x);
 }
 
 raggedmm_routing_args routing_args_of(Call& call) {
@@ -134,7 +135,7 @@ raggedmm_routing_args routing_args_of(Call& call) {
 void dispatch(const nb::dict& slots) {
   Call call(slots);
   raggedmm_routing_args args = routing_args_of(call);
-  Planned(args, raggedmm_dispatch_plan).run(raggedmm_dispatch, *args.tokens);
+  plan_and_run(args, raggedmm_dispatch_plan, raggedmm_dispatch, *args.tokens);
 }
 
 template <auto kFunction>

@@ -43,40 +43,28 @@ void call_unlocked(Function function, Arguments... arguments) {
   raise_on_failure(status);
 }
 
-// A call and its plan.
-template <class Args>
-class Planned {
- public:
-  template <class Plan>
-  Planned(Args& args, Plan plan_function) : args_(args), status_(plan_function(&args, &plan_)) {}
-
-  [[nodiscard]] bool can_run() const {
-    return status_ == RAGGEDMM_OK && plan_.copy_a == 0 && plan_.copy_b == 0;
+// `place` is one of the call's tensors.
+template <class Args, class Run>
+void run_with_workspace(Args& args, Run run, size_t bytes, const raggedmm_tensor& place) {
+  nanobind::object owner;
+  if (bytes > 0 && args.workspace == nullptr) {
+    raggedmm_tensor workspace = unallocated(place, RAGGEDMM_UINT8, {static_cast<int64_t>(bytes)});
+    owner = allocate(workspace);
+    args.workspace = workspace.data;
+    args.workspace_bytes = bytes;
   }
+  args.stream = stream_of(place);
+  call_unlocked(run, &args);
+}
 
-  // Runs it and returns None, or returns which operands must be copied first: (copy_a, copy_b). `place` is
-  // one of its tensors.
-  template <class Run>
-  nanobind::object run(Run run_function, const raggedmm_tensor& place) const {
-    raise_on_failure(status_);
-    if (!can_run()) return nanobind::make_tuple(plan_.copy_a != 0, plan_.copy_b != 0);
-    nanobind::object owner;
-    if (plan_.workspace_bytes > 0 && args_.workspace == nullptr) {
-      raggedmm_tensor bytes =
-          unallocated(place, RAGGEDMM_UINT8, {static_cast<int64_t>(plan_.workspace_bytes)});
-      owner = allocate(bytes);
-      args_.workspace = bytes.data;
-      args_.workspace_bytes = plan_.workspace_bytes;
-    }
-    args_.stream = stream_of(place);
-    call_unlocked(run_function, &args_);
-    return nanobind::none();
-  }
-
- private:
-  Args& args_;
-  raggedmm_plan plan_{.struct_size = sizeof plan_};
-  raggedmm_status status_;
-};
+// Runs a call and returns None, or returns which operands must be copied first: (copy_a, copy_b).
+template <class Args, class Plan, class Run>
+nanobind::object plan_and_run(Args& args, Plan plan_function, Run run, const raggedmm_tensor& place) {
+  raggedmm_plan plan{.struct_size = sizeof plan};
+  raise_on_failure(plan_function(&args, &plan));
+  if (plan.copy_a != 0 || plan.copy_b != 0) return nanobind::make_tuple(plan.copy_a != 0, plan.copy_b != 0);
+  run_with_workspace(args, run, plan.workspace_bytes, place);
+  return nanobind::none();
+}
 
 }  // namespace raggedmm::binding

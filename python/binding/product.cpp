@@ -2,6 +2,7 @@
 #include "call.hpp"
 #include "library.hpp"
 #include "module.hpp"
+#include "unchecked.hpp"
 
 namespace nb = nanobind;
 
@@ -37,7 +38,7 @@ nb::object grouped_mm(const nb::dict& slots) {
     args.workspace = workspace->data;
     args.workspace_bytes = workspace->shape[0];
   }
-  return Planned(args, raggedmm_grouped_mm_plan).run(raggedmm_grouped_mm, *args.mat_a);
+  return plan_and_run(args, raggedmm_grouped_mm_plan, raggedmm_grouped_mm, *args.mat_a);
 }
 
 raggedmm_tensor result_of(const raggedmm_grouped_mm_args& args, nb::handle out_dtype) {
@@ -57,10 +58,10 @@ nb::object try_grouped_mm(const nb::dict& slots) {
     raggedmm_grouped_mm_args args = args_of(call);
     raggedmm_tensor out = result_of(args, call["out_dtype"_slot]);
     args.out = &out;
-    const Planned planned(args, raggedmm_grouped_mm_plan);
-    if (!planned.can_run()) return nb::none();
+    call.sign(out.dtype);
+    const size_t bytes = workspace_bytes_of(call, args, raggedmm_grouped_mm_plan);
     const nb::object result = allocate(out);
-    planned.run(raggedmm_grouped_mm, out);
+    run_with_workspace(args, raggedmm_grouped_mm, bytes, out);
     return nb::make_tuple(result, call.needs_gradient());
   });
 }
@@ -79,7 +80,7 @@ nb::object grouped_mm_list(const nb::dict& slots) {
                                      .mats_b = b.tensors,
                                      .outs = outs.tensors,
                                      .tuning = call.tuning("tuning"_slot)};
-  return Planned(args, raggedmm_grouped_mm_list_plan).run(raggedmm_grouped_mm_list, *a.tensors);
+  return plan_and_run(args, raggedmm_grouped_mm_list_plan, raggedmm_grouped_mm_list, *a.tensors);
 }
 
 nb::object new_matrix(nb::handle like, int64_t rows, int64_t columns, nb::handle dtype) {

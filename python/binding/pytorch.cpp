@@ -14,6 +14,19 @@ namespace {
 
 bool is_true(const nb::object& value) { return PyObject_IsTrue(value.ptr()) != 0; }
 
+nb::object checked(PyObject* result) {
+  if (result == nullptr) throw nb::python_error();
+  return nb::steal(result);
+}
+
+// A list has every tensor asked, and a call through Python would double the cost of that.
+PyCFunction method_without_arguments(const nb::object& bound) {
+  if (PyCFunction_GetFlags(bound.ptr()) != METH_NOARGS)
+    throw nb::import_error(
+        "this PyTorch has another Tensor.is_neg, expected a version that this raggedmm supports");
+  return PyCFunction_GetFunction(bound.ptr());
+}
+
 struct PyTorch {
   explicit PyTorch(nb::handle private_names) : hidden(nb::borrow(private_names)) {
     for (int32_t code = 1; name_of(static_cast<DType>(code)) != nullptr; ++code)
@@ -25,7 +38,7 @@ struct PyTorch {
   nb::object tensor_type = torch.attr("Tensor");
   nb::object parameter_type = torch.attr("nn").attr("Parameter");
   nb::object is_grad_enabled = torch.attr("is_grad_enabled");
-  nb::object is_neg = tensor_type.attr("is_neg");
+  PyCFunction is_neg = method_without_arguments(torch.attr("empty")(0, "device"_a = "meta").attr("is_neg"));
   nb::object requires_grad = nb::steal(PyUnicode_InternFromString("requires_grad"));
   std::array<nb::object, 16> dtypes;
 
@@ -66,7 +79,7 @@ bool records_gradients() { return is_true(pytorch->is_grad_enabled()); }
 
 bool is_plain(nb::handle tensor) {
   return (tensor.type().is(pytorch->tensor_type) || tensor.type().is(pytorch->parameter_type)) &&
-         !is_true(pytorch->is_neg(tensor));
+         !is_true(checked(pytorch->is_neg(tensor.ptr(), nullptr)));
 }
 
 bool requires_grad(nb::handle tensor) { return is_true(nb::getattr(tensor, pytorch->requires_grad)); }

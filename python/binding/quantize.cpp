@@ -24,7 +24,7 @@ raggedmm_quantize_args args_of(Call& call) {
 void quantize(const nb::dict& slots) {
   Call call(slots);
   raggedmm_quantize_args args = args_of(call);
-  Planned(args, raggedmm_quantize_plan).run(raggedmm_quantize, *args.values);
+  plan_and_run(args, raggedmm_quantize_plan, raggedmm_quantize, *args.values);
 }
 
 void dequantize(const nb::dict& slots) {

@@ -87,7 +87,7 @@ class BlockScale {
       const TensorScale own = has_one_scale(kFormat) ? tensor : fp8_scale_of(largest);
       bits_ = is_nan_ ? kFloatNaN : bits_of(own.scale);
       multiplier_ = own.reciprocal;
-    } else if constexpr (scale_dtype(kFormat) == DType::kE4M3) {
+    } else if constexpr (has_e4m3_scales(kFormat)) {
       bits_ = is_nan_ ? kE4M3NaN : to_e4m3(largest * (tensor.reciprocal * (1 / kMaxE2M1)));
       is_nan_ = bits_ == kE4M3NaN;
       multiplier_ = std::fmin(1 / (from_e4m3(bits_) * tensor.scale), FLT_MAX);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <type_traits>
@@ -53,7 +54,7 @@ inline constexpr std::array kFormats = [] {
 }();
 inline constexpr int kFormatCount = kFormats.size();
 
-// A kernel cannot index the table, so this compares the format with each row's number.
+// A kernel cannot index the table, so these two read it at compile time.
 template <auto kField, int kRow = kFormatCount - 1>
 constexpr auto field_of(Format format) {
   constexpr auto kValue = kFormats[kRow].*kField;
@@ -63,28 +64,59 @@ constexpr auto field_of(Format format) {
   return kValue;
 }
 
+// Whether the field has one of the values. Where those rows are neighbours, it costs one comparison.
+template <auto kField, auto... kValues>
+constexpr bool field_is(Format format) {
+  constexpr uint32_t kRows = [] {
+    uint32_t rows = 0;
+    for (int row = 0; row < kFormatCount; ++row)
+      rows |= ((kFormats[row].*kField == kValues) || ...) ? 1U << row : 0;
+    return rows;
+  }();
+  constexpr int kFirst = std::countr_zero(kRows);
+  constexpr int kCount = std::popcount(kRows);
+  const auto row = static_cast<int>(format);
+  if constexpr (kRows >> kFirst != (1U << kCount) - 1) return (kRows >> row & 1) != 0;
+  if constexpr (kCount > 1 && kFirst + kCount == kFormatCount) return row >= kFirst;
+  return static_cast<uint32_t>(row - kFirst) < kCount;
+}
+
 constexpr const char* name_of(Format format) { return kFormats[static_cast<size_t>(format)].name; }
 constexpr int block_rows(Format format) { return field_of<&FormatRow::block_rows>(format); }
 constexpr int block_columns(Format format) { return field_of<&FormatRow::block_columns>(format); }
 constexpr DType scale_dtype(Format format) { return field_of<&FormatRow::scale_dtype>(format); }
-constexpr bool has_global_scale(Format format) { return field_of<&FormatRow::has_global_scale>(format); }
-constexpr bool has_nibbles(Format format) { return field_of<&FormatRow::bits>(format) == 4; }
 constexpr bool can_multiply(Format rows, Format weights) {
   return field_of<&FormatRow::weights>(rows).has(weights);
 }
 
+constexpr bool has_nibbles(Format format) { return field_is<&FormatRow::bits, 4>(format); }
 // FP32 scales apply to sums. The others are one byte, and their blocks expand to BF16 exactly.
-constexpr bool has_fp32_scales(Format format) { return scale_dtype(format) == DType::kFloat32; }
-constexpr bool has_byte_scales(Format format) { return size_of(scale_dtype(format)) == 1; }
-constexpr bool has_square_blocks(Format format) { return block_rows(format) == kFp8Block; }
-constexpr bool has_one_scale(Format format) { return block_rows(format) == 0; }
+constexpr bool has_fp32_scales(Format format) {
+  return field_is<&FormatRow::scale_dtype, DType::kFloat32>(format);
+}
+constexpr bool has_e4m3_scales(Format format) {
+  return field_is<&FormatRow::scale_dtype, DType::kE4M3>(format);
+}
+constexpr bool has_byte_scales(Format format) {
+  return field_is<&FormatRow::scale_dtype, DType::kE8M0, DType::kE4M3>(format);
+}
+constexpr bool has_square_blocks(Format format) {
+  return field_is<&FormatRow::block_rows, kFp8Block>(format);
+}
+constexpr bool has_one_scale(Format format) { return field_is<&FormatRow::block_rows, 0>(format); }
+constexpr bool has_global_scale(Format format) {
+  return field_is<&FormatRow::has_global_scale, true>(format);
+}
 // Whether one of its scales depends on every row.
 constexpr bool has_tensor_scale(Format format) { return has_one_scale(format) || has_global_scale(format); }
 
-// The base-2 logarithm of block_columns. One scale for a whole row counts as a block of kFp8Block.
+// The base-2 logarithm of block_columns: for one-byte scales, and for any. A scale for a whole row counts as
+// one for kFp8Block.
+constexpr int byte_block_bits(Format format) {
+  return field_is<&FormatRow::block_columns, 16>(format) ? 4 : 5;
+}
 constexpr int block_column_bits(Format format) {
-  if (block_columns(format) == 16) return 4;
-  return block_columns(format) == 32 ? 5 : 7;
+  return has_byte_scales(format) ? byte_block_bits(format) : 7;
 }
 
 constexpr int32_t blocks_in(int32_t extent, int side) { return side == 0 ? 1 : ceil_div(extent, side); }

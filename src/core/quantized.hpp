@@ -31,7 +31,7 @@ struct Scales {
     const int64_t at = offset(own, group, row, column);
     if (has_fp32_scales(format)) return static_cast<const float*>(own.data)[at];
     const uint32_t code = static_cast<const uint8_t*>(own.data)[at];
-    return scale_dtype(format) == DType::kE4M3 ? from_e4m3(code) : from_e8m0(code);
+    return has_e4m3_scales(format) ? from_e4m3(code) : from_e8m0(code);
   }
 
   [[nodiscard]] RAGGEDMM_HOST_DEVICE float of_group(int32_t group) const {

@@ -107,7 +107,14 @@ int32_t readable_count(const Problem& problem, Side side, Major major) {
   if (major == Major::kMN && problem.right_format != Format::kNone) return -1;
   const int32_t count = count_of(problem, operand_of(problem, side));
   if (!problem.shape.has_products()) return count;
+  const ListedMatrix* list = operand_of(problem, side).list;
   for (int32_t i = 0; i < count; ++i) {
+    // Most of a list differ from its first only in their addresses.
+    if (i > 0 && problem.shapes == nullptr && list[i].row_stride == list->row_stride &&
+        list[i].column_stride == list->column_stride &&
+        reinterpret_cast<uintptr_t>(list[i].data) % kTmaAlignment == 0) {
+      continue;
+    }
     const ListedShape own = problem.shape_of(i);
     if (own.rows > 0 && own.columns > 0 && own.depth > 0 &&
         !operand_layout(problem, side, major, i).suits_tma())

@@ -118,9 +118,9 @@ void require_fitting(const Experts& experts, const LayerRequest& layer, const Ar
 void require_formats(const LayerRequest& layer) {
   for (const Projection* each : {&layer.experts.gate_up, &layer.experts.up, &layer.experts.down}) {
     if (!each->weights) continue;
-    const Argument::Text name = each->weights->first().name();
-    require_multipliable("x", Format::kNone, layer.dtype(), name.data(), each->scales.format());
-    require_multipliable("activation_format", layer.activation_format, layer.dtype(), name.data(),
+    const char* name = each->weights->name();
+    require_multipliable("x", Format::kNone, layer.dtype(), name, each->scales.format());
+    require_multipliable("activation_format", layer.activation_format, layer.dtype(), name,
                          each->scales.format());
   }
 }

@@ -5,6 +5,8 @@
 #include <array>
 #include <cstdint>
 #include <initializer_list>
+#include <optional>
+#include <tuple>
 
 #include "core/dtype.hpp"
 #include "core/tensor_fields.hpp"
@@ -19,6 +21,26 @@ class Argument {
   // Checks the rank, the enum values, the extents, the strides and the address. `index` is its place in a
   // list.
   Argument(const char* name, const raggedmm_tensor* tensor, int min_rank, int max_rank, int32_t index = -1);
+
+  // A later matrix of this one's list, if it differs only in a plainly good address. Most do, and need no
+  // further check.
+  [[nodiscard]] std::optional<Argument> twin(const raggedmm_tensor* other, int32_t index) const {
+    const auto fields = [](const raggedmm_tensor& own) {
+      return std::tie(own.dtype, own.memory, own.device, own.rank, own.shape[0], own.shape[1], own.strides[0],
+                      own.strides[1]);
+    };
+    const auto address = reinterpret_cast<uintptr_t>(other->data);
+    constexpr int64_t kFar = int64_t{1} << 57;
+    if (fields(*other) != fields(*tensor_) || bytes_spanned_ == 0 ||
+        std::max({bytes_spanned_, stride(0), stride(1)}) >= kFar || address == 0 ||
+        address % sizeof(int64_t) != 0 || address >= kFar) {
+      return std::nullopt;
+    }
+    Argument same = *this;
+    same.tensor_ = other;
+    same.index_ = index;
+    return same;
+  }
 
   [[nodiscard]] const raggedmm_tensor* operator->() const { return tensor_; }
   [[nodiscard]] void* data() const { return address_of(*tensor_); }

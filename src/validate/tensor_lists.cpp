@@ -16,11 +16,13 @@ TensorList::TensorList(const char* name, const raggedmm_tensor* tensors, int64_t
 
 void Stack::require_alike() const {
   if (!is_list()) return;
-  for_each([&](const Argument& each) {
+  for (int32_t i = 1; i < list_.size(); ++i) {
+    if (first_.twin(&list_.unchecked()[i], i)) continue;
+    const Argument each = list_[i];
     each.require_shape({first_.extent(0), first_.extent(1)});
     each.require_dtype({first_.dtype()});
     each.require_device_of(first_);
-  });
+  }
 }
 
 Matrix Stack::matrix(Arena& arena, bool transposed, int32_t first_row) const {

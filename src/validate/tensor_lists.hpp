@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -16,6 +17,7 @@ class TensorList {
  public:
   TensorList(const char* name, const raggedmm_tensor* tensors, int64_t count);
 
+  [[nodiscard]] const char* name() const { return name_; }
   [[nodiscard]] int32_t size() const { return count_; }
   [[nodiscard]] Argument operator[](int32_t index) const { return {name_, &tensors_[index], 2, 2, index}; }
   [[nodiscard]] std::span<const raggedmm_tensor> unchecked() const {
@@ -42,6 +44,7 @@ class Stack {
   Stack(const char* name, const raggedmm_tensor* tensors, int64_t count, int min_rank = 2)
       : list_(name, tensors, count), first_(count == 0 ? Argument(name, tensors, min_rank, 3) : list_[0]) {}
 
+  [[nodiscard]] const char* name() const { return list_.name(); }
   [[nodiscard]] bool is_list() const { return list_.size() > 0; }
   [[nodiscard]] int rank() const { return is_list() ? 3 : first_->rank; }
   [[nodiscard]] int32_t groups() const { return is_list() ? list_.size() : first_.extent(0); }
@@ -51,7 +54,10 @@ class Stack {
   template <class Visitor>
   void for_each(const Visitor& visit) const {
     visit(first_);
-    for (int32_t i = 1; i < list_.size(); ++i) visit(list_[i]);
+    for (int32_t i = 1; i < list_.size(); ++i) {
+      const std::optional<Argument> twin = first_.twin(&list_.unchecked()[i], i);
+      visit(twin ? *twin : list_[i]);
+    }
   }
 
   // That a list's tensors are all like the first.

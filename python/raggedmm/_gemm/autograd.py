@@ -14,19 +14,24 @@ from raggedmm._gemm.product import PRODUCT, product, sizes_of
 from raggedmm._gemm.slots import Call
 from raggedmm._gemm.subclasses import through_aten, wants_aten
 
+_State = tuple[Call, str, Tensor | None]  # with the form of mat_b, and the result if that is known
+
 
 def differentiable_product(call: Call) -> Tensor:
     if not needs_function(PRODUCT.split(call)[0]):
         return _product(call)
     if not torch_private.is_transforming():
         return recorded_product(call, None)
-    result: Tensor = _TransformedProduct.apply(lambda: call, *_inputs_of(call))
+    parts, form = flatten(call["mat_b"])
+    inputs = sizes_of(call), call.get("bias"), call["mat_a"], *parts
+    result: Tensor = _TransformedProduct.apply(lambda: (call, form), *inputs)
     return result
 
 
 def recorded_product(call: Call, result: Tensor | None) -> Tensor:
     """Gives a result its place in autograd's graph, after computing it if it is None."""
-    recorded: Tensor = _apply((call, result), *_inputs_of(call))
+    parts, form = flatten(call["mat_b"])
+    recorded: Tensor = _apply((call, form, result), sizes_of(call), call.get("bias"), call["mat_a"], *parts)
     return recorded
 
 
@@ -39,43 +44,27 @@ def _product(call: Call) -> Tensor:
     return through_aten(call) if wants_aten(call) else product(call)
 
 
-def _inputs_of(call: Call) -> tuple[Any, ...]:
-    """A Function's inputs: the sizes, the bias, mat_a, and the tensors of mat_b."""
-    mat_b = call["mat_b"]
-    parts = (mat_b,) if isinstance(mat_b, Tensor) else flatten(mat_b)[0]
-    return sizes_of(call), call.get("bias"), call["mat_a"], *parts
-
-
-def _remember(
-    ctx: Any, call: Call, sizes: Any, bias: Tensor | None, mat_a: Any, parts: Sequence[Tensor]
-) -> None:
-    """It is on the path of every call in training, so what can wait is worked out in the backward pass."""
-    _, _, _, needs_a, *needs_b = ctx.needs_input_grad
-    is_listed = isinstance(sizes, list)
-    # Each operand is kept only for the other's gradient.
-    ctx.save_for_backward(
-        None if is_listed else sizes, mat_a if True in needs_b else None, *(parts if needs_a else ())
-    )
-    mat_b = call["mat_b"]
-    ctx.facts = (
-        "counts" if call.get("offs") is None else "offs",
-        list(sizes) if is_listed else None,
-        "tensor" if isinstance(mat_b, Tensor) else flatten(mat_b)[1],
-        mat_a.stride() if isinstance(mat_a, Tensor) else mat_a.data.stride(),
-        parts[0].stride(),
-        parts[0].dtype,
-        None if bias is None else bias.dtype,
-        call.get("tuning"),
-    )
-
-
 class _Product(torch.autograd.Function):
+    """Its inputs are the sizes, the bias, mat_a, and the tensors of mat_b."""
+
     @staticmethod
-    def forward(
-        ctx: Any, state: tuple[Call, Tensor | None], sizes: Any, bias: Any, mat_a: Any, *parts: Tensor
-    ) -> Tensor:
-        call, result = state
-        _remember(ctx, call, sizes, bias, mat_a, parts)
+    def forward(ctx: Any, state: _State, sizes: Any, bias: Any, mat_a: Any, *parts: Tensor) -> Tensor:
+        call, b_form, result = state
+        needs, is_listed = ctx.needs_input_grad, type(sizes) is list
+        # Each operand is kept only for the other's gradient.
+        ctx.save_for_backward(
+            None if is_listed else sizes, mat_a if True in needs[4:] else None, *(parts if needs[3] else ())
+        )
+        ctx.facts = (
+            "counts" if call.get("offs") is None else "offs",
+            sizes[:] if is_listed else None,
+            b_form,
+            (mat_a if isinstance(mat_a, Tensor) else mat_a.data).stride(),
+            parts[0].stride(),
+            parts[0].dtype,
+            None if bias is None else bias.dtype,
+            call.get("tuning"),
+        )
         return _product(call) if result is None else result
 
     @staticmethod
@@ -122,15 +111,14 @@ class _TransformedProduct(_Product):
 
     @staticmethod
     def forward(get_call: Any, sizes: Any, bias: Any, mat_a: Any, *parts: Tensor) -> Tensor:  # type: ignore[override]
-        call = get_call()
-        mat_b = unflatten(parts, flatten(call["mat_b"])[1])
+        call, b_form = get_call()
+        mat_b = unflatten(parts, b_form)
         sizes_name = "counts" if call.get("offs") is None else "offs"
         return product(call | {sizes_name: sizes, "bias": bias, "mat_a": mat_a, "mat_b": mat_b})
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        get_call, sizes, bias, mat_a, *parts = inputs
-        _remember(ctx, get_call(), sizes, bias, mat_a, parts)
+        _Product.forward(ctx, (*inputs[0](), output), *inputs[1:])
 
 
 def _multiply(left: Tensor, right: Operand, shared: Call, strides: tuple[int, ...] | None) -> Tensor:

@@ -28,7 +28,7 @@ OneOrTwo = Weights | tuple[Weights, Weights]
 def separate_up(call: Call) -> None:
     """Gives each half of a (gate, up) its own slot. Two experts' matrices have two dimensions, and stay."""
     gate_up = call["gate_up"]
-    if not isinstance(gate_up, LIST_TYPES) or len(gate_up) != 2:
+    if len(gate_up) != 2:
         return
     first = gate_up[0]
     if not (

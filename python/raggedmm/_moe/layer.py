@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from raggedmm import _native
+from raggedmm._bridge.checks import LIST_TYPES
 from raggedmm._bridge.tuning import Tuning
 from raggedmm._gemm.operands import guard_cut_gradients
 from raggedmm._gemm.slots import Call
@@ -145,7 +146,8 @@ def grouped_mlp(
 
 
 def _run(call: Call) -> Tensor:
-    separate_up(call)
+    if isinstance(call["gate_up"], LIST_TYPES):
+        separate_up(call)
     # The binding serves a call that needs nothing of Python, and leaves any other untouched.
     if not is_compiling() and (found := _native.try_layer(call)):
         out, preactivations = found

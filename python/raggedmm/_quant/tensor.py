@@ -87,9 +87,8 @@ class QuantizedTensor(Codes):
     @property
     def mT(self) -> "QuantizedTensor":
         """The transpose of each matrix. Its `data` and `scale` stay as they are stored."""
-        other = self._with(self.data, self.scale, self.global_scale)
-        other.is_transposed = not self.is_transposed
-        return other
+        traits = self.format, self.is_prepared, not self.is_transposed, self._cuts_gradient
+        return from_parts((self.data, self.scale, self.global_scale), traits)
 
     def dequantize(self, dtype: torch.dtype = torch.bfloat16) -> Tensor:
         """The values: each is computed in FP32, and rounded once."""
@@ -211,8 +210,7 @@ def traits_of(tensor: QuantizedTensor) -> Traits:
 def from_parts(parts: Iterable[Any], traits: Traits) -> QuantizedTensor:
     """It skips the checks: `.mT` is on the path of every call, and a pytree's leaves may be anything."""
     tensor = object.__new__(QuantizedTensor)
-    tensor.data, tensor.scale, *rest = parts
-    tensor.global_scale = rest[0] if rest else None
+    tensor.data, tensor.scale, tensor.global_scale = (*parts, None)[:3]
     tensor.format, tensor.is_prepared, tensor.is_transposed, tensor._cuts_gradient = traits
     return tensor
 

@@ -50,7 +50,7 @@ class NibbleExpander {
   using Scales = ColumnScales<Config, !kIsPrepared>;
   static constexpr int kLinesInStage = lines_in_stage<Config>(kFormat);
   static constexpr bool kScalesSums = false;
-  static constexpr bool kHasE4M3Scales = scale_dtype(kFormat) == DType::kE4M3;
+  static constexpr bool kHasE4M3Scales = has_e4m3_scales(kFormat);
   // An E4M3 scale times 2^126 would overflow, so NVFP4's sums come out this much too small.
   static constexpr int kMissingBits = kHasE4M3Scales ? 7 : 0;
 

@@ -17,7 +17,7 @@ namespace raggedmm::sm90 {
 
 template <class Config>
 RAGGEDMM_DEVICE constexpr int lines_in_stage(Format weights) {
-  return Config::kStageDepth / (block_columns(weights) == 16 ? 64 : 128);
+  return Config::kStageDepth / (byte_block_bits(weights) == 4 ? 64 : 128);
 }
 
 // How far past a word's start a column's one-byte scales begin.
@@ -111,7 +111,7 @@ class ScaleLoader {
       } else {
         const auto in_stream = static_cast<int32_t>(share.line * sizeof(uint32_t));
         const int32_t start = in_stream - static_cast<int32_t>(skew_of(own, tile.group, column));
-        const int32_t in_row = tile.depth >> block_column_bits(format);
+        const int32_t in_row = tile.depth >> byte_block_bits(format);
         bytes = std::clamp(in_row - start, 0, bytes);
         from += own.offset(tile.group, column, 0) + start - (bytes > 0 ? 0 : in_stream);
       }
