@@ -174,7 +174,10 @@ def test_a_size_past_the_limits_is_refused_before_anything_is_allocated(call, na
 
 def test_a_call_like_an_earlier_one_is_still_checked_and_right(device):
     """The binding remembers a call's workspace by its shapes, which do not tell everything."""
-    x, w = exact(8, 64, dtype=torch.bfloat16, device=device), exact(2, 64, 64, dtype=torch.bfloat16, device=device)
+    x, w = (
+        exact(8, 64, dtype=torch.bfloat16, device=device),
+        exact(2, 64, 64, dtype=torch.bfloat16, device=device),
+    )
     expected = raggedmm.grouped_mm(x, list(w), counts=[3, 5])
     shifted = x.new_empty(x.numel() + 1)[1:].view_as(x).copy_(x)
     for rows, last in [(shifted, w[1]), (x, w[1].mT.contiguous().mT), (x, torch._neg_view(-w[1]))]:

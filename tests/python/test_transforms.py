@@ -106,16 +106,19 @@ def test_a_wrapper_that_knows_only_aten_gets_our_kernels_and_any_group_sizes(dev
         assert_same(getattr(found, "wrapped", found), wanted)
 
 
-def test_a_wrapper_with_a_product_of_its_own_keeps_it(device):
-    class Doubling(OnlyAten):
-        @classmethod
-        def __torch_function__(cls, function, types, args=(), kwargs=None):
-            with torch._C.DisableTorchFunctionSubclass():
-                result = function(*args, **kwargs or {})
-            return 2 * result if function is torch._grouped_mm else result
+@pytest.mark.slow
+def test_torchao_s_weights_keep_their_own_product():
+    pytest.importorskip("torchao")
+    from torchao.prototype.moe_training.config import MXFP8TrainingOpConfig, MXFP8TrainingRecipe
+    from torchao.prototype.moe_training.tensor import MXFP8TrainingWeightWrapperTensor
 
-    x, w, offs = operands(device)
-    assert_same(grouped_mm(x, Doubling(w), offs=offs), 2 * grouped_mm(x, w, offs=offs))
+    config = MXFP8TrainingOpConfig.from_recipe(MXFP8TrainingRecipe.MXFP8_EMULATED_RCEIL)
+    x, w = torch.randn(256, 128, dtype=BF16), torch.randn(2, 128, 128, dtype=BF16)
+    wrapped, offs = MXFP8TrainingWeightWrapperTensor(w, config), torch.tensor([128, 256], dtype=torch.int32)
+    expected = torch.nn.functional.grouped_mm(x, wrapped.transpose(-2, -1), offs=offs)
+    assert not torch.equal(grouped_mm(x, w.mT, offs=offs), expected)
+    for multiply in (grouped_mm, torch.compile(grouped_mm, fullgraph=True, backend="aot_eager")):
+        assert_same(multiply(x, wrapped.transpose(-2, -1), offs=offs), expected)
 
 
 def flops_of(function):

@@ -118,7 +118,8 @@ class _TransformedProduct(_Product):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        _Product.forward(ctx, (*inputs[0](), output), *inputs[1:])
+        call, b_form = inputs[0]()
+        _Product.forward(ctx, (call, b_form, output), *inputs[1:])
 
 
 def _multiply(left: Tensor, right: Operand, shared: Call, strides: tuple[int, ...] | None) -> Tensor:

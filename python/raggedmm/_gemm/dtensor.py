@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from raggedmm._gemm.product import sizes_of
@@ -66,8 +67,8 @@ def sharded_product(call: Call, multiply: Callable[[Call], Tensor]) -> Tensor:
         raise ValueError(
             f"mat_b has shape {list(mat_b.shape)}, expected {mat_a.shape[-1]} rows to match mat_a"
         )
-    shape = tuple([extents.get(axis, result.shape[0]) for axis in result_axes])
+    shape = torch.Size([extents.get(axis, result.shape[0]) for axis in result_axes])
     strides = (shape[-2] * shape[-1], shape[-1], 1)[-len(shape) :]
     return DTensor.from_local(
         result, mat_a.device_mesh, placements(result_axes, True), shape=shape, stride=strides
-    )  # type: ignore[arg-type]
+    )

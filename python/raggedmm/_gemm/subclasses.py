@@ -1,5 +1,6 @@
 """Tensor subclasses that wrap others. They know PyTorch's own grouped product, and may not know ours."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ def wants_aten(call: Call) -> bool:
         and not isinstance(call.get("offs"), list)
         and call.get("counts") is None
         and call.get("bias") is None
-        and not torch.compiler.is_dynamo_compiling()
+        and (not torch.compiler.is_dynamo_compiling() or has_own_product(mat_a) or has_own_product(mat_b))
     )
 
 
@@ -31,7 +32,7 @@ def has_own_product(operand: Any) -> bool:
 
 
 def through_aten(call: Call) -> Tensor:
-    with _OwnKernels(call.get("tuning")):
+    with nullcontext() if torch.compiler.is_dynamo_compiling() else _OwnKernels(call.get("tuning")):
         result: Tensor = torch_private.torch_grouped_mm(
             call["mat_a"], call["mat_b"], offs=call.get("offs"), out_dtype=call.get("out_dtype")
         )
@@ -47,7 +48,7 @@ def _is_wrapper(operand: Any) -> bool:
     )
 
 
-class _OwnKernels(torch_private.DispatchMode):  # type: ignore[name-defined, misc]
+class _OwnKernels(torch_private.DispatchMode):  # type: ignore[misc]
     """Lets the subclass unwrap its tensors, and computes the product that it then asks for."""
 
     def __init__(self, tuning: Any) -> None:

@@ -210,7 +210,8 @@ def traits_of(tensor: QuantizedTensor) -> Traits:
 def from_parts(parts: Iterable[Any], traits: Traits) -> QuantizedTensor:
     """It skips the checks: `.mT` is on the path of every call, and a pytree's leaves may be anything."""
     tensor = object.__new__(QuantizedTensor)
-    tensor.data, tensor.scale, tensor.global_scale = (*parts, None)[:3]
+    padded: tuple[Any, ...] = (*parts, None)
+    tensor.data, tensor.scale, tensor.global_scale = padded[:3]
     tensor.format, tensor.is_prepared, tensor.is_transposed, tensor._cuts_gradient = traits
     return tensor
 
