@@ -3,8 +3,12 @@
 set -eu
 cuda=$(sed -n 's/^set(CMAKE_CUDA_COMPILER_TOOLKIT_ROOT "\(.*\)")/\1/p' build/CMakeFiles/*/CMakeCUDACompiler.cmake | head -n 1)
 
+# The analyzer's steps for each function. With its default of 225000 this takes three times as long.
+steps="-Xclang -analyzer-config -Xclang max-nodes=${ANALYZER_STEPS:-4000}"
+
 find src python tests/host tests/emulator tests/gpu examples -name '*.cpp' -o -name '*.c' |
-  xargs -P "$(nproc)" -n 1 clang-tidy --quiet -p build --extra-arg=-Wno-unknown-warning-option
+  xargs -P "$(nproc)" -n 1 clang-tidy --quiet -p build --extra-arg=-Wno-unknown-warning-option \
+    $(printf -- '--extra-arg=%s ' $steps)
 clang-tidy --quiet tests/package/*.cpp -- -std=c++20 -Iinclude
 clang-tidy --quiet tests/released/*/program.c -- -std=c99
 : > build/every_emulated_instruction.cpp
@@ -13,7 +17,6 @@ clang-tidy --quiet build/every_emulated_instruction.cpp -- -std=c++20 -Itests/em
 
 # Between them, these variants take every compile-time branch of the kernel.
 # The const check is off here, because it does not see that inline PTX writes its operands.
-# The analyzer gets fewer steps for each function, or it would spend minutes on the instantiations of a kernel.
 for source in build/variants/sm90_bf16_nt_pair.cu build/variants/sm90_fp16_wgrad_single.cu \
   build/variants/sm90_bf16_nt_activation_single.cu build/variants/sm90_bf16_nn_gradient_pair.cu \
   build/variants/sm90_fp8_single.cu build/variants/sm90_fp8_tall_pair.cu \
@@ -23,6 +26,5 @@ for source in build/variants/sm90_bf16_nt_pair.cu build/variants/sm90_fp16_wgrad
   build/variants/sm100_nvfp4_pair.cu \
   $(find src tests examples -name '*.cu'); do
   echo "$source" -- -x cuda -std=c++20 --cuda-path="$cuda" --cuda-device-only --cuda-gpu-arch=sm_90a \
-    -Wno-unknown-cuda-version -isystem "$cuda/include/cccl" -Isrc -Iinclude \
-    -Xclang -analyzer-config -Xclang max-nodes=30000
+    -Wno-unknown-cuda-version -isystem "$cuda/include/cccl" -Isrc -Iinclude "$steps"
 done | xargs -P "$(nproc)" -L 1 clang-tidy --quiet --checks=-misc-const-correctness

@@ -74,13 +74,16 @@ file(GLOB_RECURSE other_kernels CONFIGURE_DEPENDS src/kernels/*.cu)
 target_sources(portable_kernels PRIVATE ${other_kernels})
 
 # The host code that launches them.
-file(GLOB gpu_sources CONFIGURE_DEPENDS src/backends/gpu/*.cpp)
-list(FILTER gpu_sources EXCLUDE REGEX "no_gpu.cpp$")
-add_library(raggedmm_gpu OBJECT ${gpu_sources})
-target_include_directories(raggedmm_gpu SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-target_compile_options(raggedmm_gpu PRIVATE ${warnings})
-target_link_libraries(raggedmm_gpu PRIVATE raggedmm_host)
-target_link_libraries(raggedmm PRIVATE raggedmm_gpu)
+# It is in two parts, so that a test can replace the one that reaches CUDA.
+file(GLOB step_sources CONFIGURE_DEPENDS src/backends/gpu/gpu.cpp src/backends/gpu/*_step*.cpp)
+add_library(raggedmm_gpu_steps OBJECT ${step_sources})
+add_library(raggedmm_gpu OBJECT src/backends/gpu/cuda.cpp src/backends/gpu/device.cpp src/backends/gpu/launcher.cpp)
+foreach(part raggedmm_gpu_steps raggedmm_gpu)
+  target_include_directories(${part} SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  target_compile_options(${part} PRIVATE ${warnings})
+  target_link_libraries(${part} PRIVATE raggedmm_host)
+  target_link_libraries(raggedmm PRIVATE ${part})
+endforeach()
 
 # For tests and examples that have kernels of their own.
 function(add_cuda_program name)

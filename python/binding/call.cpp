@@ -46,12 +46,12 @@ void use_quantized_type(nb::handle type) {
   quantized_type = reinterpret_cast<PyTypeObject*>(type.inc_ref().ptr());
 }
 
-Call::Call(const nb::dict& slots, bool is_unchecked)
+Call::Call(nb::handle slots, bool is_unchecked)
     : slots_(slots), is_unchecked_(is_unchecked), looks_for_gradients_(is_unchecked && records_gradients()) {}
 
 nb::handle Call::operator[](Slot slot) const {
-  PyObject* value = PyDict_GetItem(slots_.ptr(), slot.key.ptr());
-  return value != nullptr ? value : Py_None;
+  const nb::handle value = PyDict_GetItem(slots_.ptr(), slot.key.ptr());
+  return value.is_valid() ? value : nb::handle(Py_None);
 }
 
 int32_t Call::flag(Slot slot) {

@@ -31,7 +31,7 @@ struct Literal {
 // "x"_slot interns its key once.
 template <Literal kName>
 Slot operator""_slot() {
-  static PyObject* const key = PyUnicode_InternFromString(kName.text.data());
+  static const nanobind::handle key = PyUnicode_InternFromString(kName.text.data());
   return {kName.text.data(), key};
 }
 
@@ -54,7 +54,7 @@ struct Operand {
 class Call {
  public:
   // An unchecked call comes straight from the user. Whatever Python must handle first then throws.
-  explicit Call(const nanobind::dict& slots, bool is_unchecked = false);
+  explicit Call(nanobind::handle slots, bool is_unchecked = false);
 
   [[nodiscard]] nanobind::handle operator[](Slot slot) const;
   int32_t flag(Slot slot);

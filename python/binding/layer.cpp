@@ -1,5 +1,6 @@
 // The experts layer, and its first and last steps. _moe/passes.py has the table of its slots.
 #include <array>
+#include <functional>
 
 #include "call.hpp"
 #include "core/activation.hpp"
@@ -104,20 +105,81 @@ nb::object try_layer(const nb::dict& slots) {
   });
 }
 
+// Both functions of a backward pass, for the gradients that a call's slots ask for.
+class Backward {
+ public:
+  explicit Backward(Call& gradients)
+      : experts_(experts_of(gradients)),
+        wanted_{.struct_size = sizeof wanted_,
+                .out = gradients.tensor("out"_slot),
+                .x = gradients.tensor("x"_slot),
+                .router_weights = router_weights_of(gradients),
+                .experts = &experts_} {}
+  Backward(const Backward&) = delete;
+  Backward& operator=(const Backward&) = delete;
+
+  raggedmm_status operator()(const raggedmm_layer_args* args, raggedmm_plan* plan) const {
+    return raggedmm_layer_plan(args, &wanted_, plan);
+  }
+  raggedmm_status operator()(const raggedmm_layer_args* args) const {
+    return raggedmm_layer_backward(args, &wanted_);
+  }
+
+ private:
+  raggedmm_experts experts_;
+  raggedmm_layer_gradients wanted_;
+};
+
 nb::object layer_backward(const nb::dict& slots, const nb::dict& gradient_slots) {
   Call call(slots);
   const raggedmm_experts experts = experts_of(call);
   raggedmm_layer_args args = args_of(call, experts);
   Call gradients(gradient_slots);
-  const raggedmm_experts of_experts = experts_of(gradients);
-  const raggedmm_layer_gradients wanted{.struct_size = sizeof wanted,
-                                        .out = gradients.tensor("out"_slot),
-                                        .x = gradients.tensor("x"_slot),
-                                        .router_weights = router_weights_of(gradients),
-                                        .experts = &of_experts};
-  return plan_and_run(
-      args, [&](const auto* own, auto* plan) { return raggedmm_layer_plan(own, &wanted, plan); },
-      [&](const auto* own) { return raggedmm_layer_backward(own, &wanted); }, *args.x);
+  const Backward backward(gradients);
+  return plan_and_run(args, std::cref(backward), std::cref(backward), *args.x);
+}
+
+// Weights' gradients get the weights' own layout, which spares autograd a copy. A list's are stacked.
+nb::object new_gradient(const Operand& owner) {
+  const raggedmm_tensor& first = *owner.tensors;
+  const int64_t rows = owner.extent(2);
+  const int64_t columns = owner.extent(1);
+  raggedmm_tensor gradient = unallocated(first, first.dtype, {columns});
+  if (owner.rank() == 2) gradient = unallocated(first, first.dtype, {rows, columns});
+  if (owner.rank() == 3) {
+    gradient =
+        unallocated(first, first.dtype, {owner.count > 0 ? owner.count : first.shape[0], rows, columns});
+    const int64_t* strides = first.strides + (owner.count > 0 ? 0 : 1);
+    if (strides[0] == 1 && strides[1] != 1) {
+      gradient.strides[1] = 1;
+      gradient.strides[2] = std::max<int64_t>(rows, 1);
+    }
+  }
+  return allocate(gradient);
+}
+
+// For a call whose forward pass has run. Returns the gradients of the slots that are wanted, or None.
+nb::object try_layer_backward(const nb::dict& slots, nb::handle grad, const nb::list& wanted) {
+  return try_unchecked(slots, [&](Call& call) -> nb::object {
+    const raggedmm_experts experts = experts_of(call);
+    raggedmm_layer_args args = args_of(call, experts);
+    if (experts.gate_up_scales != nullptr || experts.up_scales != nullptr || experts.down_scales != nullptr)
+      return nb::none();
+    nb::list results;
+    const nb::dict gradient_slots;
+    gradient_slots["out"] = grad;
+    for (const nb::handle name : wanted) {
+      const nb::object gradient = new_gradient(call.operand({"a gradient's owner", name}));
+      gradient_slots[name] = gradient;
+      results.append(gradient);
+    }
+    Call gradients(gradient_slots, true);
+    const Backward backward(gradients);
+    call.sign(static_cast<int64_t>(gradients.signature()));
+    run_with_workspace(args, std::cref(backward), workspace_bytes_of(call, args, std::cref(backward)),
+                       *args.x);
+    return results;
+  });
 }
 
 raggedmm_routing_args routing_args_of(Call& call) {
@@ -151,6 +213,7 @@ void define_layer(nb::module_& module) {
   module.def("layer", &layer);
   module.def("try_layer", &try_layer);
   module.def("layer_backward", &layer_backward);
+  module.def("try_layer_backward", &try_layer_backward);
   module.def("dispatch", &dispatch);
   module.def("combine", &run_routing<raggedmm_combine>);
   module.def("dot_pairs", &run_routing<raggedmm_dot_pairs>);

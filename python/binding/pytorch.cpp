@@ -14,8 +14,8 @@ namespace {
 
 bool is_true(const nb::object& value) { return PyObject_IsTrue(value.ptr()) != 0; }
 
-nb::object checked(PyObject* result) {
-  if (result == nullptr) throw nb::python_error();
+nb::object checked(nb::handle result) {
+  if (!result.is_valid()) throw nb::python_error();
   return nb::steal(result);
 }
 
@@ -107,13 +107,14 @@ raggedmm_tensor unallocated(const raggedmm_tensor& like, int32_t dtype,
 nb::object allocate(raggedmm_tensor& tensor) {
   const bool on_gpu = tensor.memory == RAGGEDMM_CUDA;
   const nb::object shape = tuple_of(tensor.shape, tensor.rank);
+  const nb::object strides = tuple_of(tensor.strides, tensor.rank);
   const nb::object& empty = on_gpu ? pytorch->empty_on_gpu : pytorch->empty_on_cpu;
   nb::object owner;
   if (!empty.is_none() && (!on_gpu || nb::cast<int32_t>(pytorch->current_gpu()) == tensor.device)) {
-    owner = empty(shape, tuple_of(tensor.strides, tensor.rank), dtype_of(tensor.dtype));
+    owner = empty(shape, strides, dtype_of(tensor.dtype));
   } else {
-    owner = pytorch->torch.attr("empty")(shape, "dtype"_a = dtype_of(tensor.dtype),
-                                         "device"_a = device_text(tensor).c_str());
+    owner = pytorch->torch.attr("empty_strided")(shape, strides, "dtype"_a = dtype_of(tensor.dtype),
+                                                 "device"_a = device_text(tensor).c_str());
   }
   tensor.data = address_of_new(owner);
   return owner;

@@ -28,6 +28,7 @@ raggedmm_status status_of(const Body& body) noexcept {
   }
 }
 
+// NOLINTBEGIN(misc-const-correctness): it does not see what a template's callback changes
 // In these, describe(arguments, executor) checks a call and adds its steps. A plan and a run share it.
 template <class Args, class Describe>
 raggedmm_status plan_call(const Args* args, raggedmm_plan* plan, const Describe& describe) noexcept {
@@ -60,5 +61,6 @@ raggedmm_status run_call(const Describe& describe) noexcept {
     executor.run();
   });
 }
+// NOLINTEND(misc-const-correctness)
 
 }  // namespace raggedmm

@@ -76,7 +76,7 @@ struct Curves {
   using Of = std::integral_constant<Curve, kCurve>;
 
   // SwiGLU with no limit, which is worth a shorter path than kSigmoid.
-  static RAGGEDMM_HOST_DEVICE Activated of(Of<Curve::kSilu>, const Activation& /*own*/, float gate,
+  static RAGGEDMM_HOST_DEVICE Activated of(Of<Curve::kSilu> /*tag*/, const Activation& /*own*/, float gate,
                                            float up) {
     const float share = Math::sigmoid(gate);
     const float curve = gate * share;
@@ -84,7 +84,8 @@ struct Curves {
   }
 
   // g * sigmoid(g * (alpha + beta * g^2)): SiLU, gpt-oss's gate, and GELU by tanh.
-  static RAGGEDMM_HOST_DEVICE Activated of(Of<Curve::kSigmoid>, const Activation& own, float gate, float up) {
+  static RAGGEDMM_HOST_DEVICE Activated of(Of<Curve::kSigmoid> /*tag*/, const Activation& own, float gate,
+                                           float up) {
     const float g = Math::min(gate, own.limit);
     const float square_term = own.beta * g * g;
     const float share = Math::sigmoid(g * (own.alpha + square_term));
@@ -93,7 +94,8 @@ struct Curves {
   }
 
   // The exact GELU.
-  static RAGGEDMM_HOST_DEVICE Activated of(Of<Curve::kErf>, const Activation& own, float gate, float up) {
+  static RAGGEDMM_HOST_DEVICE Activated of(Of<Curve::kErf> /*tag*/, const Activation& own, float gate,
+                                           float up) {
     constexpr float kRootOfHalf = 0.70710678F;
     constexpr float kNormalPeak = 0.39894228F;
     const float g = Math::min(gate, own.limit);
@@ -102,21 +104,22 @@ struct Curves {
     return times_clamped_up(own, g * share, share + g * share_slope, gate > own.limit, up);
   }
 
-  static RAGGEDMM_HOST_DEVICE Activated of(Of<Curve::kReluSquared>, const Activation& /*own*/, float gate,
-                                           float up) {
+  static RAGGEDMM_HOST_DEVICE Activated of(Of<Curve::kReluSquared> /*tag*/, const Activation& /*own*/,
+                                           float gate, float up) {
     const float positive = Math::max(gate, 0.0F);
     return {positive * positive * up, 2 * positive * up, positive * positive};
   }
 
   // The limit applies after the SiLU.
-  static RAGGEDMM_HOST_DEVICE Activated of(Of<Curve::kCappedSilu>, const Activation& own, float gate,
+  static RAGGEDMM_HOST_DEVICE Activated of(Of<Curve::kCappedSilu> /*tag*/, const Activation& own, float gate,
                                            float up) {
     const Activated silu = of(Of<Curve::kSilu>{}, own, gate, 1);
     return times_clamped_up(own, Math::min(silu.value, own.limit), silu.by_gate, silu.value > own.limit, up);
   }
 
   // alpha * tanh(gate / alpha) * sigmoid(gate) * limit * tanh(up / limit)
-  static RAGGEDMM_HOST_DEVICE Activated of(Of<Curve::kSitu>, const Activation& own, float gate, float up) {
+  static RAGGEDMM_HOST_DEVICE Activated of(Of<Curve::kSitu> /*tag*/, const Activation& own, float gate,
+                                           float up) {
     const float share = Math::sigmoid(gate);
     const float gate_tanh = Math::tanh(gate * Math::reciprocal(own.alpha));
     const float up_tanh = Math::tanh(up * Math::reciprocal(own.limit));

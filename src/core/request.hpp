@@ -17,6 +17,7 @@ constexpr const char* name_of(Backend backend) {
   return std::array{"sm90", "portable", "sm100"}[static_cast<int>(backend)];
 }
 
+// NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): its fields are grouped by meaning
 struct Request {
   Problem problem;
   raggedmm_tuning tuning{};

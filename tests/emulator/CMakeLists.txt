@@ -13,7 +13,7 @@ target_include_directories(emulator PRIVATE .)
 target_compile_options(emulator PRIVATE ${warnings} -fno-strict-aliasing -fno-semantic-interposition)
 target_link_options(emulator PRIVATE "LINKER:--no-undefined" "LINKER:-Bsymbolic"
                     "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
-target_link_libraries(emulator PRIVATE emulated_kernels raggedmm_api raggedmm_gpu Boost::context)
+target_link_libraries(emulator PRIVATE emulated_kernels raggedmm_api raggedmm_gpu_steps raggedmm_gpu Boost::context)
 
 set(kernel_sources "")
 foreach(family IN LISTS kernel_families)

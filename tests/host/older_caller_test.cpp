@@ -11,11 +11,16 @@
 
 namespace raggedmm {
 
+namespace {
+
 // A struct as it might be after two more releases.
 struct Grown {
   size_t struct_size;
   int64_t first, second, third;
 };
+
+}  // namespace
+
 template <>
 struct Released<Grown> : SizeList<16, 24, 32> {};
 

@@ -3,7 +3,7 @@
 # Warnings are errors. It needs nvcc, and micromamba to fetch the compilers from conda-forge.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
-kernels=(sm90_fp8_single sm100_mxfp4_single portable_bf16_short)
+kernels=(sm90_fp8_tall_pair sm100_bf16_nt_single portable_bf16_short)
 
 for package in gxx_impl_linux-64=13 gxx_impl_linux-64=14 gxx_impl_linux-64=15 clangxx=20; do
   folder=$PWD/build/compilers/${package//=/-}

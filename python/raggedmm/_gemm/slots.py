@@ -21,8 +21,8 @@ _SCHEMAS = {
     TUNING: "str? variant, int[]? knobs",
 }
 
-# A call's other values, and the name, number of tensors and form of each slot that had some.
-Skeleton = tuple[Call, list[tuple[str, int, str]]]
+# A call's other values, and for each slot that had tensors its name, their place, and its form.
+Skeleton = tuple[Call, list[tuple[str, slice, str]]]
 
 
 class Slots:
@@ -74,19 +74,17 @@ class Slots:
                 others[name] = list(value)
                 continue
             own, form = flatten(value)
+            places.append((name, slice(len(tensors), len(tensors) + len(own)), form))
             tensors += own
-            places.append((name, len(own), form))
             others[name] = None
         return tensors, (others, places)
 
     def named_tensors(self, call: Call) -> list[tuple[str, list[Tensor]]]:
-        return [(name, flatten(call[name])[0]) for name, _, _ in self.split(call)[1][1]]
+        tensors, (_, places) = self.split(call)
+        return [(name, tensors[place]) for name, place, _ in places]
 
 
 def join(tensors: Sequence[Any], skeleton: Skeleton) -> Call:
     """The opposite of Slots.split."""
-    call, start = dict(skeleton[0]), 0
-    for name, count, form in skeleton[1]:
-        call[name] = unflatten(tensors[start : start + count], form)
-        start += count
-    return call
+    others, places = skeleton
+    return others | {name: unflatten(tensors[place], form) for name, place, form in places}

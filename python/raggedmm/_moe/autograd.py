@@ -7,7 +7,7 @@ from torch import Tensor
 
 from raggedmm._bridge import torch_private
 from raggedmm._bridge.operators import differentiates, needs_function, refuse_second_derivative
-from raggedmm._gemm.slots import Call, Skeleton, join
+from raggedmm._gemm.slots import Call, join
 from raggedmm._moe import passes
 from raggedmm._moe.passes import LAYER
 
@@ -23,7 +23,7 @@ def recorded_layer(call: Call, results: tuple[Tensor, Tensor] | None) -> tuple[T
     if torch_private.is_transforming():
         raise RuntimeError("the experts layer has no gradient under torch.func, expected torch.autograd.grad")
     tensors, skeleton = LAYER.split(call)
-    recorded: tuple[Tensor, Tensor] = _apply((call, results), skeleton, *tensors)
+    recorded: tuple[Tensor, Tensor] = _apply(*tensors, (call, skeleton, results))
     return recorded
 
 
@@ -35,10 +35,8 @@ def _layer_operator(*arguments: Any) -> list[Tensor]:
 
 class _Layer(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, state: tuple[Call, Any], skeleton: Skeleton, *tensors: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        call, results = state
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
+        *tensors, (call, skeleton, results) = inputs
         out, preactivations = passes.forward(call, True) if results is None else results
         ctx.save_for_backward(preactivations, *tensors)
         ctx.skeleton = skeleton
@@ -48,19 +46,18 @@ class _Layer(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-        gradients: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
+        needs = ctx.needs_input_grad
+        gradients: list[Tensor | None] = [None] * len(needs)
         if grad is None:
             return tuple(gradients)
         refuse_second_derivative()
         preactivations, *tensors = ctx.saved_tensors
-        call, places, start = join(tensors, ctx.skeleton), {}, 2
-        for name, count, _form in ctx.skeleton[1]:
-            if True in ctx.needs_input_grad[start : start + count]:
-                places[name] = slice(start, start + count)
-            start += count
-        found = passes.backward(call, grad, preactivations, list(places))
-        for (name, place), gradient in zip(places.items(), found, strict=True):
-            gradients[place] = gradient.unbind() if isinstance(call[name], list) else [gradient]
+        wanted = [each for each in ctx.skeleton[1] if True in needs[each[1]]]
+        found = passes.backward(
+            join(tensors, ctx.skeleton), grad, preactivations, [each[0] for each in wanted]
+        )
+        for (_name, place, form), gradient in zip(wanted, found, strict=True):
+            gradients[place] = gradient.unbind() if form == "list" else [gradient]
         return tuple(gradients)
 
 

@@ -49,6 +49,10 @@ def forward(call: Call, keeps_preactivations: bool) -> list[Tensor]:
 
 def backward(call: Call, grad: Tensor, preactivations: Tensor, wanted: list[str]) -> list[Tensor]:
     """The gradients of the slots that are `wanted`. A list's are stacked."""
+    if not torch.compiler.is_compiling() and (
+        found := _native.try_layer_backward(call | {"preactivations": preactivations}, grad, wanted)
+    ):
+        return found
     if not is_observed([*LAYER.split(call)[0], grad, preactivations]):
         return _backward(call, grad, preactivations, wanted)
     gradients: list[Tensor] = torch.ops.raggedmm.layer_backward.default(

@@ -1,6 +1,7 @@
 #include "backends/cpu/interruption.hpp"
 
 #include <chrono>
+#include <optional>
 #include <utility>
 
 #include "core/failure.hpp"
@@ -12,12 +13,13 @@ using Clock = std::chrono::steady_clock;
 constexpr std::chrono::milliseconds kInterval{100};
 
 thread_local raggedmm_interrupt_check thread_check = nullptr;
-thread_local Clock::time_point last_asked;  // zero until the first loop, so that a GPU call reads no clock
+// None until the first loop, so that a GPU call reads no clock.
+thread_local std::optional<Clock::time_point> last_asked;
 
 bool is_time_to_ask() {
   const Clock::time_point now = Clock::now();
-  if (last_asked == Clock::time_point{}) last_asked = now;
-  if (now - last_asked < kInterval) return false;
+  if (!last_asked) last_asked = now;
+  if (now - *last_asked < kInterval) return false;
   last_asked = now;
   return true;
 }
@@ -25,7 +27,7 @@ bool is_time_to_ask() {
 }  // namespace
 
 raggedmm_interrupt_check set_interrupt_check(raggedmm_interrupt_check check) {
-  last_asked = {};
+  last_asked.reset();
   return std::exchange(thread_check, check);
 }
 
