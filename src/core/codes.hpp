@@ -74,7 +74,7 @@ RAGGEDMM_HOST_DEVICE TensorScale tensor_scale_of(Format format, float largest) {
 
 // Every byte of codes in a block whose scale is NaN. MXFP8's is what other libraries write.
 template <Format kFormat>
-inline constexpr uint32_t kNanBlockByte =
+inline constexpr uint32_t kNanBlockByte =  // NOLINTNEXTLINE(modernize-avoid-c-style-cast): there is none
     scale_dtype(kFormat) == DType::kE8M0 && !has_nibbles(kFormat) ? kE4M3NaN : 0;
 
 // How a block's values become codes.

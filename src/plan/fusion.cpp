@@ -31,7 +31,7 @@ const Abilities* forced_abilities(const Request& request, const Needs& needs) {
   return forced != nullptr && forced->abilities.serve(needs) ? &forced->abilities : nullptr;
 }
 
-// The fused kernels for quantized operands have only the tiles of large groups.
+// The fused FP8 kernel has only tall tiles. That for 4-bit weights has one epilogue warp, and gains nothing.
 bool is_worth_fusing(const Request& request, const Needs& needs) {
   if (needs.method == pipeline::Method::kFp8) return !streams_weights(request.problem.shape);
   return needs.method == pipeline::Method::kPlain;

@@ -3,13 +3,13 @@
 import contextlib
 import itertools
 import math
-import re
 import subprocess
 import sys
 from dataclasses import dataclass
 
 import raggedmm
 import torch
+from raggedmm._bridge.library import abilities
 
 FORMS = ("rows", "depth", "columns", "slabs")
 # The first two are dense, and the next two have padded lines that TMA can read. It cannot read the rest.
@@ -24,16 +24,11 @@ SIZE_KINDS = (
     "offs list",
     "counts list",
 )
-PLAIN_VARIANTS = [
-    name for name in raggedmm.variants() if re.fullmatch(r"sm\d+_(bf|fp)16_[a-z]+_[a-z]+", name)
-]
-FUSED_VARIANTS = [name for name in raggedmm.variants() if re.fullmatch(r"sm90_(bf|fp)16(_[a-z]+){3}", name)]
-QUANTIZED_VARIANTS = [
-    name for name in raggedmm.variants() if re.match(r"sm\d+_(fp8|w.a16|mxfp.|nvfp4)_", name)
-]
-PORTABLE_VARIANTS = [
-    name for name in raggedmm.variants() if re.match(r"portable_((bf|fp)16|quantized)_", name)
-]
+_TUNED = [each for each in abilities() if each.backend != "portable"]
+PLAIN_VARIANTS = [each.name for each in _TUNED if not each.formats and not each.is_fused]
+FUSED_VARIANTS = [each.name for each in _TUNED if not each.formats and each.is_fused]
+QUANTIZED_VARIANTS = [each.name for each in _TUNED if each.formats]
+PORTABLE_VARIANTS = [each.name for each in abilities() if each not in _TUNED and each.dtype != torch.float32]
 NAN = float("nan")
 _GUARD = 256
 

@@ -91,11 +91,8 @@ class _Product(torch.autograd.Function):
             if counts_slab_rows:
                 # This sum runs over the rows, and the unused ones may hold NaN.
                 used = _used_rows(sizes, grad)
-                grad, mat_a, shared[sizes_name] = (
-                    torch.where(used, grad, 0),
-                    torch.where(used, mat_a, 0),
-                    None,
-                )
+                grad, mat_a = torch.where(used, grad, 0), torch.where(used, mat_a, 0)
+                shared[sizes_name] = None
             grad_b = _multiply(mat_a.mT, grad, shared, b_strides)
             grads_b = grad_b.unbind() if b_is_list else [grad_b]
         return None, None, grad_bias, grad_a, *grads_b

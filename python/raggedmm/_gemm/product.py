@@ -73,6 +73,8 @@ def _new_result(call: Call) -> Tensor:
 
 
 def _computed(call: Call) -> Tensor:
+    if not (call.get("activation_format") or call.get("tuning")) and (found := _native.try_grouped_mm(call)):
+        return found[0]
     out = _new_result(call)
     if format := call.get("activation_format"):
         parts = quantize_parts(call["mat_a"], format, False, None, None)

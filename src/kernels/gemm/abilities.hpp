@@ -1,4 +1,4 @@
-// What a GEMM kernel can do, and what a product needs. The planner, the tests and `raggedmm check` know a
+// What a GEMM kernel can do, and what a product needs. The planner and `raggedmm check` choose a
 // variant by this alone.
 #pragma once
 

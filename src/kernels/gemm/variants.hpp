@@ -26,7 +26,7 @@ struct Variant {
 
 // A name is <GPU>_<dtype>_<layout>_<whether blocks work singly or as a CTA pair>. The layer's kernels also
 // name what they fuse. Those for quantized operands are all nt, and name their format, or the bits of their
-// weights and activations. Names are public, but no code reads anything out of one.
+// weights and activations. Names are public, but the planner reads nothing out of one.
 inline constexpr std::array kVariants = [] {
   using enum DType;
   using enum Fusion;

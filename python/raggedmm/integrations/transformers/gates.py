@@ -25,8 +25,7 @@ def prepare_for_compile() -> None:
 
 
 def ungated_keywords(experts: Any) -> dict[str, Any]:
-    act_fn = experts.act_fn
-    return {"activation": "relu2" if _activation_name(act_fn) == "relu2" else act_fn}
+    return {"activation": _activation_name(experts.act_fn) or experts.act_fn}
 
 
 def gated_keywords(experts: Any) -> dict[str, Any]:
@@ -42,7 +41,7 @@ def gated_keywords(experts: Any) -> dict[str, Any]:
     activation, order, alpha_attribute, limit_attribute = gate
     if activation == "act_fn":
         activation = _GATED_FORMS.get(_activation_name(experts.act_fn), "")
-        if not activation:
+        if not activation or (activation == "reglu2" and limit_attribute):  # which takes no limit
             return unfused
     keywords: dict[str, Any] = {"activation": activation, "gate_up_order": order}
     for keyword, attribute in (("alpha", alpha_attribute), ("limit", limit_attribute)):
@@ -75,7 +74,7 @@ def _is_method_of(owner: object, method: object) -> bool:
 # A gate may branch on whether these are None or False, as that of the FP8 experts does.
 _SWITCHES = ("swiglu_alpha", "limit", "gate_softcap", "limit_after_act")
 _SwitchedOff = tuple[tuple[str, bool | None], ...]
-_GATED_FORMS = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh"}
+_GATED_FORMS = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh", "relu2": "reglu2"}
 # The activation, or "act_fn" to ask the module's; gate_up_order; the attributes that hold alpha and limit.
 _Gate = tuple[str, str, str, str]
 
