@@ -10,7 +10,8 @@ find src python tests/host tests/emulator tests/gpu examples -name '*.cpp' -o -n
   xargs -P "$(nproc)" -n 1 clang-tidy --quiet -p build --extra-arg=-Wno-unknown-warning-option \
     $(printf -- '--extra-arg=%s ' $steps)
 clang-tidy --quiet tests/package/*.cpp -- -std=c++20 -Iinclude
-clang-tidy --quiet tests/released/*/program.c -- -std=c99
+# A release's files never change, so their style stays.
+clang-tidy --quiet --checks=-readability-isolate-declaration tests/released/*/program.c -- -std=c99
 : > build/every_emulated_instruction.cpp
 clang-tidy --quiet build/every_emulated_instruction.cpp -- -std=c++20 -Itests/emulator -Isrc -Iinclude \
   $(find tests/emulator -name '*.cuh' -printf '-include %p ')
