@@ -51,9 +51,12 @@ add_kernels(sm90 arch=compute_90a,code=sm_90a)
 add_kernels(sm100 arch=compute_100f,code=sm_100f)  # the family: B200 and B300
 # Code runs on the later GPUs of its major version. Others, such as Jetsons, compile the nearest PTX.
 # That for sm_90 waits for the previous kernel.
-add_kernels(portable
-  arch=compute_80,code=sm_80 arch=compute_80,code=compute_80
-  arch=compute_90,code=sm_90 arch=compute_90,code=sm_100 arch=compute_90,code=sm_120 arch=compute_90,code=compute_90)
+set(portable_targets arch=compute_90,code=sm_90 arch=compute_90,code=compute_90)
+if(RAGGEDMM_ALL_GPUS)
+  list(APPEND portable_targets
+       arch=compute_80,code=sm_80 arch=compute_80,code=compute_80 arch=compute_90,code=sm_100 arch=compute_90,code=sm_120)
+endif()
+add_kernels(portable ${portable_targets})
 set_target_properties(raggedmm PROPERTIES CUDA_RUNTIME_LIBRARY Static CUDA_ARCHITECTURES OFF)
 
 # One translation unit for each line of the table of variants.

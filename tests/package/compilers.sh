@@ -4,6 +4,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 kernels=(sm90_fp8_tall_pair sm100_bf16_nt_single portable_bf16_short)
+all_gpus=ON  # with the first compiler
 
 for package in gxx_impl_linux-64=13 gxx_impl_linux-64=14 gxx_impl_linux-64=15 clangxx=20; do
   folder=$PWD/build/compilers/${package//=/-}
@@ -15,7 +16,7 @@ for package in gxx_impl_linux-64=13 gxx_impl_linux-64=14 gxx_impl_linux-64=15 cl
   # The build type asks for no optimising, which would double the time.
   CC=$folder/tools/bin/$c CXX=$folder/tools/bin/$cxx CXXFLAGS="-idirafter /usr/include" \
     cmake -B "$folder/build" -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=None -DRAGGEDMM_STRICT=ON \
-    -DRAGGEDMM_TESTS=ON -DSKBUILD=ON -DPython_EXECUTABLE="$PWD/.venv/bin/python" \
+    -DRAGGEDMM_ALL_GPUS=$all_gpus -DRAGGEDMM_TESTS=ON -DSKBUILD=ON -DPython_EXECUTABLE="$PWD/.venv/bin/python" \
     -Dnanobind_DIR="$(.venv/bin/python -m nanobind --cmake_dir)" > /dev/null
   objects=$(ninja -C "$folder/build" -t targets all | cut -d: -f1 |
     grep -E "\.(cpp|c)\.o$|_kernels.dir/variants/($(IFS='|' && echo "${kernels[*]}"))\.cu\.o$" |
@@ -23,4 +24,5 @@ for package in gxx_impl_linux-64=13 gxx_impl_linux-64=14 gxx_impl_linux-64=15 cl
   # shellcheck disable=SC2086
   ninja --quiet -C "$folder/build" $objects
   echo "$package compiles $(wc -w <<< "$objects") files"
+  all_gpus=OFF
 done
