@@ -128,7 +128,8 @@ def test_the_issue_loop_is_no_longer_than_documented(variant, documented):
 
 
 def test_lanes_that_take_turns_would_be_noticed(tmp_path):
-    change = "kernels/gemm/sm100/issuer.cuh", "isa::elect_one()", "isa::lane_index() == 0"
+    lead = "      const bool issues = "  # the one in the loop
+    change = "kernels/gemm/sm100/issuer.cuh", lead + "isa::elect_one()", lead + "isa::lane_index() == 0"
     assert electing_loops_round_issues(disassemble(compiled("sm100_bf16_nt_single", tmp_path, [change])))
 
 
