@@ -17,10 +17,11 @@ from test_odd_tensors import BF16, huge
     [
         lambda: grouped_mm(huge(2**14, 2**20), huge(1, 2**20, 64), counts=[2**14]),
         lambda: grouped_mm(huge(1, 2**30), [huge(2**30, 1)], counts=[1]),
+        lambda: grouped_mm(huge(1, 2**30), huge(2**30, 1), counts=[*[0] * 2000, 2**30]),
         lambda: grouped_mlp(huge(2**10, 2**12), huge(1, 2**15, 2**12), huge(1, 2**12, 2**14), counts=[2**10]),
         lambda: quantize(huge(2**16, 2**16), "fp8_tensor"),
     ],
-    ids=["many tiles", "one tile", "layer", "quantize"],
+    ids=["many tiles", "one tile", "a late tile", "layer", "quantize"],
 )
 def test_ctrl_c_ends_a_long_call_on_the_cpu(call):
     """Each would take a minute or more."""

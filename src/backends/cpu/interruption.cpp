@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <optional>
+#include <thread>
 #include <utility>
 
 #include "core/failure.hpp"
@@ -36,6 +37,11 @@ bool Interruption::is_requested() {
   if (thread_check == nullptr || !is_time_to_ask()) return false;
   is_requested_ = thread_check() != 0;
   return is_requested_;
+}
+
+void Interruption::end_share() {
+  --unfinished_shares_;
+  while (thread_check != nullptr && unfinished_shares_ > 0 && !is_requested()) std::this_thread::yield();
 }
 
 void Interruption::throw_if_requested() const {

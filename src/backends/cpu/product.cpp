@@ -115,14 +115,18 @@ void compute_all_tiles(const Problem& problem, const OperandScales& scales) {
   Interruption interruption;
   // Every thread walks the segments, and takes tiles of each until none is left.
 #pragma omp parallel if (work >= kMinThreadedWork)
-  for_each_segment(schedule, [&](const Extent& segment) {
-    const int32_t tiles = schedule.tile_count(segment);
+  {
+    interruption.begin_share();
+    for_each_segment(schedule, [&](const Extent& segment) {
+      const int32_t tiles = schedule.tile_count(segment);
 #pragma omp for schedule(dynamic) nowait
-    for (int32_t index = 0; index < tiles; ++index) {
-      if (!interruption.is_requested())
-        compute_tile(problem, scales, schedule.tile(segment, index), interruption);
-    }
-  });
+      for (int32_t index = 0; index < tiles; ++index) {
+        if (!interruption.is_requested())
+          compute_tile(problem, scales, schedule.tile(segment, index), interruption);
+      }
+    });
+    interruption.end_share();
+  }
   interruption.throw_if_requested();
 }
 
