@@ -215,6 +215,17 @@ enum raggedmm_gate_up_order { RAGGEDMM_GATE_FIRST = 0, RAGGEDMM_UP_FIRST = 1, RA
 
 enum raggedmm_fusion { RAGGEDMM_FUSION_DEFAULT = 0, RAGGEDMM_FUSE = 1, RAGGEDMM_DO_NOT_FUSE = 2 };
 
+/* A low-rank adapter, or its gradients. Expert e adds scale * b[e] * (a[e] * x) to its weights' product. Both
+ * matrices may have any strides, and the dtype of x or FP32. */
+typedef struct raggedmm_lora {
+  size_t struct_size;
+  const raggedmm_tensor* a; /* [E, r, in] */
+  const raggedmm_tensor* b; /* [E, out, r] */
+  double scale;             /* it has no default, and gradients ignore it */
+} raggedmm_lora;
+
+#define RAGGEDMM_MAX_LORA_RANK 4096
+
 /* The experts' parameters, or their gradients. Matrices may be row- or column-major. */
 typedef struct raggedmm_experts {
   size_t struct_size;
@@ -230,6 +241,9 @@ typedef struct raggedmm_experts {
   const raggedmm_scales* gate_up_scales; /* or NULL; a backward pass needs the weights dequantized */
   const raggedmm_scales* up_scales;
   const raggedmm_scales* down_scales;
+  const raggedmm_lora* gate_up_lora; /* or NULL */
+  const raggedmm_lora* up_lora;
+  const raggedmm_lora* down_lora;
 } raggedmm_experts;
 
 /* raggedmm_moe_experts takes topk_ids. raggedmm_grouped_mlp takes offs or counts, for rows that are sorted.
@@ -244,7 +258,8 @@ typedef struct raggedmm_layer_args {
   const raggedmm_tensor* router_weights; /* [T, top_k], or [T] for sorted rows; NULL for ones */
   const raggedmm_experts* experts;
   /* NULL, or [T * top_k, 2I] ([T * top_k, I] with no up half): what a forward pass keeps for a backward one.
-   * Its last rows, one for each skipped pair, hold nothing of use. */
+   * Its last rows, one for each skipped pair, hold nothing of use. With adapters its rows are aligned to 16
+   * bytes, and have at least that width and each adapter's r, each rounded up to a multiple of 8. */
   const raggedmm_tensor* preactivations;
   const raggedmm_tuning* tuning; /* or NULL; a variant is forced on the products that it suits */
   int32_t activation;            /* raggedmm_activation */
@@ -258,15 +273,23 @@ typedef struct raggedmm_layer_args {
   size_t workspace_bytes;
   void* stream;
   int64_t activation_format; /* a raggedmm_format for the inputs of both products, or zero */
+  /* NULL, or buffers that a backward pass adds the weights' gradients to. Each has its weights' shape and
+   * form, and their dtype or FP32. It holds no bias, scales or adapter. A forward pass only checks them. */
+  const raggedmm_experts* grad_buffers;
 } raggedmm_layer_args;
 
-/* Each gradient has the shape and dtype of what it belongs to. One that is NULL is not computed. */
+/* Each gradient has the shape of what it belongs to, and its dtype or, for the experts', FP32. One that is
+ * NULL is not computed. */
 typedef struct raggedmm_layer_gradients {
   size_t struct_size;
   const raggedmm_tensor* out; /* the one that is read */
   const raggedmm_tensor* x;
   const raggedmm_tensor* router_weights;
   const raggedmm_experts* experts;
+  /* For a caller who multiplies the weights' gradients later. Each has a row for each pair, in the order of
+   * raggedmm_dispatch, aligned to 16 bytes. */
+  const raggedmm_tensor* preactivations; /* their gradient, with `up`'s from column I rounded up to 8 */
+  const raggedmm_tensor* activations;    /* [T * top_k, I], times any router weight of the output */
 } raggedmm_layer_gradients;
 
 /* Plans either forward pass if `gradients` is NULL, and else the backward pass. `variant` is that of its

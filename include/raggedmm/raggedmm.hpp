@@ -16,6 +16,7 @@ using Tensor = raggedmm_tensor;
 using Tuning = raggedmm_tuning;
 using GroupedMmArgs = raggedmm_grouped_mm_args;
 using GroupedMmListArgs = raggedmm_grouped_mm_list_args;
+using Lora = raggedmm_lora;
 using Experts = raggedmm_experts;
 using LayerArgs = raggedmm_layer_args;
 using LayerGradients = raggedmm_layer_gradients;

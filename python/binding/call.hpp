@@ -73,6 +73,11 @@ class Call {
   // From a pair of a variant and the knobs that _bridge/tuning.py lists. The last two go to `fusions`.
   const raggedmm_tuning* tuning(Slot slot, std::array<int32_t, 2>* fusions = nullptr);
 
+  template <class Struct>
+  const Struct* keep(const Struct& value) {
+    return &(*new_array<Struct>(1) = value);
+  }
+
   // For an unchecked call: whether autograd must record one of the tensors that were read.
   [[nodiscard]] bool needs_gradient() const { return needs_gradient_; }
   // A hash of what has been read, but for addresses and the later tensors of lists.

@@ -20,6 +20,26 @@ constexpr auto kActivationNames = [] {
 }();
 constexpr std::array kOrderNames = {"gate_first", "up_first", "interleaved"};
 
+const raggedmm_lora* adapter_of(Call& call, Slot a, Slot b, Slot scale) {
+  if (call[a].is_none() && call[b].is_none()) return nullptr;
+  return call.keep(raggedmm_lora{sizeof(raggedmm_lora), call.tensor(a), call.tensor(b),
+                                 call[scale].is_none() ? 1 : nb::cast<double>(call[scale])});
+}
+
+const raggedmm_experts* buffers_of(Call& call) {
+  const Operand gate_up = call.operand("gate_up_buffer"_slot);
+  const Operand up = call.operand("up_buffer"_slot);
+  const Operand down = call.operand("down_buffer"_slot);
+  if (gate_up.tensors == nullptr && up.tensors == nullptr && down.tensors == nullptr) return nullptr;
+  return call.keep(raggedmm_experts{.struct_size = sizeof(raggedmm_experts),
+                                    .gate_up = gate_up.tensors,
+                                    .up = up.tensors,
+                                    .down = down.tensors,
+                                    .gate_up_count = gate_up.count,
+                                    .up_count = up.count,
+                                    .down_count = down.count});
+}
+
 // These two read a call's tensors, or their gradients, which have the same slots.
 raggedmm_experts experts_of(Call& call) {
   const Operand gate_up = call.operand("gate_up"_slot);
@@ -37,7 +57,10 @@ raggedmm_experts experts_of(Call& call) {
           .down_count = down.count,
           .gate_up_scales = gate_up.scales,
           .up_scales = up.scales,
-          .down_scales = down.scales};
+          .down_scales = down.scales,
+          .gate_up_lora = adapter_of(call, "gate_up_a"_slot, "gate_up_b"_slot, "gate_up_scale"_slot),
+          .up_lora = adapter_of(call, "up_a"_slot, "up_b"_slot, "up_scale"_slot),
+          .down_lora = adapter_of(call, "down_a"_slot, "down_b"_slot, "down_scale"_slot)};
 }
 
 const raggedmm_tensor* router_weights_of(Call& call) {
@@ -66,7 +89,8 @@ raggedmm_layer_args args_of(Call& call, const raggedmm_experts& experts) {
           .weight_on_input = call.flag("weight_on_input"_slot),
           .fuse_gather = fusions[0],
           .fuse_activation = fusions[1],
-          .activation_format = call.format("activation_format"_slot)};
+          .activation_format = call.format("activation_format"_slot),
+          .grad_buffers = buffers_of(call)};
 }
 
 raggedmm_status plan_forward(const raggedmm_layer_args* args, raggedmm_plan* plan) {
@@ -114,7 +138,9 @@ class Backward {
                 .out = gradients.tensor("out"_slot),
                 .x = gradients.tensor("x"_slot),
                 .router_weights = router_weights_of(gradients),
-                .experts = &experts_} {}
+                .experts = &experts_,
+                .preactivations = gradients.tensor("preactivations"_slot),
+                .activations = gradients.tensor("activations"_slot)} {}
   Backward(const Backward&) = delete;
   Backward& operator=(const Backward&) = delete;
 

@@ -62,6 +62,7 @@ nb::list variants() {
 }  // namespace
 
 void define_tables(nb::module_& module) {
+  module.attr("MAX_LORA_RANK") = RAGGEDMM_MAX_LORA_RANK;
   module.attr("MAX_EXTENT") = RAGGEDMM_MAX_EXTENT;
   module.attr("MAX_GROUPS") = RAGGEDMM_MAX_GROUPS;
   module.attr("TMA_ALIGNMENT") = kTmaAlignment;

@@ -3,10 +3,12 @@
 from raggedmm._bridge.library import backend, raise_device_errors, record_launches, variants, version
 from raggedmm._bridge.loading import load_data_ptrs_on_device, load_value_on_device
 from raggedmm._bridge.tuning import Tuning
+from raggedmm._gemm.buffers import DelayedGradients
 from raggedmm._gemm.grouped_mm import grouped_mm
 from raggedmm._gemm.grouped_mm_list import grouped_mm_list
 from raggedmm._moe.accounting import product_operators
 from raggedmm._moe.layer import grouped_mlp, moe_experts
+from raggedmm._moe.lora import LoRA
 from raggedmm._moe.sharded import sharded_moe_experts
 from raggedmm._quant.checkpoints import load_experts
 from raggedmm._quant.module import QuantizedWeights
@@ -17,6 +19,8 @@ from raggedmm.integrations.transformers.experts import register_transformers
 
 __version__ = version()
 __all__ = [
+    "DelayedGradients",
+    "LoRA",
     "QuantizedTensor",
     "QuantizedWeights",
     "Tuning",

@@ -7,6 +7,7 @@ _Call: TypeAlias = dict[str, Any]
 _Copies: TypeAlias = tuple[bool, bool] | None  # which operands must be copied before the call can run
 
 MAX_EXTENT: int
+MAX_LORA_RANK: int
 MAX_GROUPS: int
 TMA_ALIGNMENT: int
 

@@ -95,6 +95,12 @@ Unreadable Executor::multiply(const Request& request) {
     return {};
   }
   Request& own = product.request;
+  if (own.low_rank.rank > 0) {
+    // The small term goes first, so that its own rounding is lost in that of the sum.
+    if (const Unreadable found = multiply(own.low_rank_part()); found.left || found.right) return {.left = 0};
+    own.problem.accumulate = true;
+    own.starts_early = false;
+  }
   if (tile_counters_left_ > 0) own.tile_counter = tile_counters_ + --tile_counters_left_;
   if (plan::must_expand_left(own)) {
     const auto [groups, rows, columns] = plan::extents_of_left(own.problem);

@@ -31,7 +31,7 @@ struct LoadStep {
 
 using Step =
     std::variant<ProductStep, LoadStep, SortStep, LabelStep, GatherStep, CombineStep, DotStep, ActivationStep,
-                 QuantizeStep, DequantizeStep, PrepareStep, SwizzleStep, TransformStep>;
+                 CopyStep, QuantizeStep, DequantizeStep, PrepareStep, SwizzleStep, TransformStep>;
 using Steps = std::pmr::list<Step>;
 
 struct Stream {

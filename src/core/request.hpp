@@ -17,6 +17,12 @@ constexpr const char* name_of(Backend backend) {
   return std::array{"sm90", "portable", "sm100"}[static_cast<int>(backend)];
 }
 
+// A second, short product whose sums join a request's own: [rows, rank] by [groups, rank, columns].
+struct LowRank {
+  int32_t rank = 0;
+  Matrix left, right;
+};
+
 // NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): its fields are grouped by meaning
 struct Request {
   Problem problem;
@@ -28,6 +34,7 @@ struct Request {
   bool sizes_by_value = false;  // problem.sizes points to host memory, even if the operands are on a GPU
   bool transposed = false;      // left is mat_b's transpose, and right is mat_a's
   OperandScales scales;
+  LowRank low_rank;
   // For the layer's products on a GPU.
   bool may_skip_variant = false;    // if tuning.variant does not suit this one
   int32_t* tile_counter = nullptr;  // one that is already zero
@@ -44,6 +51,19 @@ struct Request {
     scales.right = right;
     problem.left_format = left.format;
     problem.right_format = right.format;
+  }
+
+  // Its low-rank term, as a product of its own into the same `out`.
+  [[nodiscard]] Request low_rank_part() const {
+    Request part = *this;
+    part.set_scales({}, {});
+    part.problem.shape.depth = low_rank.rank;
+    part.problem.left = low_rank.left;
+    part.problem.right = low_rank.right;
+    part.problem.bias = {};
+    part.low_rank = {};
+    part.starts_early = false;
+    return part;
   }
 };
 

@@ -69,7 +69,25 @@ struct GatherStep {
   bool zeroes_skipped_rows = false;
 };
 
-inline constexpr int kTileCounters = 16;  // more than a pass has products
+// to = scale * row_weights[row] * from, rounded once, for an adapter's small matrices. They may be one
+// memory.
+struct CopyStep {
+  int32_t groups = 1;
+  int32_t rows = 0;
+  int32_t columns = 0;
+  Matrix from, to;
+  DType from_dtype = DType::kBFloat16;  // that of `to`, or FP32
+  DType dtype = DType::kBFloat16;
+  float scale = 1;
+  const float* row_weights = nullptr;
+  UsedRows used_rows;
+
+  [[nodiscard]] RAGGEDMM_HOST_DEVICE float factor_of(int64_t row) const {
+    return row_weights == nullptr ? scale : scale * row_weights[row];
+  }
+};
+
+inline constexpr int kTileCounters = 16;  // a pass's further products clear their own
 
 // Sorts the pairs by expert, stably, fills in `gather.routing`, and then gathers.
 struct SortStep {

@@ -3,13 +3,21 @@
 // With w a pair's router weight, g its token's gradient and a its activations, p = g * down is found without
 // w. Then w's gradient is p . a (and g . down_bias), which needs no expert output; that of the activations is
 // w p; and that of down is the sum of g^T (w a). One ActivationStep gives all three.
+#include "layer/adapters.hpp"
 #include "layer/pass.hpp"
 #include "plan/fusion.hpp"
 
 namespace raggedmm::layer {
 namespace {
 
-bool is_wanted(const Projection& gradients) { return gradients.weights || gradients.bias; }
+// One of the three projections, with what is asked of it.
+struct Part {
+  const Projection &own, &wanted, &buffer;
+  LowRank term;  // its adapter's, for the gradient of its input
+
+  [[nodiscard]] bool is_wanted() const { return !wanted.is_empty() || buffer.weights; }
+  [[nodiscard]] bool needs_input() const { return wanted.weights || buffer.weights || wanted.adapter.a; }
+};
 
 class Backward {
  public:
@@ -17,19 +25,29 @@ class Backward {
       : layer_(layer),
         wanted_(gradients),
         executor_(executor),
-        pass_(layer, executor, layer.has_two_tensors() ? 2 : 1) {}
+        pass_(layer, executor, layer.has_two_tensors() ? 2 : 1),
+        gate_up_{layer.experts.gate_up, gradients.experts.gate_up, layer.buffers.gate_up},
+        up_{layer.experts.up, gradients.experts.up, layer.buffers.up},
+        down_{layer.experts.down, gradients.experts.down, layer.buffers.down} {}
 
   void run() {
     const bool wants_router = wanted_.router_weights.data != nullptr;
     const bool wants_rows = wanted_.x.data != nullptr || (wants_router && layer_.weight_on_input);
-    const bool wants_pre = wants_rows || is_wanted(wanted_.experts.gate_up) || is_wanted(wanted_.experts.up);
-    const Preactivations grad_pre = wants_pre ? pass_.new_preactivations() : Preactivations{};
+    const bool wants_pre =
+        wants_rows || gate_up_.is_wanted() || up_.is_wanted() || wanted_.pre.data != nullptr;
+    const Preactivations grad_pre = wants_pre ? pass_.new_preactivations(wanted_.pre) : Preactivations{};
     through_down(grad_pre.halves, wants_pre, wants_router && !layer_.weight_on_input);
+    find_term(gate_up_, grad_pre.gate_up, wants_rows);
+    find_term(up_, grad_pre.up, wants_rows);
     first_parameters(grad_pre);
     if (wants_rows) through_gate_up(grad_pre);
   }
 
  private:
+  void find_term(Part& part, const Matrix& grad, bool is_multiplied) {
+    if (is_multiplied || part.wanted.adapter.a) part.term = backward_term(pass_, part.own, grad);
+  }
+
   void through_down(const Halves& grad_pre, bool wants_pre, bool wants_router) {
     const Projection& down = layer_.experts.down;
     const bool is_scaled = layer_.output_scale().data != nullptr;
@@ -41,14 +59,16 @@ class Backward {
     if (is_scaled) step.row_weights = pass_.routing().weight_of_row;
     if (wants_router)
       step.partial_sums = executor_.new_array<float>(int64_t{step.rows} * step.partial_sums_in_row());
-    if (wanted_.experts.down.weights) step.activations = new_activations();
+    step.activations = wanted_.activations;
+    if (step.activations.data == nullptr && down_.needs_input()) step.activations = new_activations();
+    find_term(down_, grad_rows, wants_pre || wants_router);
     if ((wants_pre || wants_router) && down.weights) {
       differentiate(step, grad_rows, *down.weights);
-    } else if (wanted_.experts.down.weights) {
+    } else if (step.activations.data != nullptr) {
       pass_.activate(step);
     }
 
-    weight_gradient(wanted_.experts.down, grad_rows, step.activations);
+    matrix_gradients(down_, grad_rows, step.activations, step.row_weights);
     if (wanted_.experts.down.bias)
       bias_gradient(wanted_.experts.down, grad_rows, pass_.column_of(layer_.output_scale()));
     if (!wants_router) return;
@@ -70,6 +90,7 @@ class Backward {
     Request request = pass_.row_product(layer_.hidden, layer_.features);
     request.problem.left = grad_rows;
     request.problem.right = down.matrix(pass_.arena(), false);
+    request.low_rank = down_.term;
     Request fused = request;
     fused.fusion = Fusion::kGradient;
     fused.step = step;
@@ -85,11 +106,10 @@ class Backward {
   void first_parameters(const Preactivations& grad_pre) {
     const Projection& gate_up = wanted_.experts.gate_up;
     const Projection& up = wanted_.experts.up;
-    if (gate_up.weights || up.weights) {
-      const Matrix rows = pass_.rows_of(layer_.x, layer_.input_scale());
-      weight_gradient(gate_up, grad_pre.gate_up, rows);
-      weight_gradient(up, grad_pre.up, rows);
-    }
+    const bool needs_rows = gate_up_.needs_input() || up_.needs_input();
+    const Matrix rows = needs_rows ? pass_.rows_of(layer_.x, layer_.input_scale()) : Matrix{};
+    matrix_gradients(gate_up_, grad_pre.gate_up, rows, nullptr);
+    matrix_gradients(up_, grad_pre.up, rows, nullptr);
     if (gate_up.bias || up.bias) {
       const Matrix ones = pass_.column_of({});
       bias_gradient(gate_up, grad_pre.gate_up, ones);
@@ -100,12 +120,12 @@ class Backward {
   void through_gate_up(const Preactivations& grad_pre) {
     const PairValues scale = layer_.input_scale();
     if (layer_.is_sorted && scale.data == nullptr && !layer_.has_two_tensors()) {
-      input_gradient(layer_.experts.gate_up, grad_pre.gate_up, wanted_.x, false);
+      input_gradient(gate_up_, grad_pre.gate_up, wanted_.x, false);
       return;
     }
     // Two tensors give two parts, which are summed in FP32 along with the slots.
-    input_gradient(layer_.experts.gate_up, grad_pre.gate_up, pass_.scratch(0), true);
-    if (layer_.has_two_tensors()) input_gradient(layer_.experts.up, grad_pre.up, pass_.scratch(1), true);
+    input_gradient(gate_up_, grad_pre.gate_up, pass_.scratch(0), true);
+    if (layer_.has_two_tensors()) input_gradient(up_, grad_pre.up, pass_.scratch(1), true);
     if (wanted_.x.data != nullptr) pass_.combine(wanted_.x, scale);
     if (scale.data != nullptr && wanted_.router_weights.data != nullptr) {
       executor_.add(DotStep{pass_.routing(), wanted_.router_weights, nullptr, 0, layer_.x, pass_.scratch(),
@@ -113,20 +133,21 @@ class Backward {
     }
   }
 
-  void input_gradient(const Projection& projection, const Matrix& grad, const Matrix& out,
-                      bool leaves_blanks) {
+  void input_gradient(const Part& part, const Matrix& grad, const Matrix& out, bool leaves_blanks) {
+    const Projection& projection = part.own;
     if (!projection.weights) return;
     Request request = pass_.row_product(layer_.first_width(), layer_.hidden);
     request.problem.left = grad;
     request.problem.right = projection.weights->matrix(pass_.arena(), false);
     request.problem.out = out;
     request.problem.leaves_blanks = leaves_blanks;
+    request.low_rank = part.term;
     pass_.multiply(request, &*projection.weights);
   }
 
   // out = left^T * right, over each expert's rows.
   void sum_over_rows(const Matrix& left, int32_t rows, const Matrix& right, int32_t columns,
-                     const Matrix& out, DType dtype) {
+                     const Matrix& out, DType dtype, bool accumulates = false) {
     Request request = pass_.row_product(layer_.pairs(), columns);
     Problem& problem = request.problem;
     problem.shape.split = Split::kDepth;
@@ -135,18 +156,27 @@ class Backward {
     problem.right = right;
     problem.out = out;
     problem.out_dtype = dtype;
+    problem.accumulate = accumulates;
     pass_.multiply(request);
   }
 
-  void weight_gradient(const Projection& gradients, const Matrix& grad, const Matrix& input) {
-    if (!gradients.weights) return;
-    const Argument& first = gradients.weights->first();
+  // Of the weights and of their adapter. `input` already has any `row_weights` in it.
+  void matrix_gradients(const Part& part, const Matrix& grad, const Matrix& input, const float* row_weights) {
+    if (part.wanted.weights) weight_gradient(*part.wanted.weights, grad, input, false);
+    if (part.buffer.weights) weight_gradient(*part.buffer.weights, grad, input, true);
+    const Adapter& adapter = part.wanted.adapter;
+    if (adapter.a) weight_gradient(*adapter.a, part.term.left, input, false);
+    if (adapter.b) weight_gradient(*adapter.b, grad, kept_rows(pass_, part.own, row_weights), false);
+  }
+
+  void weight_gradient(const Stack& gradient, const Matrix& grad, const Matrix& input, bool accumulates) {
+    const Argument& first = gradient.first();
     const bool is_column_major = first.is_column_major();
-    const Matrix out = gradients.weights->matrix(pass_.arena(), is_column_major);
+    const Matrix out = gradient.matrix(pass_.arena(), is_column_major);
     if (is_column_major) {
-      sum_over_rows(input, first.extent(-1), grad, first.extent(-2), out, first.dtype());
+      sum_over_rows(input, first.extent(-1), grad, first.extent(-2), out, first.dtype(), accumulates);
     } else {
-      sum_over_rows(grad, first.extent(-2), input, first.extent(-1), out, first.dtype());
+      sum_over_rows(grad, first.extent(-2), input, first.extent(-1), out, first.dtype(), accumulates);
     }
   }
 
@@ -164,6 +194,7 @@ class Backward {
   const Gradients& wanted_;
   Executor& executor_;
   Pass pass_;
+  Part gate_up_, up_, down_;
 };
 
 }  // namespace

@@ -3,6 +3,7 @@
 //   sort -> gather, gate_up and activation -> down -> combine
 //
 // With FP8 activations, a kernel after the sort quantizes and gathers, and the first product quantizes again.
+#include "layer/adapters.hpp"
 #include "layer/pass.hpp"
 #include "plan/fusion.hpp"
 
@@ -23,10 +24,20 @@ Request product_of(const Pass& pass, const Projection& projection, const Stack& 
   return request;
 }
 
-void project(Pass& pass, const Projection& projection, const QuantizedMatrix& left, const Matrix& out) {
-  if (projection.weights)
-    pass.multiply(product_of(pass, projection, *projection.weights, left, out), &*projection.weights);
+// `values` are what `left` was quantized from.
+void project(Pass& pass, const Projection& projection, const QuantizedMatrix& left, const Matrix& values,
+             const Matrix& out) {
+  if (!projection.weights) return;
+  Request request = product_of(pass, projection, *projection.weights, left, out);
+  request.low_rank = forward_term(pass, projection, values);
+  pass.multiply(request, &*projection.weights);
 }
+
+// What the second product takes, and the values that an adapter takes.
+struct Activations {
+  QuantizedMatrix rows;
+  Matrix values;
+};
 
 // The first product with the activation in its epilogue, if that can be done. It has no `left` or results
 // yet.
@@ -38,6 +49,8 @@ std::optional<Request> fused_product(const LayerRequest& layer, const Pass& pass
       gate.scales.format() != up.scales.format()) {
     return std::nullopt;
   }
+  const bool needs_values = layer.experts.down.adapter.a && layer.activation_format != Format::kNone;
+  if (gate.adapter.a || up.adapter.a || needs_values) return std::nullopt;
   const bool has_up = layer.activation.is_gated() && layer.order != RAGGEDMM_INTERLEAVED;
   Request request = pass.row_product(layer.hidden, has_up ? layer.features : layer.first_width());
   request.fusion = Fusion::kActivation;
@@ -64,9 +77,7 @@ bool gathers_in_product(const LayerRequest& layer, const Request& product) {
          layer.hidden % kCopiedElements == 0 && plan::gathers(product, layer.fuse_gather);
 }
 
-// Each of these three gives the activations, as the second product takes them.
-QuantizedMatrix activate_in_product(const LayerRequest& layer, Executor& executor, Pass& pass,
-                                    Request product) {
+Activations activate_in_product(const LayerRequest& layer, Executor& executor, Pass& pass, Request product) {
   product.step.activations = executor.new_matrix(layer.pairs(), layer.features, layer.dtype());
   if (!gathers_in_product(layer, product)) {
     product.problem.left = pass.rows_of(layer.x, layer.input_scale());
@@ -79,11 +90,10 @@ QuantizedMatrix activate_in_product(const LayerRequest& layer, Executor& executo
     product.left_rows = pass.routing().token_of_row;
   }
   pass.multiply(product);
-  return {product.step.activations};
+  return {{product.step.activations}, product.step.activations};
 }
 
-QuantizedMatrix quantize_in_product(const LayerRequest& layer, Executor& executor, Pass& pass,
-                                    Request product) {
+Activations quantize_in_product(const LayerRequest& layer, Executor& executor, Pass& pass, Request product) {
   const QuantizedMatrix rows = pass.input_rows();
   const QuantizedMatrix activations =
       executor.new_quantized(layer.pairs(), layer.features, layer.activation_format);
@@ -92,19 +102,23 @@ QuantizedMatrix quantize_in_product(const LayerRequest& layer, Executor& executo
   product.problem.out = activations.codes;
   product.out_scales = activations.scales.blocks;
   pass.multiply(product);
-  return activations;
+  return {activations};
 }
 
-QuantizedMatrix activate_apart(const LayerRequest& layer, Executor& executor, Pass& pass) {
+Activations activate_apart(const LayerRequest& layer, Executor& executor, Pass& pass) {
   const Preactivations pre =
       layer.pre.data != nullptr ? pass.given_preactivations() : pass.new_preactivations();
   ActivationStep step = pass.activation_step(pre.halves);
   step.activations = executor.new_matrix(layer.pairs(), layer.features, layer.dtype());
   const QuantizedMatrix rows = pass.input_rows();
-  project(pass, layer.experts.gate_up, rows, pre.gate_up);
-  project(pass, layer.experts.up, rows, pre.up);
+  const bool needs_values = layer.experts.gate_up.adapter.a || layer.experts.up.adapter.a;
+  const Matrix values = needs_values && rows.scales.format != Format::kNone
+                            ? pass.rows_of(layer.x, layer.input_scale())
+                            : rows.codes;
+  project(pass, layer.experts.gate_up, rows, values, pre.gate_up);
+  project(pass, layer.experts.up, rows, values, pre.up);
   pass.activate(step);
-  return pass.activation_rows(step.activations);
+  return {pass.activation_rows(step.activations), step.activations};
 }
 
 }  // namespace
@@ -115,15 +129,16 @@ void forward(const LayerRequest& layer, Executor& executor) {
       fused_product(layer, pass, pass.activation_step(pass.given_preactivations().halves));
   const auto activate =
       layer.activation_format == Format::kNone ? &activate_in_product : &quantize_in_product;
-  const QuantizedMatrix activations =
+  const Activations activations =
       fused ? activate(layer, executor, pass, *fused) : activate_apart(layer, executor, pass);
 
   const auto& down = layer.experts.down.weights;
   if (!down) return;
   const bool combines = !layer.is_sorted || layer.output_scale().data != nullptr;
   Request last =
-      product_of(pass, layer.experts.down, *down, activations, combines ? pass.scratch() : layer.out);
+      product_of(pass, layer.experts.down, *down, activations.rows, combines ? pass.scratch() : layer.out);
   last.problem.leaves_blanks = combines;
+  last.low_rank = forward_term(pass, layer.experts.down, activations.values);
   last.starts_early = fused.has_value();
   pass.multiply(last, &*down);
   if (combines) pass.combine(layer.out, layer.output_scale());

@@ -136,11 +136,11 @@ Preactivations Pass::arrange(const Matrix& whole, int32_t up_column) const {
 
 Preactivations Pass::given_preactivations() const { return arrange(layer_.pre, layer_.features); }
 
-Preactivations Pass::new_preactivations() {
-  // What `up` multiplies must start where TMA can.
-  const int32_t up_column = layer_.has_two_tensors() ? round_up(layer_.features, 8) : layer_.features;
-  const int64_t width = int64_t{layer_.features} + (layer_.activation.is_gated() ? up_column : 0);
-  return arrange(executor_.new_matrix(layer_.pairs(), width, layer_.dtype()), up_column);
+Preactivations Pass::new_preactivations(const Matrix& memory) {
+  return arrange(memory.data != nullptr
+                     ? memory
+                     : executor_.new_matrix(layer_.pairs(), layer_.aligned_pre_width(), layer_.dtype()),
+                 layer_.aligned_up_column());
 }
 
 ActivationStep Pass::activation_step(const Halves& pre) const {

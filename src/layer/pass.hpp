@@ -30,6 +30,9 @@ class Pass {
   // `parts` is how many [pairs, H] matrices the scratch space holds.
   Pass(const LayerRequest& layer, Executor& executor, int32_t parts);
 
+  [[nodiscard]] const LayerRequest& layer() const { return layer_; }
+  [[nodiscard]] Executor& executor() const { return executor_; }
+  [[nodiscard]] UsedRows used_rows() const { return used_rows_; }
   [[nodiscard]] Arena& arena() const { return executor_.memory().arena; }
 
   // Before the routing is first used, which is when it is found.
@@ -50,7 +53,8 @@ class Pass {
   void combine(const Matrix& tokens, const PairValues& scale);
 
   [[nodiscard]] Preactivations given_preactivations() const;
-  Preactivations new_preactivations();
+  // In `memory`, if that has data.
+  Preactivations new_preactivations(const Matrix& memory = {});
   [[nodiscard]] ActivationStep activation_step(const Halves& pre) const;
   void activate(ActivationStep step);  // as a kernel of its own
 

@@ -15,6 +15,7 @@ std::optional<Needs> fused_needs(const Request& request) {
   const Problem& problem = request.problem;
   const ActivationStep& step = request.step;
   if (!request.on_gpu || !problem.shape.has_products() || step.features > kMaxFeatures) return std::nullopt;
+  if (request.low_rank.rank > 0) return std::nullopt;
   Matrix pre = step.pre.gate;
   if (step.pre.are_interleaved()) pre.column_stride = 1;  // the halves count as one dense matrix
   const std::optional<pipeline::Major> right = major_of(problem, Side::kRight);

@@ -1,10 +1,10 @@
 #include "validate/layer.hpp"
 
-#include <array>
+#include <algorithm>
 #include <cinttypes>
 #include <cmath>
 
-#include "validate/sized_structs.hpp"
+#include "core/failure.hpp"
 
 namespace raggedmm {
 namespace {
@@ -36,87 +36,8 @@ Activation activation_of(const raggedmm_layer_args& args) {
   return activation;
 }
 
-using Names = std::array<const char*, 6>;
-constexpr Names kNames = {"gate_up", "gate_up_bias", "up", "up_bias", "down", "down_bias"};
-constexpr Names kGradientNames = {"gate_up's gradient", "gate_up_bias's gradient", "up's gradient",
-                                  "up_bias's gradient", "down's gradient",         "down_bias's gradient"};
-
-constexpr std::array<ScaleNames, 3> kScaleNames = {
-    {{"gate_up_scales", "gate_up's scale", "gate_up's global_scale"},
-     {"up_scales", "up's scale", "up's global_scale"},
-     {"down_scales", "down's scale", "down's global_scale"}}};
-
-Experts experts_of(const char* name, const raggedmm_experts* given, const Names& names,
-                   bool may_be_quantized) {
-  const raggedmm_experts experts = read_struct(name, given);
-  const auto projection = [&](size_t index, const raggedmm_tensor* weights, int64_t count,
-                              const raggedmm_tensor* bias, const raggedmm_scales* scales) {
-    Projection result{.bias = maybe(names[2 * index + 1], bias, 2)};
-    if (weights == nullptr) return result;
-    RAGGEDMM_REQUIRE(scales == nullptr || may_be_quantized,
-                     "%s is quantized, expected a dequantized copy for a backward pass", names[2 * index]);
-    result.scales = {kScaleNames[index], scales, result.weights.emplace(names[2 * index], weights, count, 3),
-                     false};
-    return result;
-  };
-  return {projection(0, experts.gate_up, experts.gate_up_count, experts.gate_up_bias, experts.gate_up_scales),
-          projection(1, experts.up, experts.up_count, experts.up_bias, experts.up_scales),
-          projection(2, experts.down, experts.down_count, experts.down_bias, experts.down_scales)};
-}
-
-// Calls visit(tensor) for every weight, bias and scale.
-template <class Visitor>
-void for_each_tensor(const Experts& experts, const Visitor& visit) {
-  for (const Projection* projection : {&experts.gate_up, &experts.up, &experts.down}) {
-    if (projection->weights) projection->weights->for_each(visit);
-    if (projection->bias) visit(*projection->bias);
-    projection->scales.for_each(visit);
-  }
-}
-
-const char* hint_for(const Projection& projection, const Argument& weights, int32_t columns) {
-  if (has_nibbles(projection.scales.format())) return ". A byte of 4-bit weights counts as two columns";
-  return weights.extent(-2) == columns && !projection.is_quantized()
-             ? ". Pass transposed weights as a transposed view"
-             : "";
-}
-
-// `sides` names the rows and the columns. E and I are those of `down`, and H is that of `x`.
-void require_fitting(const Projection& projection, const char* sides, int64_t rows, int32_t columns,
-                     const Argument& x, const Stack& down) {
-  if (const auto& weights = projection.weights) {
-    const Argument& first = weights->first();
-    if (!projection.is_quantized()) first.require_dtype({x.dtype()});
-    first.require_device_of(x);
-    RAGGEDMM_REQUIRE(first.extent(-2) == rows && projection.scales.elements_in(first.extent(-1)) == columns,
-                     "%s has shape %s, expected each expert's to be [%s] = [%" PRId64
-                     ", %d], with x of shape %s and %s of shape %s%s",
-                     first.name().data(), first.shape_text().data(), sides, rows, columns,
-                     x.shape_text().data(), down.first().name().data(), down.first().shape_text().data(),
-                     hint_for(projection, first, columns));
-    RAGGEDMM_REQUIRE(weights->groups() == down.groups(), "%s is one of %d experts, expected %d, as in down",
-                     first.name().data(), weights->groups(), down.groups());
-    weights->require_alike();
-    projection.scales.require_global_scale_for(down.groups());
-  }
-  if (projection.bias) {
-    projection.bias->require_shape({down.groups(), rows});
-    projection.bias->require_dtype({x.dtype(), DType::kFloat32});
-    projection.bias->require_device_of(x);
-  }
-}
-
-void require_fitting(const Experts& experts, const LayerRequest& layer, const Argument& x,
-                     const Stack& down) {
-  const bool holds_both = layer.activation.is_gated() && !layer.has_two_tensors();
-  require_fitting(experts.down, "H, I", layer.hidden, layer.features, x, down);
-  require_fitting(experts.gate_up, holds_both ? "2I, H" : "I, H",
-                  (holds_both ? 2 : 1) * int64_t{layer.features}, layer.hidden, x, down);
-  require_fitting(experts.up, "I, H", layer.features, layer.hidden, x, down);
-}
-
 void require_formats(const LayerRequest& layer) {
-  for (const Projection* each : {&layer.experts.gate_up, &layer.experts.up, &layer.experts.down}) {
+  for (const Projection* each : layer.experts.all()) {
     if (!each->weights) continue;
     const char* name = each->weights->name();
     require_multipliable("x", Format::kNone, layer.dtype(), name, each->scales.format());
@@ -126,20 +47,26 @@ void require_formats(const LayerRequest& layer) {
 }
 
 void read_experts(const raggedmm_layer_args& args, const Argument& x, bool is_backward, LayerRequest& layer) {
-  layer.experts = experts_of("experts", args.experts, kNames, !is_backward);
+  layer.experts = experts_of(args.experts, ExpertsRole::kParameters);
+  for (const Projection* each : layer.experts.all()) {
+    RAGGEDMM_REQUIRE(!is_backward || !each->weights || !each->is_quantized(),
+                     "%s is quantized, expected a dequantized copy for a backward pass",
+                     each->weights->name());
+  }
   const auto& [gate_up, up, down] = layer.experts;
   RAGGEDMM_REQUIRE(gate_up.weights.has_value(), "gate_up is NULL, expected a tensor");
   if (!down.weights) fail(RAGGEDMM_INVALID_ARGUMENT, "down is NULL, expected a tensor");
   RAGGEDMM_REQUIRE(!up.weights || layer.activation.is_gated(),
                    "up is given, expected none for an activation that has no gate");
   RAGGEDMM_REQUIRE(!up.bias || up.weights, "up_bias is given without up, expected it in gate_up_bias");
+  RAGGEDMM_REQUIRE(!up.adapter.a || up.weights, "up_lora is given without up, expected it in gate_up_lora");
   RAGGEDMM_REQUIRE(layer.order == RAGGEDMM_GATE_FIRST || (layer.activation.is_gated() && !up.weights),
                    "gate_up_order is not the default, expected that unless gate_up holds both halves");
   require_group_count(down.weights->groups(), "experts");
   require_formats(layer);
   layer.features = static_cast<int32_t>(down.scales.elements_in(down.weights->first().extent(-1)));
   layer.products.problem.shape.groups = down.weights->groups();
-  require_fitting(layer.experts, layer, x, *down.weights);
+  require_fitting(layer.experts, ExpertsRole::kParameters, layer.experts, x, layer.holds_both_halves());
   if (gate_up.bias && up.bias) up.bias->require_dtype({gate_up.bias->dtype()});
 }
 
@@ -184,13 +111,39 @@ Argument matrix_like(const char* name, const raggedmm_tensor* tensor, int64_t ro
   return matrix;
 }
 
-void require_owners(const Projection& gradients, const Projection& owners) {
-  const auto refuse = [](const Argument& gradient) {
-    fail(RAGGEDMM_INVALID_ARGUMENT, "%s is asked for, expected NULL, as the layer has no such tensor",
-         gradient.name().data());
-  };
-  if (gradients.weights && !owners.weights) refuse(gradients.weights->first());
-  if (gradients.bias && !owners.bias) refuse(*gradients.bias);
+// Adds them to `outputs`.
+Experts read_outputs(const raggedmm_experts* given, ExpertsRole role, const Argument& x,
+                     const LayerRequest& layer, Outputs& outputs) {
+  const Experts experts = experts_of(given, role);
+  require_owners(experts, role, layer.experts);
+  require_fitting(experts, role, layer.experts, x, layer.holds_both_halves());
+  experts.for_each_tensor([&](const Argument& each) { outputs.add(each); });
+  return experts;
+}
+
+// A row for each pair, which `is_multiplied` in place or not.
+Matrix dense_rows_of(const Argument& tensor, bool is_multiplied) {
+  Matrix rows = matrix_of(tensor);
+  const bool is_empty = tensor.extent(0) == 0 || tensor.extent(1) == 0;
+  RAGGEDMM_REQUIRE(is_empty || tensor.extent(1) == 1 || rows.column_stride == 1,
+                   "%s has strides %s, expected dense rows", tensor.name().data(),
+                   tensor.strides_text().data());
+  rows.column_stride = 1;
+  if (tensor.extent(0) == 1 && is_multiplied) rows.row_stride = round_up(tensor.extent(1), kAlignedColumns);
+  RAGGEDMM_REQUIRE(is_empty || !is_multiplied || rows.has_aligned_rows(tensor.dtype()),
+                   "%s has address %p and strides %s, expected rows that are aligned to 16 bytes",
+                   tensor.name().data(), tensor->data, tensor.strides_text().data());
+  return rows;
+}
+
+Argument read_preactivations(const raggedmm_tensor* given, const Argument& x, LayerRequest& layer) {
+  const bool has_adapters = layer.experts.has_adapters();
+  const int64_t width = has_adapters ? std::max<int64_t>(layer.kept_column(nullptr),
+                                                         Argument("preactivations", given, 2, 2).extent(1))
+                                     : layer.pre_width();
+  const Argument pre = matrix_like("preactivations", given, layer.pairs(), width, x);
+  layer.pre = dense_rows_of(pre, has_adapters);
+  return pre;
 }
 
 // Adds the gradients that are asked for to `outputs`, and returns the one that is read.
@@ -209,14 +162,21 @@ Argument read_gradients(const raggedmm_layer_gradients& given, const Argument& x
     gradients.router_weights = pair_values_of(*weights);
     outputs.add(*weights);
   }
-  if (given.experts != nullptr && layer.experts.down.weights) {
-    gradients.experts = experts_of("the experts' gradients", given.experts, kGradientNames, false);
-    require_owners(gradients.experts.gate_up, layer.experts.gate_up);
-    require_owners(gradients.experts.up, layer.experts.up);
-    require_owners(gradients.experts.down, layer.experts.down);
-    require_fitting(gradients.experts, layer, x, *layer.experts.down.weights);
-    for_each_tensor(gradients.experts, [&](const Argument& each) { outputs.add(each); });
+  if (given.experts != nullptr)
+    gradients.experts = read_outputs(given.experts, ExpertsRole::kGradients, x, layer, outputs);
+  for (size_t i = 0; i < layer.buffers.all().size(); ++i) {
+    const auto& own = gradients.experts.all()[i]->weights;
+    RAGGEDMM_REQUIRE(!own || !layer.buffers.all()[i]->weights,
+                     "%s is asked for, expected NULL, as it is added to a buffer", own->name());
   }
+  const auto delayed = [&](const char* name, const raggedmm_tensor* tensor, int64_t columns) {
+    if (tensor == nullptr) return Matrix{};
+    const Argument rows = matrix_like(name, tensor, layer.pairs(), columns, x);
+    outputs.add(rows);
+    return dense_rows_of(rows, true);
+  };
+  gradients.pre = delayed("the preactivations' gradient", given.preactivations, layer.aligned_pre_width());
+  gradients.activations = delayed("activations", given.activations, layer.features);
   return out;
 }
 
@@ -267,16 +227,12 @@ LayerRequest validate(const raggedmm_layer_args& args, const raggedmm_layer_grad
       router_weights_of(layer.is_sorted ? "row_weights" : "topk_weights", args.router_weights, layer, x);
   if (weights) layer.router_weights = pair_values_of(*weights);
   Maybe pre;
-  if (args.preactivations != nullptr || gradients != nullptr) {
-    const int64_t width = (layer.activation.is_gated() ? 2 : 1) * int64_t{layer.features};
-    pre = matrix_like("preactivations", args.preactivations, layer.pairs(), width, x);
-    layer.pre = matrix_of(*pre);
-    RAGGEDMM_REQUIRE(width <= 1 || layer.pairs() == 0 || layer.pre.column_stride == 1,
-                     "preactivations has strides %s, expected dense rows", pre->strides_text().data());
-    layer.pre.column_stride = 1;
-  }
+  if (args.preactivations != nullptr || gradients != nullptr)
+    pre = read_preactivations(args.preactivations, x, layer);
 
   Outputs outputs(memory);
+  if (args.grad_buffers != nullptr)
+    layer.buffers = read_outputs(args.grad_buffers, ExpertsRole::kBuffers, x, layer, outputs);
   Maybe grad_out;
   if (gradients == nullptr) {
     const Argument out = matrix_like("out", args.out, layer.tokens, layer.hidden, x);
@@ -293,7 +249,7 @@ LayerRequest validate(const raggedmm_layer_args& args, const raggedmm_layer_grad
   for (const Maybe& input : {Maybe(x), Maybe(groups), weights, grad_out, grad_out ? pre : Maybe()}) {
     if (input) outputs.require_apart_from(*input);
   }
-  for_each_tensor(layer.experts, [&](const Argument& each) { outputs.require_apart_from(each); });
+  layer.experts.for_each_tensor([&](const Argument& each) { outputs.require_apart_from(each); });
   return layer;
 }
 

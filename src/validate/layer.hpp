@@ -6,29 +6,18 @@
 
 #include "core/steps.hpp"
 #include "raggedmm/raggedmm.h"
+#include "validate/experts.hpp"
 #include "validate/product.hpp"
-#include "validate/scale_checks.hpp"
-#include "validate/tensor_lists.hpp"
 
 namespace raggedmm {
 
-// Weights and their bias, or the gradients of those. Either may be absent.
-struct Projection {
-  std::optional<Stack> weights;
-  std::optional<Argument> bias;
-  StackScales scales;
-
-  [[nodiscard]] bool is_quantized() const { return scales.format() != Format::kNone; }
-};
-
-struct Experts {
-  Projection gate_up, up, down;
-};
+inline constexpr int32_t kAlignedColumns = 8;  // 16 bytes of any dtype
 
 struct Gradients {
   Matrix out, x;
   PairValues router_weights;
   Experts experts;
+  Matrix pre, activations;
 };
 
 // A tensor that is absent has no data, like one that is empty.
@@ -44,6 +33,7 @@ struct LayerRequest {
   Matrix x, out, pre;
   PairValues ids, router_weights;
   Experts experts;
+  Experts buffers;  // only weights, to which their gradients are added
   Activation activation;
   raggedmm_gate_up_order order = RAGGEDMM_GATE_FIRST;
   bool weight_on_input = false;
@@ -56,9 +46,23 @@ struct LayerRequest {
   [[nodiscard]] int32_t expert_count() const { return products.problem.shape.groups; }
   [[nodiscard]] int32_t pairs() const { return tokens * top_k; }
   [[nodiscard]] bool has_two_tensors() const { return experts.up.weights.has_value(); }
+  [[nodiscard]] bool holds_both_halves() const { return activation.is_gated() && !has_two_tensors(); }
   // The rows of each expert's gate_up, and of its up.
-  [[nodiscard]] int32_t first_width() const {
-    return activation.is_gated() && !has_two_tensors() ? 2 * features : features;
+  [[nodiscard]] int32_t first_width() const { return holds_both_halves() ? 2 * features : features; }
+  [[nodiscard]] int64_t pre_width() const { return (activation.is_gated() ? 2 : 1) * int64_t{features}; }
+  // Where up's part of the pre-activations starts, if a product must read it, and how wide they then are.
+  [[nodiscard]] int32_t aligned_up_column() const {
+    return has_two_tensors() ? round_up(features, kAlignedColumns) : features;
+  }
+  [[nodiscard]] int64_t aligned_pre_width() const { return pre_width() - features + aligned_up_column(); }
+  // Each adapter's narrow rows are kept to the right of the pre-activations. Null gives their end.
+  [[nodiscard]] int64_t kept_column(const Projection* owner) const {
+    auto column = round_up<int64_t>(pre_width(), kAlignedColumns);
+    for (const Projection* each : experts.all()) {
+      if (each == owner) break;
+      column += round_up(each->adapter.rank(), kAlignedColumns);
+    }
+    return column;
   }
   [[nodiscard]] PairValues input_scale() const { return weight_on_input ? router_weights : PairValues{}; }
   [[nodiscard]] PairValues output_scale() const { return weight_on_input ? PairValues{} : router_weights; }

@@ -62,6 +62,7 @@ const void* moe::gather_kernel(DType /*dtype*/) { return nullptr; }
 const void* moe::combine_kernel(DType /*dtype*/) { return nullptr; }
 const void* moe::dot_kernel(DType /*dtype*/) { return nullptr; }
 const void* moe::activation_kernel(DType /*dtype*/) { return nullptr; }
+const void* moe::copy_kernel(DType /*dtype*/) { return nullptr; }
 
 const void* quantized::partial_maxima_kernel(DType /*dtype*/) { return nullptr; }
 const void* quantized::tensor_scale_kernel() { return nullptr; }

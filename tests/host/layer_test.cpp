@@ -23,7 +23,7 @@ using testing::HasSubstr;
 TEST(Layer, RefusesMalformedArguments) {
   const std::vector<std::tuple<std::function<void(LayerCall&)>, const char*>> cases = {
       {[](auto& call) { call.args.experts = nullptr; }, "experts is NULL, expected a struct"},
-      {[](auto& call) { call.experts.struct_size = 8; }, "experts->struct_size is 8, expected 104"},
+      {[](auto& call) { call.experts.struct_size = 8; }, "experts->struct_size is 8, expected 128"},
       {[](auto& call) { call.experts.down = nullptr; }, "down is NULL, expected a tensor"},
       {[](auto& call) { call.args.topk_ids = nullptr; }, "topk_ids is NULL, expected a tensor"},
       {[](auto& call) { call.args.offs = &call.ids; }, "topk_ids is given with offs or counts"},

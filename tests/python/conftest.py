@@ -4,7 +4,9 @@ import pytest
 import raggedmm
 import torch
 
-pytest.register_assert_rewrite("harness", "layer_harness", "quantized_harness", "transformers_harness")
+pytest.register_assert_rewrite(
+    "harness", "layer_harness", "quantized_harness", "training_harness", "transformers_harness"
+)
 
 NO_GPU = "needs a GPU"
 HAS_GPU = (

@@ -153,13 +153,22 @@ class Layer:
             values["down_bias"] = coarse(experts, hidden, scale=4)
         return values, coarse(self.tokens, hidden, scale=0.25)
 
+    def tolerance(self):
+        return TOLERANCES[self.dtype]
+
+    def rounded(self, value):
+        return value + (value.to(self.dtype).double() - value).detach()
+
+    def update(self, values, name, rows, expert):
+        """What an adapter adds to a projection."""
+        return 0
+
     def reference(self, values):
-        def rounded(value):
-            return value + (value.to(self.dtype).double() - value).detach()
+        rounded = self.rounded
 
         def project(name, rows, expert):
             bias = values[f"{name}_bias"][expert] if self.bias_dtype else 0
-            return rounded(rows @ values[name][expert].mT + bias)
+            return rounded(rows @ values[name][expert].mT + bias + self.update(values, name, rows, expert))
 
         ids = self.ids()
         out = torch.zeros_like(values["x"])
@@ -256,7 +265,7 @@ class Layer:
         expected = differentiate(self.reference, values, grad, wanted)
         actual = self.run(device, wanted)
         for name in expected:
-            assert_rows_close(actual[name], expected[name], TOLERANCES[self.dtype], name)
+            assert_rows_close(actual[name], expected[name], self.tolerance(), name)
         return actual
 
 

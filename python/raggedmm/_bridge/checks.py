@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -67,6 +68,11 @@ def autocast(tensor: Tensor) -> Tensor:
     if tensor.dtype in _AUTOCAST_DTYPES and not tensor.is_meta and torch.is_autocast_enabled(device_type):
         return tensor.to(torch.get_autocast_dtype(device_type))
     return tensor
+
+
+def autocast_unless_fp32(tensor: Any) -> Any:
+    """For what the library takes in FP32 beside any dtype, and for None."""
+    return tensor if tensor is None or tensor.dtype == torch.float32 else autocast(tensor)
 
 
 def as_matrices(name: str, matrices: object) -> list[Tensor]:

@@ -36,6 +36,7 @@ current_gpu = _find("torch:_C._cuda_getDevice") if torch.backends.cuda.is_built(
 
 any_requires_grad = _find("torch:_C._any_requires_grad")
 below_autograd = _find("torch:_C._AutoDispatchBelowAutograd")
+is_plain_backward = _find("torch:autograd._is_checkpoint_valid")  # not grad(), nor backward(inputs=...)
 increment_versions = _find("torch:_C._increment_version")
 register_pytree = _find("torch.utils._pytree:register_pytree_node")
 AttributeKey = _find("torch.utils._pytree:GetAttrKey")
@@ -68,6 +69,21 @@ def argument_names(operator: Any) -> list[str]:
     return [each.name for each in operator._schema.arguments]
 
 
+def version_of(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def keep_out_of_saved_tensors(tensor: Any) -> None:
+    """Has the graph that is being traced hold it as it is: with no check of its version, and no hooks."""
+    proxies_of = _find("torch.fx.experimental.proxy_tensor:_get_proxies")
+    for proxy in proxies_of(tensor) + ([] if tensor._base is None else proxies_of(tensor._base)):
+        proxy.node.meta["saved_tensor_with_no_vc_check"] = True
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
 def own_tensors(module: nn.Module) -> list[tuple[str, Tensor | None]]:
     """It is faster than named_parameters, as is the next than is_parametrized."""
     return [*module._parameters.items(), *module._buffers.items()]
@@ -75,6 +91,17 @@ def own_tensors(module: nn.Module) -> list[tuple[str, Tensor | None]]:
 
 def has_parametrization(module: Any, name: str) -> bool:
     return name in module._modules.get("parametrizations", ())
+
+
+def run_forward_pre_hooks(module: nn.Module) -> None:
+    """For a module whose parameters are used without calling it. The hooks see no arguments."""
+    for key, hook in module._forward_pre_hooks.items():
+        if (
+            hook(module, (), {}) if key in module._forward_pre_hooks_with_kwargs else hook(module, ())
+        ) is not None:
+            raise ValueError(
+                f"a hook of {type(module).__name__} changes its input, expected none: it is not called"
+            )
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -9,7 +9,8 @@ from torch import Tensor
 from raggedmm._bridge import torch_private
 from raggedmm._bridge.operators import differentiates, needs_function
 from raggedmm._bridge.tuning import without_variant
-from raggedmm._gemm.operands import Operand, dequantized, flatten, transposed, unflatten
+from raggedmm._gemm.buffers import add_product, hold_buffers, now_or_later
+from raggedmm._gemm.operands import Operand, dequantized, flatten, transposed, unflatten, unstacked
 from raggedmm._gemm.product import PRODUCT, product, sizes_of
 from raggedmm._gemm.slots import Call
 from raggedmm._gemm.subclasses import through_aten, wants_aten
@@ -51,9 +52,13 @@ class _Product(torch.autograd.Function):
     def forward(ctx: Any, state: _State, sizes: Any, bias: Any, mat_a: Any, *parts: Tensor) -> Tensor:
         call, b_form, result = state
         needs, is_listed = ctx.needs_input_grad, type(sizes) is list
+        if (buffer := call.get("grad_buffer")) is not None:
+            hold_buffers([buffer])
         # Each operand is kept only for the other's gradient.
         ctx.save_for_backward(
-            None if is_listed else sizes, mat_a if True in needs[4:] else None, *(parts if needs[3] else ())
+            None if is_listed else sizes,
+            mat_a if True in needs[4:] or buffer is not None else None,
+            *(parts if needs[3] else ()),
         )
         ctx.facts = (
             "counts" if call.get("offs") is None else "offs",
@@ -64,13 +69,28 @@ class _Product(torch.autograd.Function):
             parts[0].dtype,
             None if bias is None else bias.dtype,
             call.get("tuning"),
+            call.get("cast_to"),
+            buffer,
+            call.get("delay"),
         )
         return _product(call) if result is None else result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         sizes, mat_a, *parts = ctx.saved_tensors
-        sizes_name, listed_sizes, b_form, a_strides, b_strides, dtype, bias_dtype, tuning = ctx.facts
+        (
+            sizes_name,
+            listed_sizes,
+            b_form,
+            a_strides,
+            b_strides,
+            dtype,
+            bias_dtype,
+            tuning,
+            cast_to,
+            buffer,
+            delay,
+        ) = ctx.facts
         sizes = listed_sizes if sizes is None else sizes
         _, _, needs_bias, needs_a, *needs_each_b = ctx.needs_input_grad
         b_is_list = b_form.startswith("list")
@@ -80,21 +100,26 @@ class _Product(torch.autograd.Function):
 
         grad_a = grad_bias = None
         grads_b: Sequence[Tensor | None] = [None] * len(needs_each_b)
-        grad = grad.to(dtype if dtype.itemsize > 1 else torch.bfloat16)
+        grad = grad.to(cast_to or (dtype if dtype.itemsize > 1 else torch.bfloat16))
         if needs_a:
             weights = transposed(dequantized(unflatten(parts, b_form)))
-            grad_a = _multiply(grad, weights, shared, None if b_is_list or counts_slab_rows else a_strides)
+            own = shared if cast_to is None else shared | {"cast_to": cast_to}
+            grad_a = _multiply(grad, weights, own, None if b_is_list or counts_slab_rows else a_strides)
         if needs_bias:
             rows = grad.mT if ranks == (3, 2) else grad
             grad_bias = _bias_gradient(rows, {} if ranks == (2, 2) else shared, bias_dtype)
-        if any(needs_each_b):
+        if (buffer := buffer() if callable(buffer) else buffer) is not None:
+            now_or_later(delay, lambda: add_product(buffer, mat_a, grad, shared), (mat_a, grad, sizes))
+        elif any(needs_each_b):
             if counts_slab_rows:
                 # This sum runs over the rows, and the unused ones may hold NaN.
                 used = _used_rows(sizes, grad)
                 grad, mat_a = torch.where(used, grad, 0), torch.where(used, mat_a, 0)
                 shared[sizes_name] = None
-            grad_b = _multiply(mat_a.mT, grad, shared, b_strides)
-            grads_b = grad_b.unbind() if b_is_list else [grad_b]
+            grad_b = _multiply(
+                mat_a.mT, grad, shared if cast_to is None else shared | {"out_dtype": dtype}, b_strides
+            )
+            grads_b = unstacked(grad_b, needs_each_b) if b_is_list else [grad_b]
         return None, None, grad_bias, grad_a, *grads_b
 
 

@@ -32,6 +32,13 @@ def transposed(operand: Operand) -> Operand:
     return [each.mT for each in operand] if isinstance(operand, list) else operand.mT
 
 
+def unstacked(gradient: Tensor, needs: Sequence[bool]) -> list[Tensor | None]:
+    """For a list: views, unless they would keep the gradients of its frozen matrices alive."""
+    if all(needs):
+        return list(gradient.unbind())
+    return [gradient[index].clone() if is_needed else None for index, is_needed in enumerate(needs)]
+
+
 def dequantized(operand: Operand) -> Operand:
     """In BF16, for a backward pass."""
     if not is_quantized(operand):
@@ -43,6 +50,25 @@ def under_autocast(operand: Operand) -> Operand:
     if isinstance(operand, list):
         return [under_autocast(each) for each in operand]
     return autocast(operand) if isinstance(operand, Tensor) else operand
+
+
+def is_in_fp32(operand: Operand) -> bool:
+    return all(isinstance(each, Tensor) and each.dtype == torch.float32 for each in items_of(operand))
+
+
+def cast(operand: Operand, dtype: torch.dtype) -> Operand:
+    """FP32 master weights, in the dtype that they are multiplied in. Any other operand stays."""
+    if not is_in_fp32(operand):
+        return operand
+    return [each.to(dtype) for each in operand] if isinstance(operand, list) else operand.to(dtype)
+
+
+def with_byte_scales(operand: Operand) -> Operand:
+    """Inductor fails on an operator that changes one argument and has E8M0 in another."""
+    parts, form = flatten(operand)
+    return unflatten(
+        [each.view(torch.uint8) if each.dtype == torch.float8_e8m0fnu else each for each in parts], form
+    )
 
 
 def made_readable(operand: Operand, *, column_major: bool = False) -> Operand:

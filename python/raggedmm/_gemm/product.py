@@ -9,14 +9,16 @@ from raggedmm import _native
 from raggedmm._bridge.operators import is_observed, mark_changed, register
 from raggedmm._gemm.operands import (
     Operand,
+    cast,
     flatten,
     is_quantized,
     items_of,
     made_readable,
     shape_of,
     unflatten,
+    with_byte_scales,
 )
-from raggedmm._gemm.slots import OPERAND, SIZES, TENSOR, TUNING, Call, Slots
+from raggedmm._gemm.slots import BUFFER, OPERAND, SIZES, TENSOR, TUNING, Call, Slots
 from raggedmm._quant.conversions import quantize_parts
 from raggedmm._quant.tensor import from_parts
 
@@ -30,6 +32,9 @@ PRODUCT = Slots(
     tuning=TUNING,
     # For the layer: quantizes mat_a first. The gradient passes as if that were exact.
     activation_format="str?",
+    # For the layer too: FP32 operands are rounded to this, and mat_b's gradient is added to that.
+    cast_to="ScalarType?",
+    grad_buffer=BUFFER,
 )
 
 
@@ -44,11 +49,7 @@ def product_into(out: Operand, accumulate: bool, call: Call) -> None:
     if not is_observed(PRODUCT.split(call)[0] + items_of(out)):
         _computed_into(out, accumulate, call)
         return
-    # Inductor fails on an operator that changes one argument and has E8M0 in another.
-    for name in ("mat_a", "mat_b"):
-        parts, form = flatten(call[name])
-        parts = [each.view(torch.uint8) if each.dtype == torch.float8_e8m0fnu else each for each in parts]
-        call = {**call, name: unflatten(parts, form)}
+    call = call | {name: with_byte_scales(call[name]) for name in ("mat_a", "mat_b")}
     torch.ops.raggedmm.grouped_mm_into.default(*PRODUCT.arguments(call), *flatten(out), accumulate)
 
 
@@ -68,11 +69,17 @@ def _new_result(call: Call) -> Tensor:
         if type(groups) is int and groups > _native.MAX_GROUPS:
             raise ValueError(f"there are {groups} groups, expected at most {_native.MAX_GROUPS}")
         shape = [groups, *shape]
-    dtype = call.get("out_dtype") or (torch.bfloat16 if is_quantized(call["mat_b"]) else None)
+    dtype = (
+        call.get("out_dtype")
+        or call.get("cast_to")
+        or (torch.bfloat16 if is_quantized(call["mat_b"]) else None)
+    )
     return flatten(call["mat_a"])[0][0].new_empty(shape, dtype=dtype)
 
 
 def _computed(call: Call) -> Tensor:
+    if dtype := call.get("cast_to"):
+        call = call | {name: cast(call[name], dtype) for name in ("mat_a", "mat_b")}
     if not (call.get("activation_format") or call.get("tuning")) and (found := _native.try_grouped_mm(call)):
         return found[0]
     out = _new_result(call)

@@ -14,9 +14,12 @@ Call = dict[str, Any]
 
 # The kinds of slot that hold tensors, and tuning's. Any other kind is a type of an operator's schema.
 TENSOR, OPERAND, SIZES, TUNING = "tensor", "operand", "sizes", "tuning"
+# What a backward pass adds to. Autograd must not keep it: it would refuse one that changed, or keep a copy.
+BUFFER = "buffer"
 _SCHEMAS = {
     TENSOR: "Tensor? {0}",
     OPERAND: "Tensor[] {0}, str {0}_form",
+    BUFFER: "Tensor[] {0}, str {0}_form",
     SIZES: "Tensor? {0}, SymInt[]? listed_{0}",
     TUNING: "str? variant, int[]? knobs",
 }
@@ -32,6 +35,12 @@ class Slots:
         self.sizes_slots = tuple(name for name, kind in self.kinds if kind == SIZES)
         self.schema = ", ".join(_SCHEMAS.get(kind, kind + " {0}").format(name) for name, kind in self.kinds)
 
+    def schema_that_changes_buffers(self) -> str:
+        schema = self.schema
+        for index, name in enumerate(name for name, kind in self.kinds if kind == BUFFER):
+            schema = schema.replace(f"Tensor[] {name},", f"Tensor(buffer{index}!)[] {name},")
+        return schema
+
     def arguments(self, call: Call) -> list[Any]:
         """For an operator."""
         fields: list[Any] = []
@@ -39,6 +48,8 @@ class Slots:
             value = call.get(name)
             if kind == OPERAND:
                 fields.extend(flatten(value))
+            elif kind == BUFFER:
+                fields.extend(flatten(None if callable(value) else value))
             elif kind == SIZES:
                 fields.extend((None, value) if isinstance(value, list) else (value, None))
             elif kind == TUNING:
@@ -52,7 +63,7 @@ class Slots:
         fields = iter(arguments)
         for name, kind in self.kinds:
             value = next(fields)
-            if kind == OPERAND:
+            if kind in (OPERAND, BUFFER):
                 value = unflatten(value, next(fields))
             elif kind == SIZES:
                 listed = next(fields)

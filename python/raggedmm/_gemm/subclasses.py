@@ -16,19 +16,20 @@ def wants_aten(call: Call) -> bool:
     """Whether an operand is such a subclass, in a call that PyTorch's operator can express."""
     mat_a, mat_b = call["mat_a"], call["mat_b"]
     return (
-        (_is_wrapper(mat_a) or _is_wrapper(mat_b))
+        (is_wrapper(mat_a) or is_wrapper(mat_b))
         and isinstance(mat_a, Tensor)
         and isinstance(mat_b, Tensor)
         and not isinstance(call.get("offs"), list)
         and call.get("counts") is None
         and call.get("bias") is None
+        and call.get("cast_to") is None
         and (not torch.compiler.is_dynamo_compiling() or has_own_product(mat_a) or has_own_product(mat_b))
     )
 
 
 def has_own_product(operand: Any) -> bool:
     """Such a wrapper may replace the whole product, gradients included, as torchao's do for FP8."""
-    return _is_wrapper(operand) and type(operand).__torch_function__ is not torch_private.no_torch_function
+    return is_wrapper(operand) and type(operand).__torch_function__ is not torch_private.no_torch_function
 
 
 def through_aten(call: Call) -> Tensor:
@@ -39,7 +40,7 @@ def through_aten(call: Call) -> Tensor:
     return result
 
 
-def _is_wrapper(operand: Any) -> bool:
+def is_wrapper(operand: Any) -> bool:
     return (
         type(operand) not in PLAIN_TYPES
         and isinstance(operand, Tensor)

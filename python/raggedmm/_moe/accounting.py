@@ -13,7 +13,7 @@ from raggedmm._gemm.grouped_mm_list import PRODUCTS
 from raggedmm._gemm.operands import shape_of
 from raggedmm._gemm.product import PRODUCT
 from raggedmm._gemm.slots import Call
-from raggedmm._moe.passes import LAYER, count_rows
+from raggedmm._moe.passes import LAYER, WEIGHTS, count_rows
 
 _operators = torch.ops.raggedmm
 
@@ -34,27 +34,35 @@ def _list_flops(*arguments: Any, **_: Any) -> int:
     return sum(2 * a.numel() * b.shape[1] for a, b in zip(call["mats_a"], call["mats_b"], strict=True))
 
 
-def _projection_flops(call: Call, names: list[str]) -> int:
+def _matrix_flops(call: Call, names: list[str]) -> int:
     return sum(
         2 * count_rows(call) * math.prod(shape_of(call[name])[1:]) for name in names if call[name] is not None
     )
 
 
+def _with_adapter(*names: str) -> list[str]:
+    return [name + part for name in names for part in ("", "_a", "_b")]
+
+
 def _forward_flops(*arguments: Any, **_: Any) -> int:
-    return _projection_flops(LAYER.call(arguments), ["gate_up", "up", "down"])
+    return _matrix_flops(LAYER.call(arguments), _with_adapter(*WEIGHTS))
 
 
 def _backward_flops(*arguments: Any, **_: Any) -> int:
-    call, wanted = LAYER.call(arguments), set(arguments[-1].split())
-    products = list(wanted & {"gate_up", "up", "down"})
-    if wanted - {"down", "down_bias"}:
-        products.append("down")
+    call, wanted = LAYER.call(arguments), set(arguments[-2].split())
+    wanted |= {name for name in WEIGHTS if call[f"{name}_buffer"] is not None}
+    # Those that a gradient passes through.
+    passed = {f"{name}_b" for name in WEIGHTS if f"{name}_a" in wanted}
+    if wanted - {*_with_adapter("down"), "down_bias", "activations"}:
+        passed |= {*_with_adapter("down")}
     if "x" in wanted or (call["weight_on_input"] and wanted & {"topk_weights", "row_weights"}):
-        products += ["gate_up", "up"]
-    return _projection_flops(call, products)
+        passed |= {*_with_adapter("gate_up", "up")}
+    return _matrix_flops(call, [*wanted.intersection(_with_adapter(*WEIGHTS)), *passed])
 
 
 register_flop_formula([_operators.grouped_mm, _operators.grouped_mm_into], get_raw=True)(_product_flops)
 register_flop_formula(_operators.grouped_mm_list, get_raw=True)(_list_flops)
 register_flop_formula(_operators.layer, get_raw=True)(_forward_flops)
-register_flop_formula(_operators.layer_backward, get_raw=True)(_backward_flops)
+register_flop_formula([_operators.layer_backward, _operators.layer_backward_into], get_raw=True)(
+    _backward_flops
+)

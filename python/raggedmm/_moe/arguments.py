@@ -7,11 +7,20 @@ import torch
 from torch import Tensor
 
 from raggedmm._bridge import torch_private
-from raggedmm._bridge.checks import LIST_TYPES, as_sizes, autocast, check_extents, check_memory, check_type
+from raggedmm._bridge.checks import (
+    LIST_TYPES,
+    as_sizes,
+    autocast_unless_fp32,
+    check_extents,
+    check_memory,
+    check_type,
+)
 from raggedmm._bridge.tuning import plain_form
 from raggedmm._gemm.dtensor import is_dtensor
-from raggedmm._gemm.operands import Operand, as_operand, under_autocast
+from raggedmm._gemm.operands import Operand, as_operand, is_in_fp32, under_autocast
 from raggedmm._gemm.slots import Call
+from raggedmm._moe.buffers import separate_buffers
+from raggedmm._moe.lora import LoRA, separate_adapters
 from raggedmm._moe.passes import BIASES, LAYER, WEIGHTS
 from raggedmm._native import MAX_EXTENT
 from raggedmm._quant.formats import format_named
@@ -23,6 +32,9 @@ PerExpert = Tensor | Sequence[Tensor]
 Biases = PerExpert | tuple[PerExpert, PerExpert]
 Weights = PerExpert | QuantizedTensor | Sequence[QuantizedTensor]
 OneOrTwo = Weights | tuple[Weights, Weights]
+Adapters = LoRA | tuple[LoRA | None, LoRA | None]
+Buffer = PerExpert | Callable[[], PerExpert | None] | None
+Buffers = tuple[Buffer | tuple[Buffer, Buffer], Buffer]
 
 
 def separate_up(call: Call) -> None:
@@ -62,11 +74,25 @@ def check(call: Call) -> None:
             name = "gate" if weights == "gate_up" and has_up else weights
             call[weights], call[bias] = _as_weights(name, call[weights]), _as_bias(name + "_bias", call[bias])
     _check_options(call)
+    if torch_private.is_autocasting():
+        _autocast(call, router)
+    separate_adapters(call, call.pop("gate_up_lora"), call.pop("down_lora"))
     for name, tensors in LAYER.named_tensors(call):
         refuse_dtensor(name, tensors[0])
-    if torch_private.is_autocasting():
-        call[router] = autocast_router_weights(call[router])
-        for name in ("x", *WEIGHTS, *BIASES):
+    separate_buffers(call, call.pop("grad_buffers"), call.pop("delay"))
+
+
+def _autocast(call: Call, router: str) -> None:
+    """FP32 weights stay as they are, so that they get their gradients unrounded."""
+    for name in ("x", *BIASES):
+        call[name] = under_autocast(call.get(name))
+    call[router] = autocast_unless_fp32(call[router])
+    x = call["x"]
+    is_cast = not x.is_meta and torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float32
+    for name in WEIGHTS:
+        if is_cast and is_in_fp32(call.get(name)) and x.dtype == torch.get_autocast_dtype(x.device.type):
+            call["cast_to"] = x.dtype
+        else:
             call[name] = under_autocast(call.get(name))
 
 
@@ -108,11 +134,6 @@ def _check_options(call: Call) -> None:
         format_named("activation_format", call["activation_format"])
     call["weight_on_input"] = bool(call["weight_on_input"])
     call["tuning"] = plain_form(call["tuning"])
-
-
-def autocast_router_weights(weights: Tensor | None) -> Tensor | None:
-    """FP32 ones lose nothing."""
-    return weights if weights is None or weights.dtype == torch.float32 else autocast(weights)
 
 
 def _as_weights(name: str, weights: Any) -> Operand:

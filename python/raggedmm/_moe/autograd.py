@@ -7,9 +7,12 @@ from torch import Tensor
 
 from raggedmm._bridge import torch_private
 from raggedmm._bridge.operators import differentiates, needs_function, refuse_second_derivative
+from raggedmm._gemm.buffers import hold_buffers
+from raggedmm._gemm.operands import unstacked
 from raggedmm._gemm.slots import Call, join
 from raggedmm._moe import passes
-from raggedmm._moe.passes import LAYER
+from raggedmm._moe.buffers import asked_buffer, delayed_backward
+from raggedmm._moe.passes import BUFFERS, LAYER, WEIGHTS
 
 
 def differentiable_layer(call: Call) -> Tensor:
@@ -40,6 +43,10 @@ class _Layer(torch.autograd.Function):
         out, preactivations = passes.forward(call, True) if results is None else results
         ctx.save_for_backward(preactivations, *tensors)
         ctx.skeleton = skeleton
+        hold_buffers(map(call.get, BUFFERS))
+        ctx.in_fp32 = [
+            name for name, place, _ in skeleton[1] if name in WEIGHTS and _wants_fp32(tensors[place.start])
+        ]
         ctx.mark_non_differentiable(preactivations)
         ctx.set_materialize_grads(False)
         return out, preactivations
@@ -53,12 +60,20 @@ class _Layer(torch.autograd.Function):
         refuse_second_derivative()
         preactivations, *tensors = ctx.saved_tensors
         wanted = [each for each in ctx.skeleton[1] if True in needs[each[1]]]
-        found = passes.backward(
-            join(tensors, ctx.skeleton), grad, preactivations, [each[0] for each in wanted]
-        )
+        call, run = join(tensors, ctx.skeleton), passes.backward
+        if not call.keys().isdisjoint(BUFFERS):
+            call |= {slot: asked_buffer(call, name) for name, slot in zip(WEIGHTS, BUFFERS, strict=True)}
+            wanted = [each for each in wanted if call.get(f"{each[0]}_buffer") is None]
+            if call.get("delay") is not None and any(call[slot] is not None for slot in BUFFERS):
+                run = delayed_backward
+        found = run(call, grad, preactivations, [each[0] for each in wanted], ctx.in_fp32)
         for (_name, place, form), gradient in zip(wanted, found, strict=True):
-            gradients[place] = gradient.unbind() if form == "list" else [gradient]
+            gradients[place] = unstacked(gradient, needs[place]) if form == "list" else [gradient]
         return tuple(gradients)
+
+
+def _wants_fp32(weights: Tensor) -> bool:
+    return weights.requires_grad and weights.is_leaf and weights.grad_dtype == torch.float32 != weights.dtype
 
 
 _apply = torch_private.bare_apply(_Layer)

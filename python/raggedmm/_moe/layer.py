@@ -8,11 +8,14 @@ from torch.compiler import is_compiling
 from raggedmm import _native
 from raggedmm._bridge.checks import LIST_TYPES
 from raggedmm._bridge.tuning import Tuning
+from raggedmm._gemm.buffers import DelayedGradients
 from raggedmm._gemm.operands import guard_cut_gradients
 from raggedmm._gemm.slots import Call
 from raggedmm._moe.arguments import (
     Activation,
+    Adapters,
     Biases,
+    Buffers,
     GateUpOrder,
     OneOrTwo,
     PerExpert,
@@ -21,6 +24,7 @@ from raggedmm._moe.arguments import (
     separate_up,
 )
 from raggedmm._moe.autograd import differentiable_layer, recorded_layer
+from raggedmm._moe.lora import LoRA
 from raggedmm._moe.passes import WEIGHTS
 from raggedmm._moe.unfused import unfused_layer
 
@@ -41,6 +45,10 @@ def moe_experts(
     alpha: float | None = None,
     limit: float | None = None,
     tuning: Tuning | None = None,
+    gate_up_lora: Adapters | None = None,
+    down_lora: LoRA | None = None,
+    grad_buffers: Buffers | None = None,
+    delay: DelayedGradients | None = None,
 ) -> Tensor:
     """Sends each token to its experts, and returns the weighted sum of their outputs: [T, H].
 
@@ -67,6 +75,12 @@ def moe_experts(
         alpha: For "gpt_oss" and "situ", in place of their model's.
         limit: Bounds the gate and up. The default is the model's, or none.
         tuning: Overrides of the library's choices.
+        gate_up_lora: An adapter on gate_up. If that is a pair, so may this be.
+        down_lora: One on down.
+        grad_buffers: (gate_up's, down's). A backward pass adds each weight's gradient to its buffer, and
+            gives autograd none for it. A buffer has its weight's shape and form, and its dtype or FP32.
+            None leaves that weight to autograd. A callable is asked for either in each backward pass.
+        delay: Holds back the products that add to those buffers, until its `run()`.
 
     Raises:
         TypeError: An argument has the wrong type.
@@ -88,6 +102,10 @@ def moe_experts(
             "alpha": alpha,
             "limit": limit,
             "tuning": tuning,
+            "gate_up_lora": gate_up_lora,
+            "down_lora": down_lora,
+            "grad_buffers": grad_buffers,
+            "delay": delay,
         }
     )
 
@@ -109,6 +127,10 @@ def grouped_mlp(
     alpha: float | None = None,
     limit: float | None = None,
     tuning: Tuning | None = None,
+    gate_up_lora: Adapters | None = None,
+    down_lora: LoRA | None = None,
+    grad_buffers: Buffers | None = None,
+    delay: DelayedGradients | None = None,
 ) -> Tensor:
     """`moe_experts` for rows that are already sorted by expert. Rows that belong to no expert are zero.
 
@@ -141,6 +163,10 @@ def grouped_mlp(
             "alpha": alpha,
             "limit": limit,
             "tuning": tuning,
+            "gate_up_lora": gate_up_lora,
+            "down_lora": down_lora,
+            "grad_buffers": grad_buffers,
+            "delay": delay,
         }
     )
 
@@ -149,7 +175,8 @@ def _run(call: Call) -> Tensor:
     if isinstance(call["gate_up"], LIST_TYPES):
         separate_up(call)
     # The binding serves a call that needs nothing of Python, and leaves any other untouched.
-    if not is_compiling() and (found := _native.try_layer(call)):
+    is_basic = call["gate_up_lora"] is call["down_lora"] is call["grad_buffers"] is call["delay"] is None
+    if is_basic and not is_compiling() and (found := _native.try_layer(call)):
         out, preactivations = found
         return out if preactivations is None else recorded_layer(call, (out, preactivations))[0]
     check(call)

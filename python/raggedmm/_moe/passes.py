@@ -8,10 +8,18 @@ from torch import Tensor
 
 from raggedmm import _native
 from raggedmm._bridge.layouts import is_column_major
-from raggedmm._bridge.operators import is_observed, register
-from raggedmm._gemm.operands import Operand, dequantized, items_of, made_readable, shape_of
+from raggedmm._bridge.operators import is_observed, mark_changed, register
+from raggedmm._gemm.operands import (
+    Operand,
+    cast,
+    dequantized,
+    items_of,
+    made_readable,
+    shape_of,
+    with_byte_scales,
+)
 from raggedmm._gemm.product import refuse_further_copies
-from raggedmm._gemm.slots import OPERAND, SIZES, TENSOR, TUNING, Call, Slots
+from raggedmm._gemm.slots import BUFFER, OPERAND, SIZES, TENSOR, TUNING, Call, Slots
 
 # Each has the name of its keyword, and of its field in the C structs. A gradient has its owner's.
 LAYER = Slots(
@@ -34,9 +42,28 @@ LAYER = Slots(
     alpha="float?",
     limit="float?",
     tuning=TUNING,
+    # The parts of each LoRA, and of grad_buffers.
+    gate_up_a=TENSOR,
+    gate_up_b=TENSOR,
+    gate_up_scale="float?",
+    up_a=TENSOR,
+    up_b=TENSOR,
+    up_scale="float?",
+    down_a=TENSOR,
+    down_b=TENSOR,
+    down_scale="float?",
+    gate_up_buffer=BUFFER,
+    up_buffer=BUFFER,
+    down_buffer=BUFFER,
+    # Under autocast: FP32 weights are rounded to this in each pass, so that no copy outlives one.
+    cast_to="ScalarType?",
 )
 WEIGHTS = ("gate_up", "up", "down")
 BIASES = ("gate_up_bias", "up_bias", "down_bias")
+BUFFERS = ("gate_up_buffer", "up_buffer", "down_buffer")
+# No slots, but a backward pass gives them if they are wanted: the operands of the weights' gradients.
+DELAYED = ("preactivations", "activations")
+_ALIGNED_COLUMNS = 8
 
 
 def forward(call: Call, keeps_preactivations: bool) -> list[Tensor]:
@@ -47,18 +74,36 @@ def forward(call: Call, keeps_preactivations: bool) -> list[Tensor]:
     return results
 
 
-def backward(call: Call, grad: Tensor, preactivations: Tensor, wanted: list[str]) -> list[Tensor]:
-    """The gradients of the slots that are `wanted`. A list's are stacked."""
-    if not torch.compiler.is_compiling() and (
-        found := _native.try_layer_backward(call | {"preactivations": preactivations}, grad, wanted)
+def backward(
+    call: Call, grad: Tensor, preactivations: Tensor, wanted: list[str], in_fp32: list[str]
+) -> list[Tensor]:
+    """The gradients of the slots that are `wanted`. A list's are stacked. It also adds to any buffers."""
+    buffers = [each for name in BUFFERS if call.get(name) is not None for each in items_of(call[name])]
+    is_basic = not (buffers or in_fp32 or call.get("cast_to") or call.get("delay") is not None)
+    if (
+        is_basic
+        and not torch.compiler.is_compiling()
+        and (found := _native.try_layer_backward(call | {"preactivations": preactivations}, grad, wanted))
     ):
         return found
     if not is_observed([*LAYER.split(call)[0], grad, preactivations]):
-        return _backward(call, grad, preactivations, wanted)
-    gradients: list[Tensor] = torch.ops.raggedmm.layer_backward.default(
-        *LAYER.arguments(call), grad, preactivations, " ".join(wanted)
+        return _backward(call, grad, preactivations, wanted, _new_gradients(call, wanted, in_fp32))
+    if not buffers:
+        gradients: list[Tensor] = torch.ops.raggedmm.layer_backward.default(
+            *LAYER.arguments(call), grad, preactivations, " ".join(wanted), " ".join(in_fp32)
+        )
+        return gradients
+    # An operator that changes its arguments cannot return a list.
+    gradients = _new_gradients(call, wanted, in_fp32)
+    call = call | {name: with_byte_scales(call.get(name)) for name in WEIGHTS}
+    torch.ops.raggedmm.layer_backward_into.default(
+        *LAYER.arguments(call), grad, preactivations, " ".join(wanted), gradients
     )
     return gradients
+
+
+def aligned(columns: int, step: int = _ALIGNED_COLUMNS) -> int:
+    return (columns + step - 1) // step * step
 
 
 def count_rows(call: Call) -> int:
@@ -67,36 +112,81 @@ def count_rows(call: Call) -> int:
     return rows
 
 
+def _first_widths(call: Call) -> list[int]:
+    return [shape_of(call[name])[-2] for name in ("gate_up", "up") if call.get(name) is not None]
+
+
 def _new_results(call: Call, keeps_preactivations: bool) -> list[Tensor]:
     x = call["x"]
     if not keeps_preactivations:
         return [x.new_empty(x.shape)]
-    width = sum(shape_of(call[name])[-2] for name in ("gate_up", "up") if call.get(name) is not None)
+    width = sum(_first_widths(call))
+    if ranks := [call[f"{name}_a"].shape[1] for name in WEIGHTS if call.get(f"{name}_a") is not None]:
+        width = aligned(sum([aligned(each) for each in (width, *ranks)]), 64)  # whole lines of the cache
     return [x.new_empty(x.shape), x.new_empty((count_rows(call), width))]
 
 
 def _forward(call: Call, keeps_preactivations: bool) -> list[Tensor]:
     results = _new_results(call, keeps_preactivations)
-    _launch(_native.layer, call | dict(zip(("out", "preactivations"), results, strict=False)))
+    call = call | {name: None for name in BUFFERS if callable(call.get(name))}
+    _launch(
+        _native.layer,
+        call | _cast_weights(call) | dict(zip(("out", "preactivations"), results, strict=False)),
+    )
     return results
 
 
-def _new_gradient(owner: Operand) -> Tensor:
+def _cast_weights(call: Call) -> Call:
+    dtype = call.get("cast_to")
+    return {name: cast(call.get(name), dtype) for name in WEIGHTS} if dtype else {}
+
+
+def _new_gradient(owner: Operand, dtype: torch.dtype | None) -> Tensor:
     """Weights' gradients get the weights' own layout, which spares autograd a copy."""
     first: Tensor = items_of(owner)[0]
     shape = shape_of(owner)
     if len(shape) == 3 and is_column_major(first):
-        return first.new_empty((shape[0], shape[2], shape[1])).mT
-    return first.new_empty(shape)
+        return first.new_empty((shape[0], shape[2], shape[1]), dtype=dtype).mT
+    return first.new_empty(shape, dtype=dtype)
 
 
-def _backward(call: Call, grad: Tensor, preactivations: Tensor, wanted: list[str]) -> list[Tensor]:
-    gradients = {name: _new_gradient(call[name]) for name in wanted}
-    weights = {name: dequantized(call.get(name)) for name in WEIGHTS}
-    _launch(
-        _native.layer_backward, call | weights | {"preactivations": preactivations}, gradients | {"out": grad}
-    )
-    return list(gradients.values())
+def _new_delayed(call: Call, name: str) -> Tensor:
+    *earlier, last = [shape_of(call["down"])[2]] if name == "activations" else _first_widths(call)
+    width = sum([aligned(each) for each in earlier]) + last
+    rows: Tensor = call["x"].new_empty((count_rows(call), aligned(width)))
+    return rows[:, :width]
+
+
+def _new_gradients(call: Call, wanted: list[str], in_fp32: list[str]) -> list[Tensor]:
+    return [
+        _new_delayed(call, name)
+        if name in DELAYED
+        else _new_gradient(call[name], torch.float32 if name in in_fp32 else None)
+        for name in wanted
+    ]
+
+
+def _backward(
+    call: Call, grad: Tensor, preactivations: Tensor, wanted: list[str], gradients: list[Tensor]
+) -> list[Tensor]:
+    call = call | _cast_weights(call) | {"preactivations": preactivations}
+    for name, buffer in zip(WEIGHTS, BUFFERS, strict=True):
+        if call.get(buffer) is None:
+            call[name] = dequantized(call.get(name))
+    _launch(_native.layer_backward, call, dict(zip(wanted, gradients, strict=True), out=grad))
+    mark_changed([each for name in BUFFERS if call.get(name) is not None for each in items_of(call[name])])
+    return gradients
+
+
+def _backward_operator(*arguments: Any, is_fake: bool = False) -> list[Tensor]:
+    call, (grad, preactivations, wanted, in_fp32) = LAYER.call(arguments), arguments[-4:]
+    gradients = _new_gradients(call, wanted.split(), in_fp32.split())
+    return gradients if is_fake else _backward(call, grad, preactivations, wanted.split(), gradients)
+
+
+def _backward_into_operator(*arguments: Any) -> None:
+    grad, preactivations, wanted, gradients = arguments[-4:]
+    _backward(LAYER.call(arguments), grad, preactivations, wanted.split(), gradients)
 
 
 def _launch(function: Callable[..., Any], call: Call, *others: Call) -> None:
@@ -114,9 +204,16 @@ register(
     lambda *arguments: _forward(LAYER.call(arguments), arguments[-1]),
     lambda *arguments: _new_results(LAYER.call(arguments), arguments[-1]),
 )
+_BACKWARD_SCHEMA = "Tensor grad, Tensor preactivations, str wanted"
 register(
     "layer_backward",
-    f"({LAYER.schema}, Tensor grad, Tensor preactivations, str wanted) -> Tensor[]",
-    lambda *arguments: _backward(LAYER.call(arguments), arguments[-3], arguments[-2], arguments[-1].split()),
-    lambda *arguments: [_new_gradient(LAYER.call(arguments)[name]) for name in arguments[-1].split()],
+    f"({LAYER.schema}, {_BACKWARD_SCHEMA}, str in_fp32) -> Tensor[]",
+    _backward_operator,
+    lambda *arguments: _backward_operator(*arguments, is_fake=True),
+)
+register(
+    "layer_backward_into",
+    f"({LAYER.schema_that_changes_buffers()}, {_BACKWARD_SCHEMA}, Tensor(a!)[] gradients) -> ()",
+    _backward_into_operator,
+    lambda *arguments: None,
 )

@@ -7,12 +7,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from raggedmm._bridge import torch_private
-from raggedmm._bridge.checks import autocast
+from raggedmm._bridge.checks import autocast, autocast_unless_fp32
 from raggedmm._bridge.operators import refuse_second_derivative
 from raggedmm._moe.arguments import (
     OneOrTwo,
     Weights,
-    autocast_router_weights,
     check_ids,
     check_tensor,
     refuse_dtensor,
@@ -51,7 +50,7 @@ def sharded_moe_experts(
     """
     _check(x, topk_ids, topk_weights, down, keywords)
     if torch_private.is_autocasting():
-        x, topk_weights = autocast(x), autocast_router_weights(topk_weights)
+        x, topk_weights = autocast(x), autocast_unless_fp32(topk_weights)
     ranks, own_experts = dist.get_world_size(group), len(down)
     input_weights, output_weights = (topk_weights, None) if weight_on_input else (None, topk_weights)
 

@@ -12,6 +12,7 @@ from raggedmm._gemm.autograd import differentiable_product
 from raggedmm._gemm.operands import is_quantized, shape_of, transposed
 from raggedmm._gemm.product import sizes_of
 from raggedmm._gemm.slots import Call
+from raggedmm._moe.buffers import asked_buffer, refuse_overlaps
 from raggedmm._moe.passes import LAYER, WEIGHTS
 from raggedmm._moe.routing import combine, dispatch
 
@@ -19,14 +20,26 @@ from raggedmm._moe.routing import combine, dispatch
 def unfused_layer(call: Call) -> Tensor:
     require_one_device(LAYER.named_tensors(call))
     _check_shapes(call)
+    refuse_overlaps(call)
     x, weight_on_input = call["x"], call["weight_on_input"]
     experts, _, features = shape_of(call["down"])
     shared = {name: call.get(name) for name in ("offs", "counts", "activation_format")}
     shared["tuning"] = without_variant(call["tuning"])
 
     def project(rows: Tensor, name: str) -> Tensor:
-        own = {"mat_a": rows, "mat_b": transposed(call[name]), "bias": call[name + "_bias"]}
-        return differentiable_product({**own, **shared})
+        own = {"mat_a": rows, "mat_b": transposed(call[name]), "bias": call[name + "_bias"], **shared}
+        own |= {
+            "cast_to": call.get("cast_to"),
+            "grad_buffer": _buffer_of(call, name),
+            "delay": call.get("delay"),
+        }
+        if call.get(f"{name}_a") is None:
+            return differentiable_product(own)
+        plain = shared | {"activation_format": None, "cast_to": x.dtype}
+        narrow = differentiable_product({"mat_a": rows, "mat_b": call[f"{name}_a"].mT, **plain})
+        update = {"mat_a": narrow * call[f"{name}_scale"], "mat_b": call[f"{name}_b"].mT, **plain}
+        in_fp32 = {"out_dtype": torch.float32}
+        return (differentiable_product(own | in_fp32) + differentiable_product(update | in_fp32)).to(x.dtype)
 
     def run_experts(rows: Tensor) -> Tensor:
         pre = project(rows, "gate_up")
@@ -48,6 +61,19 @@ def unfused_layer(call: Call) -> Tensor:
             check_memory(name, call[name])
     scale = _weights_of_used_rows(call["row_weights"], x, sizes_of(call), call["offs"] is not None)
     return run_experts((x * scale).to(x.dtype)) if weight_on_input else (run_experts(x) * scale).to(x.dtype)
+
+
+def _buffer_of(call: Call, name: str) -> Any:
+    """Transposed, as the weights are."""
+    own = {key: call.get(key) for key in (*WEIGHTS, f"{name}_buffer")}
+
+    def ask() -> Any:
+        buffer = asked_buffer(own, name)
+        if callable(own[f"{name}_buffer"]):
+            refuse_overlaps(own | {f"{name}_buffer": buffer})
+        return None if buffer is None else transposed(buffer)
+
+    return ask if callable(own[f"{name}_buffer"]) else ask()
 
 
 def _weights_of_used_rows(row_weights: Tensor, x: Tensor, sizes: Any, cumulative: bool) -> Tensor:

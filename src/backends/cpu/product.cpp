@@ -81,14 +81,13 @@ void write(const Problem& problem, const Tile& tile, int columns, const Block& s
   }
 }
 
-void compute_tile(const Problem& problem, const OperandScales& scales, const Tile& tile,
-                  Interruption& interruption) {
+void add_product(const Request& request, const Tile& tile, Interruption& interruption, Block& sums) {
+  const Problem& problem = request.problem;
+  const OperandScales& scales = request.scales;
   const int columns = std::min(kSide, tile.columns - tile.first_column);
   Block left{};
   Block right{};
-  Block sums{};
-  for (int32_t done = 0; done < tile.depth; done += kSide) {
-    if (interruption.is_requested()) return;
+  for (int32_t done = 0; done < tile.depth && !interruption.is_requested(); done += kSide) {
     const int32_t k = tile.first_k + done;
     const int depth = std::min(kSide, tile.depth - done);
     const Window of_left{tile.group, tile.first_row, tile.rows, k, depth};
@@ -105,11 +104,22 @@ void compute_tile(const Problem& problem, const OperandScales& scales, const Til
     }
     multiply_add(left, right, tile.rows, depth, sums);
   }
-  write(problem, tile, columns, sums);
+}
+
+void compute_tile(const Request& request, Tile tile, Interruption& interruption) {
+  Block sums{};
+  add_product(request, tile, interruption, sums);
+  if (request.low_rank.rank > 0 && tile.is_blank == 0) {
+    tile.depth = request.low_rank.rank;
+    add_product(request.low_rank_part(), tile, interruption, sums);
+  }
+  if (!interruption.is_requested())
+    write(request.problem, tile, std::min(kSide, tile.columns - tile.first_column), sums);
 }
 
 template <bool kRaggedDepth>
-void compute_all_tiles(const Problem& problem, const OperandScales& scales) {
+void compute_all_tiles(const Request& request) {
+  const Problem& problem = request.problem;
   const Schedule<kRaggedDepth> schedule(problem, kTileShape);
   [[maybe_unused]] const double work = problem.multiplications();
   Interruption interruption;
@@ -121,8 +131,7 @@ void compute_all_tiles(const Problem& problem, const OperandScales& scales) {
       const int32_t tiles = schedule.tile_count(segment);
 #pragma omp for schedule(dynamic) nowait
       for (int32_t index = 0; index < tiles; ++index) {
-        if (!interruption.is_requested())
-          compute_tile(problem, scales, schedule.tile(segment, index), interruption);
+        if (!interruption.is_requested()) compute_tile(request, schedule.tile(segment, index), interruption);
       }
     });
     interruption.end_share();
@@ -134,14 +143,13 @@ void compute_all_tiles(const Problem& problem, const OperandScales& scales) {
 
 void compute(const ProductStep& step) {
   const Problem& problem = step.request.problem;
-  const OperandScales& scales = step.request.scales;
   if (!problem.shape.has_output()) return;
   require_countable_tiles(problem, kTileShape);
   report_launch("cpu", 0);
   if (problem.shape.split == Split::kDepth) {
-    compute_all_tiles<true>(problem, scales);
+    compute_all_tiles<true>(step.request);
   } else {
-    compute_all_tiles<false>(problem, scales);
+    compute_all_tiles<false>(step.request);
   }
 }
 

@@ -152,4 +152,15 @@ void compute(const ActivationStep& step) {
   });
 }
 
+void compute(const CopyStep& step) {
+  for_each_index(step.groups, int64_t{step.rows} * step.columns, [&](int32_t group) {
+    for (int32_t row = 0; row < step.used_rows.among(step.rows); ++row) {
+      for (int32_t column = 0; column < step.columns; ++column) {
+        const float value = load(step.from.data, step.from_dtype, step.from.offset(group, row, column));
+        store(step.to.data, step.dtype, step.to.offset(group, row, column), step.factor_of(row) * value);
+      }
+    }
+  });
+}
+
 }  // namespace raggedmm::cpu

@@ -14,6 +14,7 @@ void compute(const GatherStep& step);
 void compute(const CombineStep& step);
 void compute(const DotStep& step);
 void compute(const ActivationStep& step);
+void compute(const CopyStep& step);
 
 void compute(const QuantizeStep& step);
 void compute(const DequantizeStep& step);

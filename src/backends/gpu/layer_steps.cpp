@@ -80,4 +80,10 @@ void enqueue(const ActivationStep& step, const Launcher& launcher) {
               int64_t{step.rows} * step.features, kFeaturesInBlock, launcher);
 }
 
+void enqueue(const CopyStep& step, const Launcher& launcher) {
+  launch_over({"copy", moe::copy_kernel(step.dtype), moe::kMostThreads}, step,
+              int64_t{step.groups} * step.rows * step.columns, int64_t{kWarps} * moe::kCopiedElements,
+              launcher);
+}
+
 }  // namespace raggedmm::gpu

@@ -14,6 +14,7 @@ void enqueue(const GatherStep& step, const Launcher& launcher);
 void enqueue(const CombineStep& step, const Launcher& launcher);
 void enqueue(const DotStep& step, const Launcher& launcher);
 void enqueue(const ActivationStep& step, const Launcher& launcher);
+void enqueue(const CopyStep& step, const Launcher& launcher);
 void enqueue(const QuantizeStep& step, const Launcher& launcher);
 void enqueue(const DequantizeStep& step, const Launcher& launcher);
 void enqueue(const PrepareStep& step, const Launcher& launcher);
