@@ -2,7 +2,6 @@
 
 import re
 
-import peft
 import pytest
 import raggedmm
 import torch
@@ -164,19 +163,8 @@ def test_what_fp8_experts_may_gain_is_refused(name, value):
         experts(*tokens_for("cpu"))
 
 
-@pytest.mark.parametrize("records_gradients", [True, False])
-def test_peft_s_adapters_on_fp8_experts_are_refused_and_others_train(records_gradients):
-    def adapted(**targets):
-        return peft.get_peft_model(
-            fp8_model("cpu")[0], peft.LoraConfig(r=2, target_modules=["q_proj"], **targets)
-        )
-
-    tokens = torch.arange(6)[None]
-    with (
-        torch.set_grad_enabled(records_gradients),
-        pytest.raises(ValueError, match=r"an adapter .* of down_proj"),
-    ):
-        adapted(target_parameters=["mlp.experts.down_proj"])(tokens)
-    model = adapted()
-    model(tokens, labels=tokens).loss.backward()
-    assert all(each.grad is not None for each in model.parameters() if each.requires_grad)
+def test_a_parametrization_of_the_codes_is_refused():
+    experts = fp8_model("cpu")[1]
+    torch.nn.utils.parametrize.register_parametrization(experts, "down_proj", torch.nn.Identity())
+    with pytest.raises(ValueError, match=r"parametrization on the codes of down_proj"):
+        experts(*tokens_for("cpu"))

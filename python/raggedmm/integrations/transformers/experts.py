@@ -8,16 +8,20 @@ from torch import Tensor
 
 from raggedmm._bridge import torch_private
 from raggedmm._moe.layer import grouped_mlp, moe_experts
+from raggedmm._moe.lora import LoRA
 from raggedmm._moe.routing import combine, dispatch
 from raggedmm._quant.checks import block_scales_in_fp32
 from raggedmm._quant.tensor import QuantizedTensor
+from raggedmm.integrations.transformers.accumulation import buffer_keywords
 from raggedmm.integrations.transformers.gates import gated_keywords, prepare_for_compile, ungated_keywords
+from raggedmm.integrations.transformers.modules import projections_of
 from raggedmm.integrations.transformers.options import (
     learn_options,
     refuse,
     refuse_unknown_options,
     refuse_unknown_tensors,
 )
+from raggedmm.integrations.transformers.quantized import codes_of
 
 _ACTIVATION_FORMATS = {"fp8_128x128": "fp8_1x128", "fp8_row": "fp8_row"}
 _BLOCK = 128
@@ -39,6 +43,8 @@ _WEIGHTS_AND_SCALES = _tensor_names("_scale_inv", "_activation_scale")
 def register_transformers() -> None:
     """Makes `experts_implementation="raggedmm"` valid in Transformers. Calling it again is harmless.
 
+    PEFT's adapters on such experts then run inside the layer.
+
     Raises:
         ImportError: Transformers is missing, or too old.
     """
@@ -51,6 +57,9 @@ def register_transformers() -> None:
     if "has_gate" not in inspect.signature(use_experts_implementation).parameters:
         raise ImportError(f"This Transformers is too old to describe its experts' weights: {advice}")
 
+    from raggedmm.integrations.peft import register_peft
+
+    register_peft()
     prepare_for_compile()
     learn_options(use_experts_implementation)
     ALL_EXPERTS_FUNCTIONS.register("raggedmm", _experts_forward)
@@ -58,28 +67,39 @@ def register_transformers() -> None:
 
 
 def _experts_forward(
-    experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, **adapters: LoRA
 ) -> Tensor:
     has_gate = experts.has_gate
     refuse_unknown_tensors(experts, (_WEIGHTS_AND_BIASES if experts.has_bias else _WEIGHTS)[has_gate])
     gate_up, down = experts.gate_up_proj if has_gate else experts.up_proj, experts.down_proj
-    if experts.is_transposed:
-        gate_up, down = gate_up.mT, down.mT
-    dtype = down.dtype
-    if torch_private.is_autocasting() and torch.is_autocast_enabled(down.device.type):
-        dtype = torch.get_autocast_dtype(down.device.type)
+    if gate_up.dim() == 1 or down.dim() == 1:
+        gate_up, down = (_bf16_or_codes(experts, name) for name in projections_of(experts))
+        dtype = torch.bfloat16
+    else:
+        if experts.is_transposed:
+            gate_up, down = gate_up.mT, down.mT
+        dtype = down.dtype
+        if torch_private.is_autocasting() and torch.is_autocast_enabled(down.device.type):
+            dtype = torch.get_autocast_dtype(down.device.type)
 
-    keywords = gated_keywords(experts) if has_gate else ungated_keywords(experts)
+    keywords = (gated_keywords(experts) if has_gate else ungated_keywords(experts)) | buffer_keywords(experts)
     if experts.has_bias:
         gate_up_bias = experts.gate_up_proj_bias if has_gate else experts.up_proj_bias
         keywords["gate_up_bias"] = _fp32_unless(dtype, gate_up_bias)
         keywords["down_bias"] = _fp32_unless(dtype, experts.down_proj_bias)
 
-    return _run(experts, dtype, hidden_states, top_k_index, top_k_weights, gate_up, down, keywords)
+    return _run(experts, dtype, hidden_states, top_k_index, top_k_weights, gate_up, down, keywords | adapters)
+
+
+def _bf16_or_codes(experts: Any, name: str) -> Tensor | QuantizedTensor:
+    if (codes := codes_of(experts, name)) is not None:
+        return codes
+    weights: Tensor = getattr(experts, name).bfloat16()
+    return weights.mT if experts.is_transposed else weights
 
 
 def _fp8_experts_forward(
-    experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, **adapters: LoRA
 ) -> Tensor:
     """Activations are quantized where the checkpoint asks for dynamic scales, and otherwise stay BF16."""
     has_gate = experts.has_gate
@@ -94,7 +114,9 @@ def _fp8_experts_forward(
     if experts.activation_scheme == "dynamic" and first[0].format == down.format and not is_narrow:
         keywords["activation_format"] = _ACTIVATION_FORMATS.get(down.format)
     gate_up = first if len(first) == 2 else first[0]
-    return _run(experts, torch.bfloat16, hidden_states, top_k_index, top_k_weights, gate_up, down, keywords)
+    return _run(
+        experts, torch.bfloat16, hidden_states, top_k_index, top_k_weights, gate_up, down, keywords | adapters
+    )
 
 
 def _run(
@@ -109,6 +131,10 @@ def _run(
 ) -> Tensor:
     """Expert parallelism marks another rank's slot with the number of local experts: a skipped id."""
     refuse_unknown_options(experts)
+    for name in ("gate_up_lora", "down_lora"):
+        if name in keywords:
+            a, b, scale = keywords[name]
+            keywords[name] = LoRA(_fp32_unless(dtype, a), _fp32_unless(dtype, b), scale)
     x, weights = _cast(dtype, hidden_states), _fp32_unless(dtype, weights)
     if not getattr(experts, "has_post_expert_norm", False):
         return _cast(hidden_states.dtype, moe_experts(x, ids, weights, gate_up, down, **keywords))
@@ -126,11 +152,11 @@ def _run(
 def _quantized_weights(experts: Any, name: str) -> tuple[QuantizedTensor, ...]:
     """One tensor, or else gate and up."""
     if torch_private.has_parametrization(experts, name):
-        # PEFT adds an adapter to the codes rather than the values, so even its forward pass is wrong.
+        # An older PEFT adds an adapter to the codes, not the values, so even its forward pass is wrong.
         raise ValueError(
             f"{type(experts).__name__} has an adapter or another parametrization on the codes of {name}, "
             "expected none: it would get no gradient, and be scaled as they are. "
-            "Leave the experts out of target_parameters, or load them dequantized"
+            "Upgrade PEFT, or load the experts dequantized"
         )
     # Transformers leaves these requiring grad, and trains them no more than we do.
     data, scale = getattr(experts, name).detach(), getattr(experts, f"{name}_scale_inv").detach()

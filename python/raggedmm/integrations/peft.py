@@ -1,0 +1,94 @@
+"""Sends PEFT's adapters on experts into the layer, rather than into a merged copy of the weights.
+
+`register_transformers` switches it on. The adapters stay PEFT's own, so they save and load as ever. Any
+that is not on experts that run on raggedmm takes PEFT's own path.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from raggedmm._moe.lora import LoRA
+from raggedmm.integrations.transformers.modules import projections_of, runs_on_raggedmm
+from raggedmm.integrations.transformers.quantized import codes_of, restore_values, shape_of_values
+
+OLDEST_RELEASE = "0.22"
+
+
+@functools.cache
+def register_peft() -> None:
+    """It does nothing if PEFT is missing, or is older than the release whose layout of adapters is known."""
+    try:
+        import peft
+        from packaging.version import Version
+        from peft.tuners.lora.layer import ParamWrapper
+    except ImportError:
+        return
+    if Version(peft.__version__) < Version(OLDEST_RELEASE):
+        return
+    for name, own in (("forward", _forward), ("get_param", _get_param), ("merge", _merge)):
+        setattr(ParamWrapper, name, _for_our_experts(own, getattr(ParamWrapper, name)))
+
+
+def _for_our_experts(own: Callable[..., Any], stock: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(stock)
+    def method(wrapper: Any, *arguments: Any, **keywords: Any) -> Any:
+        experts = wrapper.get_base_layer()
+        if runs_on_raggedmm(experts) and wrapper.parameter_name in projections_of(experts):
+            return own(stock, wrapper, *arguments, **keywords)
+        return stock(wrapper, *arguments, **keywords)
+
+    return method
+
+
+def _forward(stock: Callable[..., Any], wrapper: Any, *arguments: Any, **keywords: Any) -> Any:
+    """Wrappers nest, one for each weight, and each hands its adapter inwards."""
+    active = [name for name in wrapper.active_adapters if name in wrapper.lora_A]
+    if wrapper.disable_adapters or wrapper.merged or not active or keywords.get("adapter_names") is not None:
+        return stock(wrapper, *arguments, **keywords)
+    keywords.pop("adapter_names", None)
+    keyword = "down_lora" if wrapper.parameter_name == "down_proj" else "gate_up_lora"
+    keywords[keyword] = _joined([_adapter_of(wrapper, name) for name in active])
+    return wrapper.base_layer(*arguments, **keywords)
+
+
+def _adapter_of(wrapper: Any, name: str) -> LoRA:
+    """An expert owns a block of A's rows, and every E-th column of B."""
+    a, b, experts = wrapper.lora_A[name].weight, wrapper.lora_B[name].weight, wrapper.num_experts
+    return LoRA(
+        a.unflatten(0, (experts, -1)), b.unflatten(1, (-1, experts)).permute(2, 0, 1), wrapper.scaling[name]
+    )
+
+
+def _joined(adapters: list[LoRA]) -> LoRA:
+    if len(adapters) == 1:
+        return adapters[0]
+    return LoRA(
+        torch.cat([each.a for each in adapters], 1), torch.cat([each.b * each.scale for each in adapters], 2)
+    )
+
+
+def _get_param(stock: Callable[..., Tensor], wrapper: Any) -> Tensor:
+    """PEFT takes an adapter's shape and dtype from this, so codes get a stand-in that takes no memory."""
+    weights = stock(wrapper)
+    shape = shape_of_values(wrapper.get_base_layer(), wrapper.parameter_name)
+    if shape is None:
+        return weights
+    dtype = torch.bfloat16 if weights.itemsize == 1 else weights.dtype
+    return torch.full((), torch.nan, dtype=dtype, device=weights.device).expand(shape)
+
+
+def _merge(stock: Callable[..., Any], wrapper: Any, *arguments: Any, **keywords: Any) -> Any:
+    """Quantizing the sum again would round most of an adapter away."""
+    experts, name = wrapper.get_base_layer(), wrapper.parameter_name
+    if codes_of(experts, name) is not None:
+        restore_values(experts, name)
+    elif shape_of_values(experts, name) is not None:
+        raise ValueError(
+            f"{type(experts).__name__}.{name} is quantized, expected values to merge an adapter into: "
+            "save the adapter, and merge it into the model loaded with dequantize=True"
+        )
+    return stock(wrapper, *arguments, **keywords)

@@ -1,0 +1,22 @@
+"""Runs a function on two Gloo ranks."""
+
+import datetime
+import os
+
+import torch
+import torch.distributed as dist
+import torch.distributed.nn  # before any group is made: see examples/expert_parallel.py
+
+
+def on_two_ranks(function, folder, *arguments):
+    """Calls function(rank, folder, *arguments)."""
+    torch.multiprocessing.spawn(_run, (function, folder, arguments), 2)
+
+
+def _run(rank, function, folder, arguments):
+    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": "2"}
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{folder}/store", datetime.timedelta(seconds=120), 2, rank)
+    function(rank, folder, *arguments)
+    dist.barrier()
+    dist.destroy_process_group()
