@@ -9,7 +9,7 @@ export PATH := $(BIN):$(PATH)
 # Ninja cannot reach the job server that these name.
 unexport MAKEFLAGS
 
-.PHONY: demo test library build newest-transformers torchao compilers emulate inspect memcheck sanitize quick-packages packages lint format clean
+.PHONY: demo test library build newest-transformers torchao torchtitan megatron compilers emulate inspect memcheck sanitize quick-packages packages lint format clean
 
 demo: library
 	$(BIN)/raggedmm bench --quick
@@ -70,6 +70,10 @@ torchao: build
 	$(PIP) install --quiet --no-deps --upgrade --target build/torchao 'torchao==0.18.*'
 	PYTHONPATH=build/torchao $(BIN)/python -c 'import torchao'
 	PYTHONPATH=build/torchao $(BIN)/python -m pytest -q tests/python/test_transforms.py -k torchao $(PYTEST_FLAGS)
+
+# Each installs every release that its integration knows. micromamba fetches the Python for the newest.
+torchtitan megatron: build
+	PYTEST_FLAGS='$(PYTEST_FLAGS)' tests/trainers/run.sh $@
 
 # It fetches each compiler from conda-forge, with micromamba.
 compilers: .venv/.builders

@@ -6,6 +6,7 @@ import os
 import torch
 import torch.distributed as dist
 import torch.distributed.nn  # before any group is made: see examples/expert_parallel.py
+from layer_harness import assert_rows_close
 
 
 def on_two_ranks(function, folder, *arguments):
@@ -20,3 +21,9 @@ def _run(rank, function, folder, arguments):
     function(rank, folder, *arguments)
     dist.barrier()
     dist.destroy_process_group()
+
+
+def assert_rows_near(found, expected, tolerance):
+    assert found.keys() == expected.keys()
+    for name in expected:
+        assert_rows_close(torch.atleast_1d(found[name]), torch.atleast_1d(expected[name]), tolerance, name)
