@@ -7,8 +7,9 @@ from xml.etree import ElementTree
 import pytest
 import raggedmm
 import torch
-from raggedmm.bench import alternatives, contenders, layer_contenders, quantized, workloads
-from raggedmm.bench.measure import Result, WrongResultError, summarise
+from raggedmm.bench import alternatives, contenders, layer_contenders, quantized, training, workloads
+from raggedmm.bench.measure import Comparison, Result, WrongResultError, summarise
+from raggedmm.bench.report import new_console, print_comparisons
 from raggedmm.bench.workloads import Case, LayerCase
 from raggedmm.cli import main
 
@@ -270,3 +271,52 @@ def test_it_says_when_it_runs_on_the_cpu(monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert main([*SHAPE, "--work", "forward"]) == 0
     assert "Running on the CPU, because PyTorch finds no GPU" in capsys.readouterr().out
+
+
+TRAINING = {
+    "step into BF16": (training.accumulating_step, torch.bfloat16),
+    "step into FP32": (training.accumulating_step, torch.float32),
+    "product": (training.accumulating_product, torch.float32),
+    "LoRA": (training.lora_step,),
+    "frozen": (training.frozen_step, "mxfp4"),
+}
+
+
+@pytest.mark.parametrize("name", TRAINING)
+def test_each_training_comparison_checks_and_times_its_contenders(name, device, monkeypatch):
+    workload = workloads.routed(workloads.SMALL_LAYER, "batch", 64, 0.5)
+    case = next(workload.cases(["weight_grad"])) if name == "product" else workload.layer_case("layer_step")
+    measure, *kind = TRAINING[name]
+    seconds = measure(case, *kind, torch.device(device), 1)
+    assert len(seconds) >= 2
+    assert min(seconds.values()) > 0
+
+    layer, product = raggedmm.moe_experts, raggedmm.grouped_mm
+
+    def wrong_layer(x, ids, weights, gate_up, down, **keywords):
+        is_ours = keywords or isinstance(down, raggedmm.QuantizedTensor)
+        return layer(x, ids, weights, gate_up, down, **keywords) * (1.2 if is_ours else 1)
+
+    monkeypatch.setattr(raggedmm, "moe_experts", wrong_layer)
+    monkeypatch.setattr(raggedmm, "grouped_mm", lambda *given, **named: 1.2 * product(*given, **named))
+    with pytest.raises(WrongResultError):
+        measure(case, *kind, torch.device(device), 1)
+
+
+def test_the_training_suite_has_six_layers_at_each_size_and_a_table_of_memory(capsys):
+    for tokens in (8192, 2048, 512):
+        assert [each.layer_case("layer_step").tokens for each in training._workloads_of(tokens)] == [
+            tokens
+        ] * 6
+    comparisons = [
+        Comparison("timed", {"raggedmm": 1e-3}),
+        Comparison("weighed", {}, {"raggedmm": 3 * 2**20}),
+    ]
+    print_comparisons(new_console(), "Steps", comparisons)
+    assert re.search(r"(?s)timed +1,000.0.*Peak memory, MiB.*weighed +3", capsys.readouterr().out)
+
+
+@pytest.mark.gpu
+def test_the_peak_of_a_step_holds_its_pre_activations():
+    case = workloads.routed(workloads.SMALL_LAYER, "batch", 512, 0.5).layer_case("layer_step")
+    assert min(training.qlora_memory(case, torch.device("cuda")).values()) > 1024 * 256 * 2

@@ -22,6 +22,7 @@ from raggedmm.bench import (
     lists,
     quantized,
     report,
+    training,
     workloads,
 )
 from raggedmm.bench.layer_measure import compare_fusions, measure_layer
@@ -46,6 +47,7 @@ _COMPARISONS = {
     "lists": ("GPU time with lists", lists.comparisons),
     "fusions": ("GPU time of the layer with each fusion", compare_fusions),
     "quantized": ("GPU time with quantized operands", quantized.comparisons),
+    "training": ("Time of a step with buffers, adapters or quantized weights", training.comparisons),
     "forms": ("GPU time of the product's other forms", alternatives.compare_forms),
     "defaults": ("GPU time with each default overridden", alternatives.compare_defaults),
 }

@@ -40,12 +40,7 @@ class LayerOperands:
 
     def are_right(self, results: tuple[Tensor, ...], tolerance: float = 2**-5) -> bool:
         """Whether each row is near FP32's, for the first routing: the output, and a step's gradients."""
-        for result, reference in zip(results, self._references, strict=True):
-            sizes = torch.linalg.vector_norm(reference, dim=-1, dtype=torch.float32)
-            errors = torch.linalg.vector_norm(result.detach() - reference, dim=-1, dtype=torch.float32)
-            if not (errors <= tolerance * (sizes + sizes.mean() / 2)).all():
-                return False
-        return True
+        return all(are_rows_near(*each, tolerance) for each in zip(results, self._references, strict=True))
 
     def _compute_references(self) -> list[Tensor]:
         x, weights, gate_up, down = self.inputs
@@ -66,6 +61,12 @@ class LayerOperands:
                 gradients[0].view(-1)[pairs] = found[1].to(x.dtype)
                 gradients[1][expert], gradients[2][expert] = found[2:]
         return [out, grad_x, *gradients] if self.case.is_step else [out]
+
+
+def are_rows_near(result: Tensor, reference: Tensor, tolerance: float) -> bool:
+    sizes = torch.linalg.vector_norm(reference.detach(), dim=-1, dtype=torch.float32)
+    errors = torch.linalg.vector_norm(result.detach() - reference.detach(), dim=-1, dtype=torch.float32)
+    return bool((errors <= tolerance * (sizes + sizes.mean() / 2)).all())
 
 
 def _routings(case: LayerCase) -> list[Tensor]:

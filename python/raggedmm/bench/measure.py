@@ -62,6 +62,7 @@ class Comparison:
 
     name: str
     seconds: dict[str, float]  # by contender
+    peak_bytes: dict[str, int] = field(default_factory=dict)  # in place of those
 
 
 def with_geometric_mean(label: str, comparisons: Iterable[Comparison]) -> Iterator[Comparison]:

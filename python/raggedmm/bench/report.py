@@ -78,7 +78,7 @@ def _print_layer_tables(console: Console, results: Sequence[Result]) -> None:
 
 def print_comparisons(console: Console, title: str, comparisons: Sequence[Comparison]) -> None:
     table = _table(title, "Case", "Time, us", "Peer", "Its time, us", "Ours / its")
-    for comparison in comparisons:
+    for comparison in (each for each in comparisons if each.seconds):
         ours = comparison.seconds[OURS]
         peers = [
             (name, f"{seconds * 1e6:,.1f}", f"{ours / seconds:.3f}")
@@ -88,6 +88,11 @@ def print_comparisons(console: Console, title: str, comparisons: Sequence[Compar
         for peer in peers or [("", "", "")]:
             table.add_row(comparison.name, f"{ours * 1e6:,.1f}", *peer)
     console.print(table)
+    if peaks := [each for each in comparisons if each.peak_bytes]:
+        table = _table("Peak memory, MiB", "Case", *peaks[0].peak_bytes)
+        for each in peaks:
+            table.add_row(each.name, *(f"{size / 2**20:,.0f}" for size in each.peak_bytes.values()))
+        console.print(table)
 
 
 def write_comparisons(path: Path, setting: dict[str, Any], comparisons: Sequence[Comparison]) -> None:
