@@ -9,7 +9,7 @@ export PATH := $(BIN):$(PATH)
 # Ninja cannot reach the job server that these name.
 unexport MAKEFLAGS
 
-.PHONY: demo test library build newest-transformers torchao torchtitan megatron compilers emulate inspect memcheck sanitize quick-packages packages lint format clean
+.PHONY: demo test library build newest-transformers oldest-peft torchao torchtitan megatron compilers emulate inspect memcheck sanitize quick-packages packages lint format clean
 
 demo: library
 	$(BIN)/raggedmm bench --quick
@@ -65,6 +65,10 @@ newest-transformers: build
 	rm -rf build/newest-transformers
 	$(PIP) install --quiet --no-warn-conflicts --target build/newest-transformers transformers
 	PYTHONPATH=build/newest-transformers $(BIN)/python -m pytest -q tests/python/test_transformers*.py $(PYTEST_FLAGS)
+
+oldest-peft: build
+	$(PIP) install --quiet --no-deps --upgrade --target build/oldest-peft 'peft==0.20.0'
+	PYTHONPATH=build/oldest-peft $(BIN)/python -m pytest -q tests/python/test_peft.py $(PYTEST_FLAGS)
 
 torchao: build
 	$(PIP) install --quiet --no-deps --upgrade --target build/torchao 'torchao==0.18.*'

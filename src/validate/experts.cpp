@@ -2,6 +2,7 @@
 
 #include <cinttypes>
 #include <cmath>
+#include <limits>
 
 #include "validate/sized_structs.hpp"
 
@@ -50,9 +51,9 @@ void read_adapter(const raggedmm_lora* given, const Names& names, ExpertsRole ro
   if (role != kParameters) return;
   RAGGEDMM_REQUIRE(adapter.rank() >= 1 && adapter.rank() <= RAGGEDMM_MAX_LORA_RANK,
                    "%s has a rank of %d, expected 1 to %d", names.a, adapter.rank(), RAGGEDMM_MAX_LORA_RANK);
+  RAGGEDMM_REQUIRE(std::abs(lora.scale) <= std::numeric_limits<float>::max(),
+                   "%s.scale is %g, expected a finite number", names.adapter, lora.scale);
   adapter.scale = static_cast<float>(lora.scale);
-  RAGGEDMM_REQUIRE(std::isfinite(adapter.scale), "%s.scale is %g, expected a finite number", names.adapter,
-                   lora.scale);
 }
 
 void read_projection(const Fields& fields, size_t index, ExpertsRole role, Projection& projection) {

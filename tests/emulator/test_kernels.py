@@ -22,6 +22,7 @@ from test_lists import check_lists_on_variant
 from test_quantized_layer import QuantizedLayer, by_steps, check_fusion_with_4_bit_weights
 from test_quantized_products import SERVED
 from test_variants import DTYPES, EVERY_HEIGHT, products_for
+from training_harness import Accumulation, Adapted
 
 CPU = "cpu"
 SIZES = [3, 0, 270, 1, 130]
@@ -197,6 +198,33 @@ def test_max_sms_holds_for_every_kernel(fields):
 def test_the_layer_and_its_gradients(fields):
     with fusing("activation", "gradient"):
         Layer(bias_dtype=torch.bfloat16, **fields).check(CPU)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"scale": 1},
+        {"rank": 5, "factor_dtype": torch.float32, "factor_layout": "peft", "dtype": torch.float16},
+        {"tokens": 1, "routing": "skewed", "targets": ("down",), "factor_layout": "column"},
+        {"format": "mxfp4", "hidden": 64, "features": 96, "activation": "reglu2", "size_kind": "counts"},
+    ],
+    ids=str,
+)
+def test_adapters(fields):
+    with raggedmm.record_launches() as launches:
+        Adapted(**fields).check(CPU)
+    assert "copy" in [each.kernel for each in launches]
+
+
+@pytest.mark.parametrize(("dtype", "is_delayed"), [(torch.bfloat16, False), (torch.float32, True)])
+def test_gradient_buffers(dtype, is_delayed):
+    own, delay = (
+        Accumulation(Layer(routing="odd experts", order="two tensors"), CPU, dtype),
+        raggedmm.DelayedGradients(),
+    )
+    own.step(delay=delay if is_delayed else None)
+    delay.run()
+    own.assert_added()
 
 
 @pytest.mark.parametrize("format", ["mxfp8", "mxfp4", "nvfp4"])

@@ -64,6 +64,53 @@ TEST(Layer, RefusesMalformedGradients) {
   }
 }
 
+// With an adapter of rank 4 on down, and a buffer in place of down's gradient.
+struct TrainingCall : LayerCall {
+  Tensor a{}, b{};
+  Lora lora{sizeof(Lora), &a, &b, 2};
+  Experts buffers{.struct_size = sizeof(Experts), .down = &grad_down};
+
+  TrainingCall() : LayerCall(100, 2, 4, 64, 32) {
+    a = gpu_tensor(12, {4, 4, 32});
+    b = gpu_tensor(13, {4, 64, 4}, RAGGEDMM_FLOAT32);
+    experts.down_lora = &lora;
+    pre = gpu_tensor(7, {200, 72});
+    args.grad_buffers = &buffers;
+    grad_experts.down = nullptr;
+  }
+};
+
+TEST(Layer, RefusesMalformedAdaptersAndBuffers) {
+  const std::vector<std::tuple<std::function<void(TrainingCall&)>, const char*>> cases = {
+      {[](auto& call) { call.lora.struct_size = 0; }, "down_lora->struct_size is 0, expected 32"},
+      {[](auto& call) { call.lora.b = nullptr; }, "down_lora.b is NULL"},
+      {[](auto& call) { call.lora.scale = 1e300; }, "down_lora.scale is 1e+300, expected a finite number"},
+      {[](auto& call) { call.a.shape[1] = 0; }, "down_lora.a has a rank of 0, expected 1 to 4096"},
+      {[](auto& call) { call.b.shape[2] = 3; }, "down_lora.b has shape [4, 64, 3], expected [4, 64, 4]"},
+      {[](auto& call) { call.experts.up_lora = &call.lora; }, "up_lora is given without up"},
+      {[](auto& call) { call.grad_experts.gate_up_lora = &call.lora; },
+       "gate_up_lora.a's gradient is asked for"},
+      {[](auto& call) { call.grad_experts.down_lora = &call.lora; }, "overlaps down_lora."},
+      {[](auto& call) { call.pre.shape[1] = 64; }, "preactivations has shape [200, 64], expected [200, 72]"},
+      {[](auto& call) { call.pre.strides[0] = 73; }, "expected rows that are aligned to 16 bytes"},
+      {[](auto& call) { call.buffers.down = &call.down; }, "grad_buffers.down at"},
+      {[](auto& call) { call.buffers.down_bias = &call.x; }, "grad_buffers.down_bias is given, expected"},
+      {[](auto& call) { call.grad_down.dtype = RAGGEDMM_FLOAT16; }, "grad_buffers.down has dtype float16"},
+      {[](auto& call) { call.grad_experts.down = &call.grad_down; }, "as it is added to a buffer"},
+      {[](auto& call) { call.gradients.activations = &call.pre; },
+       "activations has shape [200, 72], expected"},
+  };
+  Plan plan{.struct_size = sizeof plan};
+  const TrainingCall good;
+  EXPECT_EQ(raggedmm_layer_plan(&good.args, &good.gradients, &plan), RAGGEDMM_OK) << raggedmm_last_error();
+  for (const auto& [change, message] : cases) {
+    TrainingCall call;
+    change(call);
+    EXPECT_EQ(raggedmm_layer_backward(&call.args, &call.gradients), RAGGEDMM_INVALID_ARGUMENT) << message;
+    EXPECT_THAT(raggedmm_last_error(), HasSubstr(message));
+  }
+}
+
 TEST(Layer, NamesWeightsThatNeedACopy) {
   LayerCall call(100, 2, 4, 64, 32);
   call.down.data = address(2);

@@ -126,3 +126,9 @@ def test_16_bit_scales_are_widened(dtype):
     scale = weights.scale.to(dtype)
     expected = QuantizedTensor(weights.data, scale.float(), "fp8_128x128").dequantize()
     assert_same(QuantizedTensor(weights.data, scale, "fp8_128x128").dequantize(), expected)
+
+
+def test_prepared_scales_stay_padded_when_their_module_moves(device):
+    codes = raggedmm.quantize(torch.randn(2, 8, 96), "mxfp4").prepare()
+    module = raggedmm.QuantizedWeights(codes).to_empty(device=device)
+    assert module().scale.stride() == codes.scale.stride() != codes.scale.contiguous().stride()

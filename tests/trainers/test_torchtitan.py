@@ -100,8 +100,8 @@ def build_0_4(family):
     config = flavors.build_model_config(FLAVORS[family], parallelism=parallelism, seq_len=128)
     config.layers = config.layers[:1]
     model = config.build().parallelize(
-        parallelism_context=meshes(), training=TrainingConfig(), parallelism=parallelism, local_compile_regions=[],
-        activation_remat=DefaultActivationRematConfig(), dump_folder="",
+        parallelism_context=meshes(), training=TrainingConfig(), parallelism=parallelism,
+        local_compile_regions=[], activation_remat=DefaultActivationRematConfig(), dump_folder="",
     )  # fmt: skip
     return model, meshes().activate_spmd
 

@@ -75,7 +75,9 @@ def version_of(tensor: Tensor) -> int:
 
 def keep_out_of_saved_tensors(tensor: Any) -> None:
     """Has the graph that is being traced hold it as it is: with no check of its version, and no hooks."""
-    proxies_of = _find("torch.fx.experimental.proxy_tensor:_get_proxies")
+    proxies_of = _find("torch.fx.experimental.proxy_tensor:_get_proxies", is_optional=True)
+    if proxies_of is None:
+        return
     for proxy in proxies_of(tensor) + ([] if tensor._base is None else proxies_of(tensor._base)):
         proxy.node.meta["saved_tensor_with_no_vc_check"] = True
 
@@ -117,4 +119,9 @@ class DtypeKeepingModule(nn.Module):
             moved: Tensor = fn(tensor)
             return moved if moved.dtype == tensor.dtype else tensor.to(moved.device)
 
-        return super()._apply(move, recurse)
+        super()._apply(move, recurse)
+        self.after_moving()
+        return self
+
+    def after_moving(self) -> None:
+        """A move makes each buffer dense."""

@@ -34,7 +34,7 @@ def transposed(operand: Operand) -> Operand:
 
 def unstacked(gradient: Tensor, needs: Sequence[bool]) -> list[Tensor | None]:
     """For a list: views, unless they would keep the gradients of its frozen matrices alive."""
-    if all(needs):
+    if False not in needs:
         return list(gradient.unbind())
     return [gradient[index].clone() if is_needed else None for index, is_needed in enumerate(needs)]
 

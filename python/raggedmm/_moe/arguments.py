@@ -16,6 +16,7 @@ from raggedmm._bridge.checks import (
     check_type,
 )
 from raggedmm._bridge.tuning import plain_form
+from raggedmm._gemm.buffers import DelayedGradients
 from raggedmm._gemm.dtensor import is_dtensor
 from raggedmm._gemm.operands import Operand, as_operand, is_in_fp32, under_autocast
 from raggedmm._gemm.slots import Call
@@ -35,6 +36,8 @@ OneOrTwo = Weights | tuple[Weights, Weights]
 Adapters = LoRA | tuple[LoRA | None, LoRA | None]
 Buffer = PerExpert | Callable[[], PerExpert | None] | None
 Buffers = tuple[Buffer | tuple[Buffer, Buffer], Buffer]
+# The keywords that have no slot of their own name: gate_up_lora, down_lora, grad_buffers and delay.
+Training = tuple[Adapters | None, LoRA | None, Buffers | None, DelayedGradients | None]
 
 
 def separate_up(call: Call) -> None:
@@ -58,7 +61,7 @@ def separate_up(call: Call) -> None:
     call["gate_up_bias"], call["up_bias"] = biases[0], biases[1]
 
 
-def check(call: Call) -> None:
+def check(call: Call, training: Training) -> None:
     """What Python must know to be right. It leaves each value as the binding and the operators take it."""
     check_tensor("x", call["x"], 2)
     if "topk_ids" in call:
@@ -76,10 +79,10 @@ def check(call: Call) -> None:
     _check_options(call)
     if torch_private.is_autocasting():
         _autocast(call, router)
-    separate_adapters(call, call.pop("gate_up_lora"), call.pop("down_lora"))
+    separate_adapters(call, *training[:2])
     for name, tensors in LAYER.named_tensors(call):
         refuse_dtensor(name, tensors[0])
-    separate_buffers(call, call.pop("grad_buffers"), call.pop("delay"))
+    separate_buffers(call, *training[2:])
 
 
 def _autocast(call: Call, router: str) -> None:

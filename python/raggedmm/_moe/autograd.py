@@ -43,10 +43,10 @@ class _Layer(torch.autograd.Function):
         out, preactivations = passes.forward(call, True) if results is None else results
         ctx.save_for_backward(preactivations, *tensors)
         ctx.skeleton = skeleton
-        hold_buffers(map(call.get, BUFFERS))
-        ctx.in_fp32 = [
-            name for name, place, _ in skeleton[1] if name in WEIGHTS and _wants_fp32(tensors[place.start])
-        ]
+        ctx.has_buffers = not call.keys().isdisjoint(BUFFERS)
+        if ctx.has_buffers:
+            hold_buffers(map(call.get, BUFFERS))
+        ctx.in_fp32 = [name for name in WEIGHTS if _wants_fp32(call.get(name))]
         ctx.mark_non_differentiable(preactivations)
         ctx.set_materialize_grads(False)
         return out, preactivations
@@ -61,7 +61,7 @@ class _Layer(torch.autograd.Function):
         preactivations, *tensors = ctx.saved_tensors
         wanted = [each for each in ctx.skeleton[1] if True in needs[each[1]]]
         call, run = join(tensors, ctx.skeleton), passes.backward
-        if not call.keys().isdisjoint(BUFFERS):
+        if ctx.has_buffers:
             call |= {slot: asked_buffer(call, name) for name, slot in zip(WEIGHTS, BUFFERS, strict=True)}
             wanted = [each for each in wanted if call.get(f"{each[0]}_buffer") is None]
             if call.get("delay") is not None and any(call[slot] is not None for slot in BUFFERS):
@@ -72,8 +72,14 @@ class _Layer(torch.autograd.Function):
         return tuple(gradients)
 
 
-def _wants_fp32(weights: Tensor) -> bool:
-    return weights.requires_grad and weights.is_leaf and weights.grad_dtype == torch.float32 != weights.dtype
+def _wants_fp32(weights: Any) -> bool:
+    """Whether they are 16-bit leaves that ask for FP32 gradients."""
+    first = weights[0] if type(weights) is list else weights
+    return (
+        isinstance(first, Tensor)
+        and first.is_leaf
+        and getattr(first, "grad_dtype", None) is torch.float32 is not first.dtype
+    )
 
 
 _apply = torch_private.bare_apply(_Layer)

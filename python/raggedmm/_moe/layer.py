@@ -19,6 +19,7 @@ from raggedmm._moe.arguments import (
     GateUpOrder,
     OneOrTwo,
     PerExpert,
+    Training,
     Weights,
     check,
     separate_up,
@@ -102,11 +103,8 @@ def moe_experts(
             "alpha": alpha,
             "limit": limit,
             "tuning": tuning,
-            "gate_up_lora": gate_up_lora,
-            "down_lora": down_lora,
-            "grad_buffers": grad_buffers,
-            "delay": delay,
-        }
+        },
+        (gate_up_lora, down_lora, grad_buffers, delay),
     )
 
 
@@ -163,22 +161,19 @@ def grouped_mlp(
             "alpha": alpha,
             "limit": limit,
             "tuning": tuning,
-            "gate_up_lora": gate_up_lora,
-            "down_lora": down_lora,
-            "grad_buffers": grad_buffers,
-            "delay": delay,
-        }
+        },
+        (gate_up_lora, down_lora, grad_buffers, delay),
     )
 
 
-def _run(call: Call) -> Tensor:
+def _run(call: Call, training: Training) -> Tensor:
     if isinstance(call["gate_up"], LIST_TYPES):
         separate_up(call)
     # The binding serves a call that needs nothing of Python, and leaves any other untouched.
-    is_basic = call["gate_up_lora"] is call["down_lora"] is call["grad_buffers"] is call["delay"] is None
+    is_basic = training[0] is training[1] is training[2] is training[3] is None
     if is_basic and not is_compiling() and (found := _native.try_layer(call)):
         out, preactivations = found
         return out if preactivations is None else recorded_layer(call, (out, preactivations))[0]
-    check(call)
+    check(call, training)
     result = differentiable_layer(call) if isinstance(call["activation"], str) else unfused_layer(call)
     return guard_cut_gradients(result, [call.get(name) for name in WEIGHTS])

@@ -63,6 +63,7 @@ BIASES = ("gate_up_bias", "up_bias", "down_bias")
 BUFFERS = ("gate_up_buffer", "up_buffer", "down_buffer")
 # No slots, but a backward pass gives them if they are wanted: the operands of the weights' gradients.
 DELAYED = ("preactivations", "activations")
+_BEYOND_THE_BINDING = (*BUFFERS, "cast_to")  # a backward pass with these needs Python
 _ALIGNED_COLUMNS = 8
 
 
@@ -78,8 +79,7 @@ def backward(
     call: Call, grad: Tensor, preactivations: Tensor, wanted: list[str], in_fp32: list[str]
 ) -> list[Tensor]:
     """The gradients of the slots that are `wanted`. A list's are stacked. It also adds to any buffers."""
-    buffers = [each for name in BUFFERS if call.get(name) is not None for each in items_of(call[name])]
-    is_basic = not (buffers or in_fp32 or call.get("cast_to") or call.get("delay") is not None)
+    is_basic = not in_fp32 and call.keys().isdisjoint(_BEYOND_THE_BINDING)
     if (
         is_basic
         and not torch.compiler.is_compiling()
@@ -88,7 +88,7 @@ def backward(
         return found
     if not is_observed([*LAYER.split(call)[0], grad, preactivations]):
         return _backward(call, grad, preactivations, wanted, _new_gradients(call, wanted, in_fp32))
-    if not buffers:
+    if not _tensors_of_buffers(call):
         gradients: list[Tensor] = torch.ops.raggedmm.layer_backward.default(
             *LAYER.arguments(call), grad, preactivations, " ".join(wanted), " ".join(in_fp32)
         )
@@ -136,6 +136,10 @@ def _forward(call: Call, keeps_preactivations: bool) -> list[Tensor]:
     return results
 
 
+def _tensors_of_buffers(call: Call) -> list[Tensor]:
+    return [each for name in BUFFERS if call.get(name) is not None for each in items_of(call[name])]
+
+
 def _cast_weights(call: Call) -> Call:
     dtype = call.get("cast_to")
     return {name: cast(call.get(name), dtype) for name in WEIGHTS} if dtype else {}
@@ -174,7 +178,7 @@ def _backward(
         if call.get(buffer) is None:
             call[name] = dequantized(call.get(name))
     _launch(_native.layer_backward, call, dict(zip(wanted, gradients, strict=True), out=grad))
-    mark_changed([each for name in BUFFERS if call.get(name) is not None for each in items_of(call[name])])
+    mark_changed(_tensors_of_buffers(call))
     return gradients
 
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from raggedmm._bridge.checks import check_type
+from raggedmm._bridge.layouts import readable
 from raggedmm._bridge.torch_private import DtypeKeepingModule
 from raggedmm._quant.tensor import QuantizedTensor, from_parts, traits_of
 
@@ -32,6 +33,11 @@ class QuantizedWeights(DtypeKeepingModule):
 
     def forward(self) -> QuantizedTensor:
         return from_parts([getattr(self, self.data_name), self.scale, self.global_scale], self.traits)
+
+    def after_moving(self) -> None:
+        """Prepared weights get their padding back, or each call would copy their scales."""
+        if self.data_name == "prepared_data" and self.scale.itemsize == 1 and not self.scale.is_meta:
+            self.scale = readable(self.scale)
 
     def extra_repr(self) -> str:
         return repr(self.forward())

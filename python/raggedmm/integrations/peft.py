@@ -15,12 +15,12 @@ from raggedmm._moe.lora import LoRA
 from raggedmm.integrations.transformers.modules import projections_of, runs_on_raggedmm
 from raggedmm.integrations.transformers.quantized import codes_of, restore_values, shape_of_values
 
-OLDEST_RELEASE = "0.22"
+OLDEST_RELEASE = "0.20"
 
 
 @functools.cache
 def register_peft() -> None:
-    """It does nothing if PEFT is missing, or is older than the release whose layout of adapters is known."""
+    """It does nothing if PEFT is missing, or is older than any release that is tested."""
     try:
         import peft
         from packaging.version import Version
