@@ -73,6 +73,9 @@ def test_autocast_casts_all_but_fp32_router_weights(is_callable, device):
     with torch.autocast(device, torch.bfloat16):
         actual = function(**keywords)
     assert actual.dtype == torch.bfloat16
+    # Autocast leaves the experts' gradients unrounded, and the casts above do not.
+    for name in ("gate_up", "down"):
+        keywords[name].register_hook(lambda grad: grad.bfloat16().float())
     assert_same_step(actual, expected, leaves)
 
 

@@ -170,7 +170,7 @@ def _run(call: Call, training: Training) -> Tensor:
     if isinstance(call["gate_up"], LIST_TYPES):
         separate_up(call)
     # The binding serves a call that needs nothing of Python, and leaves any other untouched.
-    is_basic = training[0] is training[1] is training[2] is training[3] is None
+    is_basic = training[0] is None and training[1] is None and training[2] is None and training[3] is None
     if is_basic and not is_compiling() and (found := _native.try_layer(call)):
         out, preactivations = found
         return out if preactivations is None else recorded_layer(call, (out, preactivations))[0]
