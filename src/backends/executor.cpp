@@ -88,19 +88,24 @@ void Executor::add(SortStep step) {
 }
 
 Unreadable Executor::multiply(const Request& request) {
-  ProductStep product{request};
   if (!on_gpu_) {
     first_variant_ = "cpu";
-    add(product);
+    add(ProductStep{request});
     return {};
   }
+  if (request.low_rank.rank == 0) return add_gpu_product(request);
+  // The small term goes first, so that its own rounding is lost in that of the sum.
+  if (const Unreadable found = add_gpu_product(request.low_rank_part()); found.left || found.right)
+    return {.left = 0};
+  Request rest = request;
+  rest.problem.accumulate = true;
+  rest.starts_early = false;
+  return add_gpu_product(rest);
+}
+
+Unreadable Executor::add_gpu_product(const Request& request) {
+  ProductStep product{request};
   Request& own = product.request;
-  if (own.low_rank.rank > 0) {
-    // The small term goes first, so that its own rounding is lost in that of the sum.
-    if (const Unreadable found = multiply(own.low_rank_part()); found.left || found.right) return {.left = 0};
-    own.problem.accumulate = true;
-    own.starts_early = false;
-  }
   if (tile_counters_left_ > 0) own.tile_counter = tile_counters_ + --tile_counters_left_;
   if (plan::must_expand_left(own)) {
     const auto [groups, rows, columns] = plan::extents_of_left(own.problem);

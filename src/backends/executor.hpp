@@ -67,6 +67,7 @@ class Executor {
   };
 
   void* allocate(double bytes);
+  [[nodiscard]] Unreadable add_gpu_product(const Request& request);
   void add_launch_header(ProductStep& product);
   [[nodiscard]] size_t workspace_bytes() const { return used_bytes_ == 0 ? 0 : slack_ + used_bytes_; }
 

@@ -6,13 +6,12 @@ namespace raggedmm::layer {
 namespace {
 
 // A factor as a product's `right`: where it lies if that will do, and else a copy.
-Matrix operand_of(Pass& pass, const Stack& factor, bool is_transposed) {
+Matrix operand_of(const Pass& pass, const Stack& factor, bool is_transposed) {
   const LayerRequest& layer = pass.layer();
   const Argument& tensor = factor.first();
   const int32_t rows = tensor.extent(1);
   const int32_t columns = tensor.extent(2);
-  Problem problem =
-      (is_transposed ? pass.row_product(columns, rows) : pass.row_product(rows, columns)).problem;
+  Problem problem = pass.row_product(is_transposed ? columns : rows, is_transposed ? rows : columns).problem;
   problem.right = factor.matrix(pass.arena(), is_transposed);
   const bool is_readable = !layer.products.on_gpu || plan::major_of(problem, plan::Side::kRight);
   if (is_readable && tensor.dtype() == layer.dtype()) return problem.right;
@@ -23,11 +22,11 @@ Matrix operand_of(Pass& pass, const Stack& factor, bool is_transposed) {
   return is_transposed ? copy.transposed() : copy;
 }
 
-Matrix new_narrow_rows(Pass& pass, const Adapter& adapter) {
+Matrix new_narrow_rows(const Pass& pass, const Adapter& adapter) {
   return pass.executor().new_matrix(pass.layer().pairs(), adapter.rank(), pass.layer().dtype());
 }
 
-void scale_rows(Pass& pass, const Adapter& adapter, const Matrix& from, const Matrix& to, float scale,
+void scale_rows(const Pass& pass, const Adapter& adapter, const Matrix& from, const Matrix& to, float scale,
                 const float* row_weights) {
   const LayerRequest& layer = pass.layer();
   pass.executor().add(CopyStep{1, layer.pairs(), adapter.rank(), from, to, layer.dtype(), layer.dtype(),
@@ -62,7 +61,7 @@ LowRank backward_term(Pass& pass, const Projection& projection, const Matrix& gr
   return term_of(pass, projection.adapter, grad, false, {});
 }
 
-Matrix kept_rows(Pass& pass, const Projection& projection, const float* row_weights) {
+Matrix kept_rows(const Pass& pass, const Projection& projection, const float* row_weights) {
   const Matrix kept = kept_in_preactivations(pass.layer(), projection);
   if (row_weights == nullptr) return kept;
   const Matrix weighted = new_narrow_rows(pass, projection.adapter);

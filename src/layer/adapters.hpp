@@ -13,6 +13,6 @@ LowRank forward_term(Pass& pass, const Projection& projection, const Matrix& row
 LowRank backward_term(Pass& pass, const Projection& projection, const Matrix& grad);
 
 // The narrow rows that the forward pass kept, each times its weight unless those are null.
-Matrix kept_rows(Pass& pass, const Projection& projection, const float* row_weights);
+Matrix kept_rows(const Pass& pass, const Projection& projection, const float* row_weights);
 
 }  // namespace raggedmm::layer

@@ -125,7 +125,10 @@ void require_owner(const Projection& own, ExpertsRole role, const Projection& ow
   if (own.adapter.a && !owner.adapter.a) refuse(own.adapter.a->first());
   if (own.adapter.b && !owner.adapter.b) refuse(own.adapter.b->first());
   if (!own.weights) return;
-  if (!owner.weights) return refuse(own.weights->first());
+  if (!owner.weights) {
+    refuse(own.weights->first());
+    return;
+  }
   RAGGEDMM_REQUIRE(!owner.is_quantized(),
                    "%s is given, expected none, as %s is quantized and has no gradient", own.weights->name(),
                    owner.weights->name());
