@@ -70,6 +70,18 @@ def test_autograd_adds_wherever_that_could_differ():
     assert not weights.grad.any()
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=str)
+def test_autograd_adds_to_a_gradient_of_another_dtype(dtype):
+    models = accumulating(), new_model("qwen3_moe")
+    weights = [model.model.layers[0].mlp.experts.down_proj for model in models]
+    for model, own in zip(models, weights, strict=True):
+        own.grad_dtype = dtype
+        for seed in range(2):
+            loss_of(model, seed).backward()
+    assert weights[0].grad.dtype == dtype
+    assert torch.equal(weights[0].grad, weights[1].grad)
+
+
 def trained(model, folder, **fields):
     arguments = transformers.TrainingArguments(
         folder, max_steps=2, per_device_train_batch_size=2, gradient_accumulation_steps=3, optim="sgd",

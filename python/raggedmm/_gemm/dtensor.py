@@ -46,7 +46,8 @@ def sharded_product(call: Call, multiply: Callable[[Call], Tensor]) -> Tensor:
     # For each dimension of the mesh, the axis that it shards, or "-".
     kept = []
     for of_a, of_b in zip(mat_a.placements, mat_b.placements, strict=True):
-        own = [axes[each.dim] for axes, each in ((b_axes, of_b), (a_axes, of_a)) if type(each) is Shard]
+        # Dynamo cannot index a str in every release.
+        own = [list(axes)[each.dim] for axes, each in ((b_axes, of_b), (a_axes, of_a)) if type(each) is Shard]
         kept.append([*[axis for axis in own if axis in shardable], "-"][0])
 
     def placements(axes: str, is_sum: bool) -> list[Any]:

@@ -73,9 +73,8 @@ def checked_buffer(call: Call, owner: str, name: str, buffer: Any) -> Operand:
         if is_dtensor(each):
             raise TypeError(f"{name} is a DTensor, expected a plain Tensor: pass its to_local()")
         if each.dtype != dtype or dtype not in (first.dtype, torch.float32):
-            raise ValueError(
-                f"{name} has dtype {each.dtype}, expected {first.dtype} or torch.float32 throughout"
-            )
+            allowed = first.dtype if first.dtype == torch.float32 else f"{first.dtype} or torch.float32"
+            raise ValueError(f"{name} has dtype {each.dtype}, expected {allowed} throughout")
         if (each.shape, each.device) != (first.shape, first.device):
             raise ValueError(
                 f"{name} has a tensor of shape {list(each.shape)} on {each.device}, "

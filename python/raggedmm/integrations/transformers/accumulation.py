@@ -15,7 +15,8 @@ def accumulate_in_place(model: nn.Module, enabled: bool = True) -> None:
 
     That spares gradient accumulation a copy of each gradient, and three passes over it. DDP and FSDP2 reduce
     the sum as they do without it. Wherever that could differ, autograd adds as usual: in a compiled graph,
-    under `torch.autograd.grad`, and for a weight that has hooks of its own.
+    under `torch.autograd.grad`, for a weight that has hooks of its own, and for a `grad_dtype` other than
+    the weight's own or FP32.
 
     Raises:
         ValueError: The model has no experts that run on raggedmm.
@@ -41,6 +42,7 @@ def _gradient_of(weights: Tensor, is_transposed: bool) -> Callable[[], Tensor | 
         if (
             type(grad) is not Tensor
             or grad.layout != torch.strided
+            or grad.dtype not in (weights.dtype, torch.float32)
             or grad.requires_grad
             or not torch_private.is_plain_backward()
             or torch_private.has_gradient_hooks(weights)
