@@ -113,7 +113,8 @@ def test_torchao_s_weights_keep_their_own_product():
     from torchao.prototype.moe_training.tensor import MXFP8TrainingWeightWrapperTensor
 
     config = MXFP8TrainingOpConfig.from_recipe(MXFP8TrainingRecipe.MXFP8_EMULATED_RCEIL)
-    x, w = torch.randn(256, 128, dtype=BF16), torch.randn(2, 128, 128, dtype=BF16)
+    # MXFP8 rounds these, and their sums are exact in any order.
+    x, w = (torch.randint(-40, 41, shape).to(BF16) for shape in ((256, 128), (2, 128, 128)))
     wrapped, offs = MXFP8TrainingWeightWrapperTensor(w, config), torch.tensor([128, 256], dtype=torch.int32)
     expected = torch.nn.functional.grouped_mm(x, wrapped.transpose(-2, -1), offs=offs)
     assert not torch.equal(grouped_mm(x, w.mT, offs=offs), expected)
