@@ -23,7 +23,7 @@ test: build
 
 # CMAKE_ARGS reaches CMake, for example CMAKE_ARGS=-DRAGGEDMM_BOUNDED_WAITS=ON.
 # `library` is the Python package alone. `build` adds the C++ tests and the examples, and reuses its objects.
-library: .venv/.builders
+library: .venv/.torch
 build: .venv/.ready
 library build:
 	$(PIP) install --verbose --no-build-isolation --no-deps --editable . --config-settings=build-dir=build \
@@ -111,11 +111,14 @@ $(BIN)/python:
 	else $(PYTHON) -m venv .venv; fi
 
 .venv/.builders: requirements-build.txt | $(BIN)/python
-	$(BIN)/python -c 'import torch' 2>/dev/null || $(PIP) install '$(TESTED_TORCH)'
 	$(PIP) install --quiet --requirement requirements-build.txt
 	touch $@
 
-.venv/.ready: requirements-dev.txt .venv/.builders
+.venv/.torch: .venv/.builders
+	$(BIN)/python -c 'import torch; assert torch.__version__ >= "2.10"' 2>/dev/null || $(PIP) install '$(TESTED_TORCH)'
+	touch $@
+
+.venv/.ready: requirements-dev.txt .venv/.torch
 	$(PIP) install --quiet --requirement requirements-dev.txt
 	touch $@
 
