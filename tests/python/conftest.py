@@ -1,3 +1,4 @@
+import os
 import re
 
 import pytest
@@ -24,6 +25,13 @@ def device(request):
 def _no_device_errors_left():
     yield
     raggedmm.raise_device_errors()
+
+
+def pytest_configure(config):
+    # Parallel workers inherit these. If each took every core, they would mostly wait for one another.
+    if config.getoption("numprocesses", None):
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
+        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 
 def pytest_collection_modifyitems(items):
