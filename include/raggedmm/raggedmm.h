@@ -88,6 +88,9 @@ typedef struct raggedmm_scales {
    * dimensions of size 1 may be left out. */
   const raggedmm_tensor* scale;
   const raggedmm_tensor* global_scale; /* for RAGGEDMM_NVFP4: a scalar, or [G] */
+  /* Not zero, for mat_b only: it is passed as it is stored, so its blocks lie across the reduction. That
+   * gives the gradient of a forward pass's BF16 rows. FP32 scales are then rounded into BF16 weights. */
+  int64_t blocks_lie_across;
 } raggedmm_scales;
 
 /* How much L2 fetches around each request of an operand's loads. */
@@ -238,7 +241,7 @@ typedef struct raggedmm_experts {
   int64_t gate_up_count; /* not zero: gate_up points to a list of this many matrices */
   int64_t up_count;
   int64_t down_count;
-  const raggedmm_scales* gate_up_scales; /* or NULL; a backward pass needs the weights dequantized */
+  const raggedmm_scales* gate_up_scales; /* or NULL */
   const raggedmm_scales* up_scales;
   const raggedmm_scales* down_scales;
   const raggedmm_lora* gate_up_lora; /* or NULL */

@@ -104,15 +104,20 @@ Operand Call::operand(Slot slot, bool is_transposed) {
   const nb::handle value = (*this)[slot];
   const int64_t count = nb::isinstance<nb::list>(value) ? PyList_Size(value.ptr()) : 0;
   sign(count);
-  if (is_quantized(count > 0 ? item_of(value, 0) : value))
-    return read_quantized(value, count, slot.name, is_transposed);
+  if (const nb::handle first = count > 0 ? item_of(value, 0) : value; is_quantized(first)) {
+    // An input gradient's mat_b comes as it is stored. No user's does.
+    const bool lies_across =
+        is_transposed && !is_unchecked_ && !is_true(nb::getattr(first, "is_transposed"_slot.key));
+    return read_quantized(value, count, slot.name, is_transposed && !lies_across, lies_across);
+  }
   if (count == 0) return {tensor(slot)};
   auto* tensors = new_array<raggedmm_tensor>(count);
   for (int64_t i = 0; i < count; ++i) tensors[i] = read(item_of(value, i), {slot.name, i});
   return {tensors, count};
 }
 
-Operand Call::read_quantized(nb::handle value, int64_t count, const char* name, bool is_transposed) {
+Operand Call::read_quantized(nb::handle value, int64_t count, const char* name, bool is_transposed,
+                             bool lies_across) {
   const int64_t length = std::max<int64_t>(count, 1);
   auto* codes = new_array<raggedmm_tensor>(3 * length);
   raggedmm_tensor* blocks = codes + length;
@@ -134,6 +139,7 @@ Operand Call::read_quantized(nb::handle value, int64_t count, const char* name, 
       leave_to_python();
     }
     scales = own;
+    scales.blocks_lie_across = int64_t{lies_across};
 
     const int64_t index = count > 0 ? i : -1;
     codes[i] = read(field("data"_slot), {name, index}, false);

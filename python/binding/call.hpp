@@ -90,7 +90,8 @@ class Call {
     return std::pmr::polymorphic_allocator<Element>(&arena_).allocate(count);
   }
   raggedmm_tensor read(nanobind::handle tensor, Name name, bool may_have_gradient = true);
-  Operand read_quantized(nanobind::handle value, int64_t count, const char* name, bool is_transposed);
+  Operand read_quantized(nanobind::handle value, int64_t count, const char* name, bool is_transposed,
+                         bool lies_across);
 
   nanobind::handle slots_;
   bool is_unchecked_;

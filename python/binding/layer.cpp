@@ -108,6 +108,15 @@ nb::object layer(const nb::dict& slots) {
   return plan_and_run(args, plan_forward, run_forward, *args.x);
 }
 
+// That of the pre-activations and any adapters' narrow rows, as in _moe/passes.py.
+int64_t kept_width(const raggedmm_experts& experts) {
+  const int64_t width = Operand{experts.gate_up}.extent(2) + Operand{experts.up}.extent(2);
+  int64_t ranks = 0;
+  for (const raggedmm_lora* lora : {experts.gate_up_lora, experts.up_lora, experts.down_lora})
+    ranks += lora == nullptr ? 0 : round_up<int64_t>(Operand{lora->a}.extent(2), 8);
+  return ranks == 0 ? width : round_up<int64_t>(round_up<int64_t>(width, 8) + ranks, 64);
+}
+
 // Returns the result, and the pre-activations if autograd must record it; or None.
 nb::object try_layer(const nb::dict& slots) {
   return try_unchecked(slots, [](Call& call) -> nb::object {
@@ -116,9 +125,8 @@ nb::object try_layer(const nb::dict& slots) {
     const raggedmm_tensor& x = *args.x;
     const int64_t top_k = args.topk_ids != nullptr ? args.topk_ids->shape[1] : 1;
     if (std::max(x.shape[0], top_k) > RAGGEDMM_MAX_EXTENT) return nb::none();
-    const int64_t width = Operand{experts.gate_up}.extent(2) + Operand{experts.up}.extent(2);
     raggedmm_tensor out = unallocated(x, x.dtype, {x.shape[0], x.shape[1]});
-    raggedmm_tensor pre = unallocated(x, x.dtype, {x.shape[0] * top_k, width});
+    raggedmm_tensor pre = unallocated(x, x.dtype, {x.shape[0] * top_k, kept_width(experts)});
     args.out = &out;
     if (call.needs_gradient()) args.preactivations = &pre;
     const size_t bytes = workspace_bytes_of(call, args, plan_forward);
@@ -189,8 +197,6 @@ nb::object try_layer_backward(const nb::dict& slots, nb::handle grad, const nb::
   return try_unchecked(slots, [&](Call& call) -> nb::object {
     const raggedmm_experts experts = experts_of(call);
     raggedmm_layer_args args = args_of(call, experts);
-    if (experts.gate_up_scales != nullptr || experts.up_scales != nullptr || experts.down_scales != nullptr)
-      return nb::none();
     nb::list results;
     const nb::dict gradient_slots;
     gradient_slots["out"] = grad;

@@ -9,6 +9,7 @@
 #include "plan/launch_header.hpp"
 #include "plan/operands.hpp"
 #include "plan/target.hpp"
+#include "plan/variant_choice.hpp"
 
 namespace raggedmm {
 namespace {
@@ -93,11 +94,12 @@ Unreadable Executor::multiply(const Request& request) {
     add(ProductStep{request});
     return {};
   }
-  if (request.low_rank.rank == 0) return add_gpu_product(request);
+  if (request.low_rank.rank == 0 || plan::takes_low_rank(request)) return add_gpu_product(request);
   // The small term goes first, so that its own rounding is lost in that of the sum.
   if (const Unreadable found = add_gpu_product(request.low_rank_part()); found.left || found.right)
     return {.left = 0};
   Request rest = request;
+  rest.low_rank = {};
   rest.problem.accumulate = true;
   rest.starts_early = false;
   return add_gpu_product(rest);

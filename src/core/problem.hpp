@@ -1,6 +1,6 @@
 // The one product that every form of grouped_mm comes down to:
 //
-//   out(g, row, column) = sum over k of left(g, row, k) * right(g, k, column) + bias(g, column)
+//   out(g, row, column) = scale * (sum over k of left(g, row, k) * right(g, k, column)) + bias(g, column)
 //
 // In a forward pass the rows are tokens, `left` holds activations and `right` the experts' weights.
 #pragma once
@@ -119,13 +119,16 @@ struct Problem {
   Shape shape;
   GroupSizes sizes;
   Matrix left, right, out;
-  Matrix bias;  // without data if there is none; its row stride is zero
+  Matrix bias;      // without data if there is none; its row stride is zero
+  float scale = 1;  // a power of two, for plain operands only
   DType input_dtype = DType::kBFloat16;
   DType out_dtype = DType::kBFloat16;
   DType bias_dtype = DType::kBFloat16;
   // The matrix of a quantized operand holds its codes, and counts in bytes. The input dtype is then BF16.
   Format left_format = Format::kNone;
   Format right_format = Format::kNone;
+  bool blocks_lie_across =
+      false;  // those of `right`, and its bytes, run along the columns: an input gradient
   bool accumulate = false;
   bool leaves_blanks = false;  // rows that no group owns are not written
   // A fused product may have a second `right` and `bias`, of the same sizes and dtypes.

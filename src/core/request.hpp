@@ -21,6 +21,7 @@ constexpr const char* name_of(Backend backend) {
 struct LowRank {
   int32_t rank = 0;
   Matrix left, right;
+  Matrix up;  // if the problem has one
 };
 
 // NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): its fields are grouped by meaning
@@ -60,6 +61,8 @@ struct Request {
     part.problem.shape.depth = low_rank.rank;
     part.problem.left = low_rank.left;
     part.problem.right = low_rank.right;
+    part.problem.up = low_rank.up;
+    part.problem.blocks_lie_across = false;
     part.problem.bias = {};
     part.low_rank = {};
     part.starts_early = false;

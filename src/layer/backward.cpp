@@ -13,7 +13,7 @@ namespace {
 // One of the three projections, with what is asked of it.
 struct Part {
   const Projection &own, &wanted, &buffer;
-  LowRank term;  // its adapter's, for the gradient of its input
+  Matrix narrow;  // its adapter's rows, for the gradient of its input
 
   [[nodiscard]] bool is_wanted() const { return !wanted.is_empty() || buffer.weights; }
   [[nodiscard]] bool needs_input() const { return wanted.weights || buffer.weights || wanted.adapter.a; }
@@ -45,7 +45,7 @@ class Backward {
 
  private:
   void find_term(Part& part, const Matrix& grad, bool is_multiplied) {
-    if (is_multiplied || part.wanted.adapter.a) part.term = backward_term(pass_, part.own, grad);
+    if (is_multiplied || part.wanted.adapter.a) part.narrow = backward_rows(pass_, part.own, grad);
   }
 
   void through_down(const Halves& grad_pre, bool wants_pre, bool wants_router) {
@@ -60,15 +60,26 @@ class Backward {
     if (wants_router)
       step.partial_sums = executor_.new_array<float>(int64_t{step.rows} * step.partial_sums_in_row());
     step.activations = wanted_.activations;
-    if (step.activations.data == nullptr && down_.needs_input()) step.activations = new_activations();
     find_term(down_, grad_rows, wants_pre || wants_router);
+    const bool needs_activations = step.activations.data == nullptr && down_.needs_input();
+    // Weights are quantized to save memory. So the activations then borrow grad_pre's, for one more pass.
+    const bool borrows = needs_activations && down.is_quantized() && has_room(grad_pre);
+    if (borrows) {
+      ActivationStep again = pass_.activation_step(step.pre);
+      again.row_weights = step.row_weights;
+      again.activations = grad_pre.gate;
+      pass_.activate(again);
+      matrix_gradients(down_, grad_rows, again.activations, step.row_weights);
+    } else if (needs_activations) {
+      step.activations = new_activations();
+    }
     if ((wants_pre || wants_router) && down.weights) {
       differentiate(step, grad_rows, *down.weights);
     } else if (step.activations.data != nullptr) {
       pass_.activate(step);
     }
 
-    matrix_gradients(down_, grad_rows, step.activations, step.row_weights);
+    if (!borrows) matrix_gradients(down_, grad_rows, step.activations, step.row_weights);
     if (wanted_.experts.down.bias)
       bias_gradient(wanted_.experts.down, grad_rows, pass_.column_of(layer_.output_scale()));
     if (!wants_router) return;
@@ -85,12 +96,25 @@ class Backward {
     executor_.add(dot);
   }
 
+  // Whether its gate's half could hold activations, as a product's operand or result.
+  [[nodiscard]] bool has_room(const Halves& grad_pre) const {
+    return grad_pre.gate.data != nullptr && grad_pre.gate.has_aligned_rows(layer_.dtype());
+  }
+
+  // grad * weights, with the adapter's term and no result yet.
+  Request by_weights(const Part& part, const Stack& weights, const Matrix& grad, int32_t columns) {
+    Request request = pass_.row_product(weights.first().extent(-2), columns);
+    request.set_scales({}, part.own.scales.scales(pass_.arena()));
+    request.problem.blocks_lie_across = part.own.is_quantized();
+    request.problem.left = grad;
+    request.problem.right = weights.matrix(pass_.arena(), false);
+    add_backward_term(pass_, part.own, part.narrow, request);
+    return request;
+  }
+
   // Runs the step on grad_rows * down.
   void differentiate(ActivationStep step, const Matrix& grad_rows, const Stack& down) {
-    Request request = pass_.row_product(layer_.hidden, layer_.features);
-    request.problem.left = grad_rows;
-    request.problem.right = down.matrix(pass_.arena(), false);
-    request.low_rank = down_.term;
+    Request request = by_weights(down_, down, grad_rows, layer_.features);
     Request fused = request;
     fused.fusion = Fusion::kGradient;
     fused.step = step;
@@ -98,7 +122,11 @@ class Backward {
       pass_.multiply(fused);
       return;
     }
-    step.grad = request.problem.out = step.activations.data != nullptr ? step.activations : new_activations();
+    // The step reads each element before it writes one in that place.
+    step.grad = step.activations;
+    if (step.grad.data == nullptr)
+      step.grad = has_room(step.grad_pre) ? step.grad_pre.gate : new_activations();
+    request.problem.out = step.grad;
     pass_.multiply(request, &down);
     pass_.activate(step);
   }
@@ -136,12 +164,9 @@ class Backward {
   void input_gradient(const Part& part, const Matrix& grad, const Matrix& out, bool leaves_blanks) {
     const Projection& projection = part.own;
     if (!projection.weights) return;
-    Request request = pass_.row_product(layer_.first_width(), layer_.hidden);
-    request.problem.left = grad;
-    request.problem.right = projection.weights->matrix(pass_.arena(), false);
+    Request request = by_weights(part, *projection.weights, grad, layer_.hidden);
     request.problem.out = out;
     request.problem.leaves_blanks = leaves_blanks;
-    request.low_rank = part.term;
     pass_.multiply(request, &*projection.weights);
   }
 
@@ -165,7 +190,7 @@ class Backward {
     if (part.wanted.weights) weight_gradient(*part.wanted.weights, grad, input, false);
     if (part.buffer.weights) weight_gradient(*part.buffer.weights, grad, input, true);
     const Adapter& adapter = part.wanted.adapter;
-    if (adapter.a) weight_gradient(*adapter.a, part.term.left, input, false);
+    if (adapter.a) weight_gradient(*adapter.a, part.narrow, input, false);
     if (adapter.b) weight_gradient(*adapter.b, grad, kept_rows(pass_, part.own, row_weights), false);
   }
 

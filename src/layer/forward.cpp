@@ -29,7 +29,7 @@ void project(Pass& pass, const Projection& projection, const QuantizedMatrix& le
              const Matrix& out) {
   if (!projection.weights) return;
   Request request = product_of(pass, projection, *projection.weights, left, out);
-  request.low_rank = forward_term(pass, projection, values);
+  add_forward_term(pass, projection, values, request);
   pass.multiply(request, &*projection.weights);
 }
 
@@ -38,6 +38,10 @@ struct Activations {
   QuantizedMatrix rows;
   Matrix values;
 };
+
+int32_t first_gate_row(const LayerRequest& layer) {
+  return layer.order == RAGGEDMM_UP_FIRST ? layer.features : 0;
+}
 
 // The first product with the activation in its epilogue, if that can be done. It has no `left` or results
 // yet.
@@ -50,15 +54,17 @@ std::optional<Request> fused_product(const LayerRequest& layer, const Pass& pass
     return std::nullopt;
   }
   const bool needs_values = layer.experts.down.adapter.a && layer.activation_format != Format::kNone;
-  if (gate.adapter.a || up.adapter.a || needs_values) return std::nullopt;
+  // Both strips of a tile share their narrow rows.
+  if ((layer.has_two_tensors() && (gate.adapter.a || up.adapter.a)) || needs_values) return std::nullopt;
   const bool has_up = layer.activation.is_gated() && layer.order != RAGGEDMM_INTERLEAVED;
   Request request = pass.row_product(layer.hidden, has_up ? layer.features : layer.first_width());
   request.fusion = Fusion::kActivation;
   request.step = step;
   request.out_format = layer.activation_format;
+  request.low_rank.rank = gate.adapter.rank();
   Problem& problem = request.problem;
   problem.has_up = has_up;
-  const int32_t gate_row = layer.order == RAGGEDMM_UP_FIRST ? layer.features : 0;
+  const int32_t gate_row = first_gate_row(layer);
   request.set_scales({.format = layer.activation_format}, gate.scales.scales(pass.arena(), gate_row));
   problem.right = gate.weights->matrix(pass.arena(), true, gate_row);
   problem.bias = bias_matrix(gate, gate_row, problem);
@@ -81,13 +87,18 @@ Activations activate_in_product(const LayerRequest& layer, Executor& executor, P
   product.step.activations = executor.new_matrix(layer.pairs(), layer.features, layer.dtype());
   if (!gathers_in_product(layer, product)) {
     product.problem.left = pass.rows_of(layer.x, layer.input_scale());
-  } else if (layer.tokens == 1 && layer.pre.data == nullptr) {
+  } else if (layer.tokens == 1 && layer.pre.data == nullptr && product.low_rank.rank == 0) {
     pass.skip_sort();
     product.problem.left = {layer.x.data, 0, 0, 1};
   } else {
     pass.ask_for({.token = true});
     product.problem.left = layer.x;
     product.left_rows = pass.routing().token_of_row;
+  }
+  add_forward_term(pass, layer.experts.gate_up, product.problem.left, product);
+  if (LowRank& term = product.low_rank; product.problem.has_up) {
+    term.up = term.right.moved(layer.dtype(), 0, layer.features - first_gate_row(layer));
+    term.right = term.right.moved(layer.dtype(), 0, first_gate_row(layer));
   }
   pass.multiply(product);
   return {{product.step.activations}, product.step.activations};
@@ -138,8 +149,8 @@ void forward(const LayerRequest& layer, Executor& executor) {
   Request last =
       product_of(pass, layer.experts.down, *down, activations.rows, combines ? pass.scratch() : layer.out);
   last.problem.leaves_blanks = combines;
-  last.low_rank = forward_term(pass, layer.experts.down, activations.values);
-  last.starts_early = fused.has_value();
+  add_forward_term(pass, layer.experts.down, activations.values, last);
+  last.starts_early = fused.has_value() && last.low_rank.rank == 0;
   pass.multiply(last, &*down);
   if (combines) pass.combine(layer.out, layer.output_scale());
 }

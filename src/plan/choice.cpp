@@ -18,22 +18,57 @@ using pipeline::Major;
 
 // The measurements behind the rules in this file are in docs/performance.md.
 
+// A product of one strip, such as an adapter's, takes the time of reading `left`.
+bool is_narrow(const Shape& shape) { return shape.columns <= pipeline::kStripColumns; }
+
 // Drawing tiles evens out their costs and keeps neighbours in step, but its counter takes a launch to clear.
 bool draws_tiles(const Request& request) {
   constexpr double kMinMultiplications = 4e9;
   constexpr double kMinStreamedWeights = 1 << 26;
   constexpr int32_t kMinStreamedDepth = 2048;  // shorter tiles leave too little to even out
+  constexpr int32_t kMinNarrowGroup = 100;     // likewise
   if (request.tuning.schedule != RAGGEDMM_SCHEDULE_DEFAULT)
     return request.tuning.schedule == RAGGEDMM_SCHEDULE_DYNAMIC;
   const Shape& shape = request.problem.shape;
   if (request.problem.sizes.are_ids) return false;                          // no sort has cleared a counter
   if (request.problem.has_lists() && !streams_weights(shape)) return true;  // the launch is made anyway
   if (request.problem.multiplications() >= kMinMultiplications) return true;
+  const bool reads_one_operand =
+      is_narrow(shape) || (shape.split == Split::kDepth && shape.rows <= pipeline::kMmaRows);
+  if (reads_one_operand && request.tile_counter != nullptr)
+    return shape.split_extent() > int64_t{kMinNarrowGroup} * shape.groups;
   const double active_groups =
       shape.split == Split::kRows ? std::min(shape.groups, shape.rows) : shape.groups;
   return shape.split != Split::kDepth && shape.depth >= kMinStreamedDepth &&
          active_groups * shape.columns * shape.depth * (request.problem.has_up ? 2 : 1) >=
              kMinStreamedWeights;
+}
+
+// In a narrow product every SM should have a tile. Shorter ones than that needs would spend their time on
+// barriers.
+int32_t tile_rows_of(const Problem& problem, const Geometry& geometry) {
+  constexpr int64_t kTiles = 128;
+  const Shape& shape = problem.shape;
+  if (!is_narrow(shape) || geometry.method != pipeline::Method::kPlain || geometry.is_blackwell)
+    return geometry.max_rows();
+  const int64_t all_rows = int64_t{shape.rows} * (shape.split == Split::kRows ? 1 : shape.groups);
+  const auto rows = round_up<int64_t>(all_rows / kTiles + 1, geometry.left_box_rows());
+  return static_cast<int32_t>(std::min<int64_t>(rows, geometry.max_rows()));
+}
+
+// Where the time goes into FP32 sums' traffic, loading them is faster than TMA's adding. A bias must join the
+// sums before the old values do.
+void choose_store_path(const Problem& problem, const Geometry& geometry, Choice& choice) {
+  constexpr int64_t kMaxLoadingDepth = 384;  // of the mean group
+  choice.store_path = store_path_of(problem);
+  if (!problem.accumulate || problem.bias.data != nullptr || !geometry.can_load_old(problem.out_dtype))
+    return;
+  if (problem.out_dtype == DType::kFloat32 && problem.shape.depth > kMaxLoadingDepth * problem.shape.groups)
+    return;
+  Problem overwriting = problem;
+  overwriting.accumulate = false;
+  choice.store_path = store_path_of(overwriting);
+  choice.loads_old_output = choice.store_path != pipeline::StorePath::kScatter;
 }
 
 // A band's rows of `left` are read again for each column, so they should stay in L2.
@@ -126,13 +161,15 @@ Choice choose(const Request& request) {
     choice.right.is_k_major = *right == Major::kK;
   } else {
     const Geometry& geometry = variant.geometry;
-    choice.store_path =
-        request.fusion == Fusion::kNone ? store_path_of(problem) : pipeline::StorePath::k16Bit;
-    const int row_step = geometry.row_step(choice.store_path == pipeline::StorePath::k16Bit);
-    choice.tile_shape = {geometry.max_rows(), row_step, geometry.cluster_size * columns_in_block(problem),
-                         band_of(request, geometry.max_rows())};
+    choice.store_path = pipeline::StorePath::k16Bit;
+    if (request.fusion == Fusion::kNone) choose_store_path(problem, geometry, choice);
+    const int row_step =
+        geometry.row_step(choice.store_path == pipeline::StorePath::k16Bit && !problem.accumulate);
+    const int32_t max_rows = tile_rows_of(problem, geometry);
+    choice.tile_shape = {max_rows, row_step, geometry.cluster_size * columns_in_block(problem),
+                         band_of(request, max_rows)};
     choice.draws_tiles = draws_tiles(request);
-    choice.are_scales_skewed = scale_layout_of(request.scales.right, problem.shape) == ScaleLayout::kSkewed;
+    choice.are_scales_skewed = scale_layout_of(request.scales.right, problem) == ScaleLayout::kSkewed;
     choose_cache_hints(request, choice);
   }
   require_countable_tiles(problem, choice.tile_shape);

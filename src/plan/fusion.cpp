@@ -15,7 +15,6 @@ std::optional<Needs> fused_needs(const Request& request) {
   const Problem& problem = request.problem;
   const ActivationStep& step = request.step;
   if (!request.on_gpu || !problem.shape.has_products() || step.features > kMaxFeatures) return std::nullopt;
-  if (request.low_rank.rank > 0) return std::nullopt;
   Matrix pre = step.pre.gate;
   if (step.pre.are_interleaved()) pre.column_stride = 1;  // the halves count as one dense matrix
   const std::optional<pipeline::Major> right = major_of(problem, Side::kRight);
@@ -56,8 +55,11 @@ bool fuses(const Request& request, raggedmm_fusion wish) {
 }
 
 bool gathers(const Request& request, raggedmm_fusion wish) {
+  constexpr int32_t kOctet = 8;
   std::optional<Needs> needs = fused_needs(request);
   if (wish == RAGGEDMM_DO_NOT_FUSE || !needs || request.problem.has_lists()) return false;
+  // The narrow rows come from the same kernel, as the pre-activations of a step that does no more.
+  if (request.low_rank.rank % kOctet != 0) return false;
   const Abilities* forced = forced_abilities(request, *needs);
   needs->extras.add(Extra::kGather);
   if (!has_variant(request, *needs)) return false;

@@ -87,7 +87,8 @@ DType dtype_of(const Problem& problem, Side side) {
 Layout operand_layout(const Problem& problem, Side side, Major major, int32_t index) {
   ListedShape own = problem.shape_of(index);
   if (problem.sizes.are_ids && problem.left.row_stride == 0) own.rows = 1;  // one token, for every row
-  own.depth = code_bytes(format_of(problem, side), own.depth);
+  int32_t& along_blocks = problem.blocks_lie_across ? own.columns : own.depth;
+  along_blocks = code_bytes(format_of(problem, side), along_blocks);
   const Split split = problem.shape.split;
   const bool is_left = side == Side::kLeft;
   const bool has_slabs = operand_of(problem, side).list == nullptr &&
@@ -104,7 +105,8 @@ int32_t readable_count(const Problem& problem, Side side, Major major) {
   // A box must start on a 16-byte boundary, so the groups cannot split the contiguous dimension.
   const Split split = problem.shape.split;
   if (major == Major::kK ? split == Split::kDepth : split == Split::kRows && side == Side::kLeft) return -1;
-  if (major == Major::kMN && problem.right_format != Format::kNone) return -1;
+  const Major of_codes = side != Side::kLeft && problem.blocks_lie_across ? Major::kMN : Major::kK;
+  if (major != of_codes && problem.right_format != Format::kNone) return -1;
   const int32_t count = count_of(problem, operand_of(problem, side));
   if (!problem.shape.has_products()) return count;
   const ListedMatrix* list = operand_of(problem, side).list;
@@ -132,9 +134,13 @@ bool can_store(const Layout& layout) {
 
 }  // namespace
 
+bool is_readable(const Problem& problem, Side side, Major major) {
+  return readable_count(problem, side, major) == count_of(problem, operand_of(problem, side));
+}
+
 std::optional<Major> major_of(const Problem& problem, Side side) {
   for (const Major major : {Major::kK, Major::kMN}) {
-    if (readable_count(problem, side, major) == count_of(problem, operand_of(problem, side))) return major;
+    if (is_readable(problem, side, major)) return major;
   }
   return std::nullopt;
 }
@@ -148,12 +154,12 @@ int32_t first_unreadable(const Problem& problem, Side side) {
 TensorMapSpec operand_map_spec(const Problem& problem, Side side, const pipeline::Geometry& geometry) {
   const bool is_left = side == Side::kLeft;
   const Major major = is_left ? geometry.left : geometry.right;
-  const int box_lines = is_left ? geometry.left_box_rows() : pipeline::kStripColumns;
+  const int left_lines = major == Major::kK ? geometry.left_box_rows() : pipeline::kBlockDepth;
   const bool is_list = operand_of(problem, side).list != nullptr;
   const Layout layout =
       is_list ? pattern_layout(dtype_of(problem, side)) : operand_layout(problem, side, major, 0);
-  TensorMapSpec spec = layout.spec(major == Major::kK ? box_lines : pipeline::kBlockDepth,
-                                   is_left ? pipeline::kSwizzleBytes : geometry.strip_line_bytes());
+  TensorMapSpec spec =
+      is_left ? layout.spec(left_lines) : layout.spec(geometry.strip_lines(), geometry.strip_line_bytes());
   if (problem.shape.split == Split::kDepth) {  // see pipeline::Params
     spec.extents[2] = spec.extents[1];
     spec.strides[1] = spec.strides[0];
@@ -161,12 +167,19 @@ TensorMapSpec operand_map_spec(const Problem& problem, Side side, const pipeline
   return spec;
 }
 
-ScaleLayout scale_layout_of(const Scales& weights, const Shape& shape) {
+TensorMapSpec low_rank_map_spec(const Problem& part, Side side, const pipeline::Geometry& geometry) {
+  if (side == Side::kLeft) return operand_map_spec(part, side, geometry);
+  return operand_layout(part, side, geometry.right, 0).spec(pipeline::kStripColumns);
+}
+
+ScaleLayout scale_layout_of(const Scales& weights, const Problem& problem) {
+  const Shape& shape = problem.shape;
+  const int32_t along_blocks = problem.blocks_lie_across ? shape.columns : shape.depth;
   if (!has_byte_scales(weights.format) || !shape.has_products()) return ScaleLayout::kAligned;
   ScaleLayout found = ScaleLayout::kAligned;
   for (int32_t group = 0; group < (weights.blocks.list == nullptr ? 1 : shape.groups); ++group) {
     const Matrix own = weights.blocks.of(group);
-    if (own.column_stride != 1 && shape.depth > block_columns(weights.format))
+    if (own.column_stride != 1 && along_blocks > block_columns(weights.format))
       return ScaleLayout::kUnreadable;
     if ((reinterpret_cast<uintptr_t>(own.data) | own.group_stride | own.row_stride) % sizeof(uint32_t) != 0)
       found = ScaleLayout::kSkewed;

@@ -1,6 +1,7 @@
 #include "plan/variant_choice.hpp"
 
 #include <algorithm>
+#include <optional>
 #include <string>
 
 #include "core/failure.hpp"
@@ -24,7 +25,7 @@ Backend backend_for(const Request& request) {
 EnumSet<Extra> extras_of(const Request& request) {
   const Problem& problem = request.problem;
   EnumSet<Extra> extras;
-  extras.add(Extra::kLists, problem.has_lists());
+  extras.add(Extra::kLists, problem.has_lists()).add(Extra::kLowRank, request.low_rank.rank > 0);
   if (request.fusion == Fusion::kNone)
     return extras.add(Extra::kAnyOutput, store_path_of(problem) != pipeline::StorePath::k16Bit);
   if (request.fusion == Fusion::kGradient) return extras;
@@ -94,14 +95,23 @@ const Variant* fastest_variant(const Request& request, const Needs& needs) {
 
 Needs needs_of(const Request& request, pipeline::Major left, pipeline::Major right) {
   const Problem& problem = request.problem;
-  return {.backend = backend_for(request),
-          .dtype = problem.input_dtype,
-          .layout = layout_of(left, right, problem.shape.split == Split::kDepth),
-          .method = method_of(problem.left_format, problem.right_format),
-          .fusion = request.fusion,
-          .out_format = request.out_format,
-          .features = request.step.features,
-          .extras = extras_of(request)};
+  Needs needs{.backend = backend_for(request),
+              .dtype = problem.input_dtype,
+              .layout = layout_of(left, right, problem.shape.split == Split::kDepth),
+              .method = method_of(problem.left_format, problem.right_format),
+              .fusion = request.fusion,
+              .out_format = request.out_format,
+              .features = request.step.features,
+              .extras = extras_of(request)};
+  // Hopper's kernels for these are CTA pairs, with one epilogue.
+  if (problem.blocks_lie_across && !has_variant(request, needs)) needs.backend = Backend::kPortable;
+  return needs;
+}
+
+bool takes_low_rank(const Request& request) {
+  const std::optional<pipeline::Major> left = major_of(request.problem, Side::kLeft);
+  const std::optional<pipeline::Major> right = major_of(request.problem, Side::kRight);
+  return left && right && has_variant(request, needs_of(request, *left, *right));
 }
 
 bool has_variant(const Request& request, const Needs& needs) {
@@ -131,7 +141,7 @@ bool is_block_scaled(const Request& request) {
 }
 
 bool are_scales_readable(const Request& request) {
-  return scale_layout_of(request.scales.right, request.problem.shape) != ScaleLayout::kUnreadable;
+  return scale_layout_of(request.scales.right, request.problem) != ScaleLayout::kUnreadable;
 }
 
 int32_t columns_in_block(const Problem& problem) {

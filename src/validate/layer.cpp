@@ -46,13 +46,8 @@ void require_formats(const LayerRequest& layer) {
   }
 }
 
-void read_experts(const raggedmm_layer_args& args, const Argument& x, bool is_backward, LayerRequest& layer) {
+void read_experts(const raggedmm_layer_args& args, const Argument& x, LayerRequest& layer) {
   layer.experts = experts_of(args.experts, ExpertsRole::kParameters);
-  for (const Projection* each : layer.experts.all()) {
-    RAGGEDMM_REQUIRE(!is_backward || !each->weights || !each->is_quantized(),
-                     "%s is quantized, expected a dequantized copy for a backward pass",
-                     each->weights->name());
-  }
   const auto& [gate_up, up, down] = layer.experts;
   RAGGEDMM_REQUIRE(gate_up.weights.has_value(), "gate_up is NULL, expected a tensor");
   if (!down.weights) fail(RAGGEDMM_INVALID_ARGUMENT, "down is NULL, expected a tensor");
@@ -221,7 +216,7 @@ LayerRequest validate(const raggedmm_layer_args& args, const raggedmm_layer_grad
                                : checked_format("activation_format", args.activation_format),
       .fuse_gather = checked_enum("fuse_gather", args.fuse_gather, RAGGEDMM_DO_NOT_FUSE),
       .fuse_activation = checked_enum("fuse_activation", args.fuse_activation, RAGGEDMM_DO_NOT_FUSE)};
-  read_experts(args, x, gradients != nullptr, layer);
+  read_experts(args, x, layer);
   const Argument groups = read_groups(args, x, layer);
   const Maybe weights =
       router_weights_of(layer.is_sorted ? "row_weights" : "topk_weights", args.router_weights, layer, x);

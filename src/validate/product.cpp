@@ -101,7 +101,11 @@ std::pair<StackScales, StackScales> read_scales(const raggedmm_grouped_mm_args& 
                          {"mat_a", args.mat_a, 0}, false);
   const StackScales of_b({"scales_b", "mat_b's scale", "mat_b's global_scale"}, args.scales_b, b, true);
   const int64_t depth_a = of_a.elements_in(a.extent(-1));
-  const int64_t depth_b = of_b.elements_in(b.first().extent(-2));
+  const int64_t depth_b =
+      of_b.blocks_lie_across() ? b.first().extent(-2) : of_b.elements_in(b.first().extent(-2));
+  RAGGEDMM_REQUIRE(!of_b.blocks_lie_across() || of_a.format() == Format::kNone,
+                   "mat_a is %s and mat_b's blocks lie across the reduction, expected bfloat16",
+                   name_of(of_a.format()));
   RAGGEDMM_REQUIRE(depth_a == depth_b,
                    "mat_b has a reduction of %" PRId64 " elements, expected the %" PRId64 " of mat_a",
                    depth_b, depth_a);
@@ -152,8 +156,11 @@ Request validate(const raggedmm_grouped_mm_args& args, CallMemory& memory) {
   const DType dtype = is_quantized ? DType::kBFloat16 : a.dtype();
   const Split split = split_of(a, b);
   const std::optional<Argument> sizes = sizes_argument(args, a, split);
-  const Shape shape{split, group_count(a, b, sizes), a.extent(-2), b.first().extent(-1),
-                    static_cast<int32_t>(scales_a.elements_in(a.extent(-1)))};
+  const int32_t columns = b.first().extent(-1);
+  const Shape shape{
+      split, group_count(a, b, sizes), a.extent(-2),
+      scales_b.blocks_lie_across() ? static_cast<int32_t>(scales_b.elements_in(columns)) : columns,
+      static_cast<int32_t>(scales_a.elements_in(a.extent(-1)))};
   const Stack out("out", args.out, args.out_count);
   require_fitting_out(out, a, dtype, shape);
   out.require_alike();
@@ -169,6 +176,7 @@ Request validate(const raggedmm_grouped_mm_args& args, CallMemory& memory) {
                               .out = out.matrix(memory.arena, transposed),
                               .input_dtype = dtype,
                               .out_dtype = out.first().dtype(),
+                              .blocks_lie_across = scales_b.blocks_lie_across(),
                               .accumulate = args.accumulate != 0},
                   .tuning = checked_tuning(args.tuning),
                   .on_gpu = a.is_on_gpu(),

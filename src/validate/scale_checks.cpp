@@ -50,13 +50,16 @@ Format format_of(const char* name, const raggedmm_scales* scales) {
 }
 
 StackScales::StackScales(const ScaleNames& names, const raggedmm_scales* scales, const Stack& codes,
-                         bool are_transposed)
+                         bool is_mat_b)
     : names_(names),
       format_(format_of(names.scales, scales)),
       count_(codes.is_list() ? codes.groups() : 0),
       rank_(codes.first()->rank) {
   if (format_ == Format::kNone) return;
   given_ = read_struct(names.scales, scales);
+  RAGGEDMM_REQUIRE(is_mat_b || !blocks_lie_across(),
+                   "%s->blocks_lie_across is set, expected that only for mat_b", names.scales);
+  const bool are_transposed = is_mat_b && !blocks_lie_across();
   const Argument& first = codes.first();
   const int64_t columns = elements_in(first.extent(are_transposed ? -2 : -1));
   require_codes(first, format_, given_.is_prepared != 0, columns);

@@ -21,11 +21,12 @@ Format checked_format(const char* name, int64_t value);
 class StackScales {
  public:
   StackScales() = default;
-  // `codes` must be alike. They are transposed if the blocks run down their columns.
-  StackScales(const ScaleNames& names, const raggedmm_scales* scales, const Stack& codes,
-              bool are_transposed);
+  // `codes` must be alike. A product's mat_b has the reduction first, and only it may have blocks across
+  // that.
+  StackScales(const ScaleNames& names, const raggedmm_scales* scales, const Stack& codes, bool is_mat_b);
 
   [[nodiscard]] Format format() const { return format_; }
+  [[nodiscard]] bool blocks_lie_across() const { return given_.blocks_lie_across != 0; }
   // The elements in a row of this many codes.
   [[nodiscard]] int64_t elements_in(int32_t codes) const {
     return has_nibbles(format_) ? 2 * int64_t{codes} : codes;

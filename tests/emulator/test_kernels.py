@@ -19,9 +19,11 @@ from raggedmm.check import hardware, kernels
 from raggedmm.check.reference import MismatchError
 from test_layer import ACTIVATIONS
 from test_lists import check_lists_on_variant
+from test_lora import check_fused_adapters
+from test_quantized_gradients import FORCED, check_variant
 from test_quantized_layer import QuantizedLayer, by_steps, check_fusion_with_4_bit_weights
 from test_quantized_products import SERVED
-from test_variants import DTYPES, EVERY_HEIGHT, products_for
+from test_variants import DTYPES, EVERY_HEIGHT, check_accumulating_at_every_height, products_for
 from training_harness import Accumulation, Adapted
 
 CPU = "cpu"
@@ -31,7 +33,10 @@ PORTABLE = variants(r"portable_(bf16|fp16|fp32)")
 FUSED = own(FUSED_VARIANTS)
 FUSED_FP8 = variants("fp8_tall_activation")
 FUSED_4_BIT = variants("w4a16_activation")
-QUANTIZED = [name for name in variants("") if name.split("_")[1] in SERVED and "activation" not in name]
+ACROSS = variants("w.a16_nn")
+QUANTIZED = [
+    name for name in variants("") if name.split("_")[1] in SERVED and not re.search("activation|_nn", name)
+]
 UNFUSED = Tuning(fuse_activation=False)
 
 
@@ -44,7 +49,8 @@ def tunings(variant):
 
 
 def test_no_variant_escapes_these_tests():
-    assert sorted([*PLAIN, *PORTABLE, *FUSED, *FUSED_FP8, *FUSED_4_BIT, *QUANTIZED]) == sorted(variants(""))
+    tested = [*PLAIN, *PORTABLE, *FUSED, *FUSED_FP8, *FUSED_4_BIT, *QUANTIZED, *ACROSS]
+    assert sorted(tested) == sorted(variants(""))
 
 
 @pytest.mark.parametrize("variant", PLAIN)
@@ -66,6 +72,11 @@ def test_every_store_path(variant):
             variant, [130, 0, 5], m=m, n=264, spare=9, bias_dtype=torch.float32, **fields
         ):
             product.check(CPU)
+
+
+@pytest.mark.parametrize("variant", variants("sm90_(bf16_nt|fp16_wgrad)_(single|pair)"))
+def test_accumulating(variant):
+    check_accumulating_at_every_height(variant, CPU, [*SIZES, 250], tuning=tunings(variant)[0])
 
 
 @pytest.mark.parametrize("variant", PLAIN)
@@ -96,6 +107,17 @@ def test_quantized_operands(variant):
             {"is_list": True, "sizes": [20, 0, 1] * 4},
         ):
             dataclasses.replace(product, **fields).check(CPU)
+
+
+@pytest.mark.parametrize(
+    ("variant", "pair", "is_prepared"), [each for each in FORCED if each.values[0] in ACROSS + QUANTIZED]
+)
+def test_the_input_gradient_from_quantized_weights(variant, pair, is_prepared):
+    if variant.startswith("portable"):
+        fields = {"n": 136, "k": 160, "is_prepared": is_prepared, "tuning": Tuning(variant=variant)}
+        assert variant in QuantizedProduct(pair, (3, 0, 40), **fields).check_input_gradient(CPU)
+    else:
+        check_variant(variant, pair, is_prepared, CPU, SIZES)
 
 
 @pytest.mark.parametrize("variant", variants("mxfp|nvfp"))
@@ -203,7 +225,7 @@ def test_the_layer_and_its_gradients(fields):
 @pytest.mark.parametrize(
     "fields",
     [
-        {"scale": 1},
+        {"scale": 2},
         {"rank": 5, "factor_dtype": torch.float32, "factor_layout": "peft", "dtype": torch.float16},
         {"tokens": 1, "routing": "skewed", "targets": ("down",), "factor_layout": "column"},
         {"format": "mxfp4", "hidden": 64, "features": 96, "activation": "reglu2", "size_kind": "counts"},
@@ -214,6 +236,16 @@ def test_adapters(fields):
     with raggedmm.record_launches() as launches:
         Adapted(**fields).check(CPU)
     assert "copy" in [each.kernel for each in launches]
+
+
+@on_hopper
+@pytest.mark.parametrize(
+    "fields",
+    [{"rank": 80, "scale": 2, "order": "up_first", "tokens": 150}, {"layout": "column", "tokens": 9}],
+    ids=str,
+)
+def test_adapters_beside_a_fused_activation(fields):
+    check_fused_adapters(CPU, experts=3, **fields)
 
 
 @pytest.mark.parametrize(("dtype", "is_delayed"), [(torch.bfloat16, False), (torch.float32, True)])

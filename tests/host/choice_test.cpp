@@ -107,18 +107,34 @@ TEST(Choice, FetchesWeightsWidelyOnlyOnAnH100AndIfOneTileReadsThem) {
 
 TEST(Choice, StoresByTmaWhereverItCan) {
   Call call = Call::weight_gradient(4, 512, 256, 64);
+  // With whether the old values are loaded.
   const auto path = [&](bool accumulate) {
     GroupedMmArgs args = call.args();
     args.accumulate = accumulate ? 1 : 0;
-    return choose(request_of(args)).store_path;
+    const auto choice = choose(request_of(args));
+    return std::pair(choice.store_path, choice.loads_old_output);
   };
-  EXPECT_EQ(path(false), StorePath::k16Bit);
-  EXPECT_EQ(path(true), StorePath::kScatter);
-  call.out = transposed(gpu_tensor(3, {4, 64, 256}, RAGGEDMM_FLOAT32));
-  EXPECT_EQ(path(false), StorePath::kFp32);
-  EXPECT_EQ(path(true), StorePath::kFp32Add);
+  EXPECT_EQ(path(false), std::pair(StorePath::k16Bit, false));
+  EXPECT_EQ(path(true), std::pair(StorePath::k16Bit, true));
+  const auto wide = transposed(gpu_tensor(3, {4, 64, 256}, RAGGEDMM_FLOAT32));
+  call.out = wide;
+  EXPECT_EQ(path(false), std::pair(StorePath::kFp32, false));
+  EXPECT_EQ(path(true), std::pair(StorePath::kFp32, true));
+  call = Call::weight_gradient(4, 4096, 256, 64);
+  call.out = wide;
+  EXPECT_EQ(path(true), std::pair(StorePath::kFp32Add, false));
   call.out.data = static_cast<char*>(call.out.data) + 4;
-  EXPECT_EQ(path(false), StorePath::kScatter);
+  EXPECT_EQ(path(true), std::pair(StorePath::kScatter, false));
+}
+
+TEST(Choice, GivesANarrowProductEnoughTiles) {
+  const auto tile_rows = [](int64_t rows, int64_t columns) {
+    return choose(request_of(Call::forward(8, rows, columns, 4096).args())).tile_shape.max_rows;
+  };
+  EXPECT_EQ(tile_rows(2048, 16), 32);
+  EXPECT_EQ(tile_rows(16384, 16), 160);
+  EXPECT_EQ(tile_rows(65536, 16), 256);
+  EXPECT_EQ(tile_rows(2048, 128), 256);
 }
 
 TEST(Operands, TheClippedMapAddressesEachRowAndStopsAtTheLast) {

@@ -40,6 +40,11 @@ TEST(Expand, GivesEveryPairOfCodesWhateverItsNeighbours) {
         uint32_t word = 0;
         for (int each = 0; each < 4; ++each) word |= prepared_bits(each == pair ? byte : other, each);
         ASSERT_EQ(bits_after_scaling(device::expand_prepared(word, pair)), bits_of_codes(byte));
+        ASSERT_EQ(device::expand_prepared_half(word, pair / 2, pair % 2),
+                  device::expand_prepared(word, pair));
+        const uint32_t nibbles = (byte % 16 | byte / 16 << 16) << 4 * pair;
+        const uint32_t others = other * 0x0101'0101 & ~(0x000F'000FU << 4 * pair);
+        ASSERT_EQ(bits_after_scaling(device::expand_nibbles_at(nibbles | others, pair)), bits_of_codes(byte));
       }
     }
   }
@@ -57,6 +62,13 @@ TEST(Quantized, ReachesEveryUnfusedVariant) {
                          {.format = format, .blocks = {.column_stride = 1}});
       reached.insert(kVariants.at(plan::choose(request).variant).name);
     }
+    for (const Format format : {Format::kMxFp8, Format::kMxFp4}) {
+      Request request = request_of(QuantizedCall(rows, RAGGEDMM_FP8_128X128).all);
+      request.set_scales({}, {.format = format, .blocks = {.column_stride = 1}});
+      request.problem.right = request.problem.right.transposed();
+      request.problem.blocks_lie_across = true;
+      reached.insert(kVariants.at(plan::choose(request).variant).name);
+    }
   }
   for (const Variant& variant : kVariants) {
     const bool is_expected =
@@ -68,7 +80,10 @@ TEST(Quantized, ReachesEveryUnfusedVariant) {
 TEST(Quantized, RefusesMalformedScales) {
   using Change = std::function<void(QuantizedCall&)>;
   const std::vector<std::tuple<Change, const char*>> cases = {
-      {[](auto& call) { call.of_b.struct_size = 8; }, "scales_b->struct_size is 8, expected 32"},
+      {[](auto& call) { call.of_b.struct_size = 8; }, "scales_b->struct_size is 8, expected 40"},
+      {[](auto& call) { call.of_a.blocks_lie_across = 1; }, "scales_a->blocks_lie_across is set"},
+      {[](auto& call) { call.of_b.blocks_lie_across = 1; },
+       "blocks lie across the reduction, expected bfloat16"},
       {[](auto& call) { call.of_b.format = 8; }, "scales_b has format 8, expected a raggedmm_format"},
       {[](auto& call) { call.of_b.scale = nullptr; }, "mat_b's scale is NULL"},
       {[](auto& call) { call.of_b.global_scale = &call.scale_a; }, "global_scale is given for fp8_128x128"},
@@ -99,7 +114,7 @@ TEST(Quantized, OnlyPreparedWeightsNeedAlignedScales) {
   EXPECT_EQ(raggedmm_grouped_mm(&call.all), RAGGEDMM_UNSUPPORTED_LAYOUT);
 }
 
-TEST(Quantized, ABackwardPassRefusesQuantizedWeights) {
+TEST(Quantized, ABackwardPassGivesQuantizedWeightsNoGradient) {
   LayerCall call(8, 2, 4, 256, 256);
   const Tensor scale = gpu_tensor(20, {4}, RAGGEDMM_FLOAT32);
   const Quantization scales{sizeof scales, RAGGEDMM_FP8_TENSOR, 0, &scale};
@@ -107,7 +122,10 @@ TEST(Quantized, ABackwardPassRefusesQuantizedWeights) {
   call.experts.down_scales = &scales;
   EXPECT_NO_THROW(plan_layer(call.args));
   EXPECT_EQ(raggedmm_layer_backward(&call.args, &call.gradients), RAGGEDMM_INVALID_ARGUMENT);
-  EXPECT_THAT(raggedmm_last_error(), HasSubstr("down is quantized, expected a dequantized copy"));
+  EXPECT_THAT(raggedmm_last_error(), HasSubstr("down is quantized and has no gradient"));
+  call.grad_experts.down = nullptr;
+  Plan plan{.struct_size = sizeof plan};
+  EXPECT_EQ(raggedmm_layer_plan(&call.args, &call.gradients, &plan), RAGGEDMM_OK) << raggedmm_last_error();
 }
 
 TEST(Quantized, StructsFromBeforeTheirFieldsAreNotReadPastTheirEnds) {
@@ -118,6 +136,11 @@ TEST(Quantized, StructsFromBeforeTheirFieldsAreNotReadPastTheirEnds) {
   args.struct_size = 112;
   args.scales_a = args.scales_b = nowhere;
   EXPECT_EQ(raggedmm_grouped_mm_plan(&args, &plan), RAGGEDMM_OK);
+
+  QuantizedCall quantized(8, RAGGEDMM_FP8_128X128);
+  quantized.of_b.struct_size = 32;
+  quantized.of_b.blocks_lie_across = 1;
+  EXPECT_EQ(raggedmm_grouped_mm_plan(&quantized.all, &plan), RAGGEDMM_OK);
 
   LayerCall layer(8, 2, 4, 64, 64);
   layer.experts.struct_size = 80;

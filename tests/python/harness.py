@@ -27,7 +27,8 @@ SIZE_KINDS = (
 _TUNED = [each for each in abilities() if each.backend != "portable"]
 PLAIN_VARIANTS = [each.name for each in _TUNED if not each.formats and not each.is_fused]
 FUSED_VARIANTS = [each.name for each in _TUNED if not each.formats and each.is_fused]
-QUANTIZED_VARIANTS = [each.name for each in _TUNED if each.formats]
+QUANTIZED_VARIANTS = [each.name for each in _TUNED if each.formats and "nt" in each.layouts]
+ACROSS_VARIANTS = [each.name for each in abilities() if each.formats and "nn" in each.layouts]
 PORTABLE_VARIANTS = [each.name for each in abilities() if each not in _TUNED and each.dtype != torch.float32]
 NAN = float("nan")
 _GUARD = 256

@@ -7,8 +7,11 @@ import ml_dtypes
 import numpy as np
 import raggedmm
 import torch
-from harness import NAN, Guarded, check_product, exact, placed, reference, size_arguments
+from harness import NAN, Guarded, assert_same, check_product, exact, placed, reference, size_arguments
 from raggedmm import QuantizedTensor
+from raggedmm._bridge.tuning import plain_form
+from raggedmm._gemm.operands import transposed
+from raggedmm._gemm.product import product_into
 
 E4M3, E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
 # The rows and columns that share a scale. None stands for all.
@@ -182,3 +185,21 @@ class QuantizedProduct:
         keywords["bias"] = None if bias is None else placed(bias, self.bias_dtype, device, "spread")
         out = Guarded(expected.shape, self.out_dtype, device, self.out_layout)
         check_product(a, b, keywords, out, expected, self.accumulate, repeats)
+
+    def check_input_gradient(self, device, repeats=1):
+        """As a backward pass asks for it, but with any variant. Returns the kernels that ran."""
+        rows, stored = self.operands()
+        grad = exact(*rows.shape[:-1], self.n).where(rows[..., :1].isfinite(), NAN)
+        expected = reference(grad, values_of(stored), self.sizes)
+        grad, weights, keywords = self.arguments(grad.bfloat16(), stored, device)
+        call = keywords | {"mat_a": grad, "mat_b": transposed(weights), "tuning": plain_form(self.tuning)}
+        out = Guarded(expected.shape, self.out_dtype, device, self.out_layout)
+        with raggedmm.record_launches() as launches:
+            product_into(out.tensor, False, call)
+        assert_same(out.tensor, expected)
+        first = out.tensor.clone()
+        for _ in range(repeats - 1):
+            product_into(out.tensor.fill_(NAN), False, call)
+            assert out.tensor.equal(first)
+        out.assert_guards_intact()
+        return [each.kernel for each in launches]

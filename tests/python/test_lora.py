@@ -6,7 +6,7 @@ import re
 import pytest
 import raggedmm
 import torch
-from harness import NAN, assert_same
+from harness import NAN, assert_same, fusing
 from layer_harness import TOLERANCES, assert_rows_close, assert_same_results
 from quantized_harness import FORMATS
 from raggedmm import LoRA, Tuning
@@ -25,6 +25,7 @@ FORMS = [
     *[{"order": "two tensors", "targets": targets} for targets in (("gate", "up", "down"), ("up",))],
     *[{"routing": routing} for routing in ("odd experts", "all skipped")],
     {"factor_dtype": FP32, "factor_layout": "peft", "scale": 1},
+    *[{"dtype": dtype, "scale": 2} for dtype in (BF16, FP16, FP32)],
     {"layout": "column", "bias_dtype": FP32, "activation": "gpt_oss", "order": "interleaved"},
     {"is_list": True, "tokens": 400},
     {"activation": "relu2", "weights_dtype": None},
@@ -47,6 +48,28 @@ def test_the_output_and_every_gradient(fields, device):
     trained = layer.check(device)
     with torch.no_grad():
         assert_same(layer.run(device, ("nothing",))["out"], trained["out"])
+
+
+def check_fused_adapters(device, **fields):
+    """Each adapter's term is a stage of its product, whether that has the activation or not."""
+    layer = Adapted(**fields)
+    with fusing():
+        expected = dataclasses.replace(layer, tuning=Tuning(fuse_activation=False)).check(device)
+    for fuse_gather in (False, True):
+        with fusing("activation", "gradient"):
+            found = dataclasses.replace(layer, tuning=Tuning(fuse_gather=fuse_gather)).run(device)
+        assert_same_results(found, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", ["row", "column"])
+@pytest.mark.parametrize("order", ["gate_first", "up_first", "interleaved"])
+@pytest.mark.parametrize(("tokens", "rank"), [(3, 16), (700, 5), (2000, 80), (500, 256)])
+def test_the_activation_stays_fused(tokens, rank, order, layout):
+    scale = 1.5 if layout == "column" else 0.5
+    check_fused_adapters(
+        "cuda", tokens=tokens, rank=rank, scale=scale, order=order, layout=layout, hidden=328, features=200
+    )
 
 
 @pytest.mark.parametrize("name", [*FACTORS, "x", "weights"])

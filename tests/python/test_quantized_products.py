@@ -125,7 +125,9 @@ def test_a_row_has_the_same_bits_in_any_batch_with_any_kernel_and_prepared(pair,
         "portable": "portable_quantized",
     }.get(raggedmm.backend(device), f"sm90_{family}")
     for variant in (
-        each for each in raggedmm.variants() if each.startswith(prefix) and "activation" not in each
+        each
+        for each in QUANTIZED_VARIANTS + PORTABLE_VARIANTS
+        if each.startswith(prefix) and "activation" not in each
     ):
         assert_same(grouped_mm(a, weights.mT, offs=[300], tuning=Tuning(variant=variant)), expected)
 

@@ -7,6 +7,7 @@ import pytest
 import raggedmm
 import torch
 from harness import (
+    ACROSS_VARIANTS,
     FUSED_VARIANTS,
     PLAIN_VARIANTS,
     PORTABLE_VARIANTS,
@@ -69,6 +70,46 @@ def test_every_store_path(variant):
             product.check("cuda")
 
 
+def check_accumulating_at_every_height(variant, device, sizes, **fields):
+    """Without a bias, old values come through the ring of stages, but for FP32 ones after long sums."""
+    paths = [
+        (None, 328, 328, 9),
+        (None, 136, 72, 9),
+        (torch.float32, 328, 136, 9),
+        (torch.float32, 264, 72, 8000),
+    ]
+    for out_dtype, m, n, spare in paths:
+        own = {
+            "m": m,
+            "n": n,
+            "k": 72,
+            "spare": spare if "wgrad" in variant else 9,
+            "out_dtype": out_dtype,
+            "accumulate": True,
+        } | fields
+        products_for(variant, sizes, **own)[0].check(device)
+
+
+@pytest.mark.parametrize("max_sms", [2, None])
+@pytest.mark.parametrize("variant", PLAIN_VARIANTS)
+def test_accumulating_at_every_height(variant, max_sms):
+    tuning = Tuning(variant=variant, max_sms=max_sms)
+    check_accumulating_at_every_height(variant, "cuda", EVERY_HEIGHT, tuning=tuning)
+
+
+@pytest.mark.parametrize("dtype", DTYPES.values())
+def test_a_16_bit_sum_is_rounded_once_on_every_path(dtype):
+    torch.manual_seed(0)
+    a, b, old = (
+        torch.randn(shape, device="cuda").to(dtype) for shape in [(900, 520), (900, 392), (3, 520, 392)]
+    )
+    sizes = [300, 0, 600]
+    expected = raggedmm.grouped_mm(a.mT, b, counts=sizes, out_dtype=torch.float32) + old
+    for layout in ("row", "column", "spread"):
+        out = placed(old, dtype, "cuda", layout)
+        assert_same(raggedmm.grouped_mm(a.mT, b, counts=sizes, out=out, accumulate=True), expected)
+
+
 @pytest.mark.parametrize("max_sms", [1, 2, None])
 @pytest.mark.parametrize("form", ["rows", "depth", "slabs"])
 def test_the_fp32_variant(form, max_sms):
@@ -81,6 +122,7 @@ def test_no_variant_escapes_these_tests():
         *PLAIN_VARIANTS,
         *FUSED_VARIANTS,
         *QUANTIZED_VARIANTS,
+        *ACROSS_VARIANTS,
         *PORTABLE_VARIANTS,
         "portable_fp32",
     }

@@ -10,7 +10,7 @@ from raggedmm._bridge import torch_private
 from raggedmm._bridge.operators import differentiates, needs_function
 from raggedmm._bridge.tuning import without_variant
 from raggedmm._gemm.buffers import add_product, hold_buffers, now_or_later
-from raggedmm._gemm.operands import Operand, dequantized, flatten, transposed, unflatten, unstacked
+from raggedmm._gemm.operands import Operand, flatten, is_quantized, transposed, unflatten, unstacked
 from raggedmm._gemm.product import PRODUCT, product, sizes_of
 from raggedmm._gemm.slots import Call
 from raggedmm._gemm.subclasses import through_aten, wants_aten
@@ -102,9 +102,10 @@ class _Product(torch.autograd.Function):
         grads_b: Sequence[Tensor | None] = [None] * len(needs_each_b)
         grad = grad.to(cast_to or (dtype if dtype.itemsize > 1 else torch.bfloat16))
         if needs_a:
-            weights = transposed(dequantized(unflatten(parts, b_form)))
+            weights = transposed(unflatten(parts, b_form))
             own = shared if cast_to is None else shared | {"cast_to": cast_to}
-            grad_a = _multiply(grad, weights, own, None if b_is_list or counts_slab_rows else a_strides)
+            must_be_right = b_is_list or counts_slab_rows or is_quantized(weights)
+            grad_a = _multiply(grad, weights, own, None if must_be_right else a_strides)
         if needs_bias:
             rows = grad.mT if ranks == (3, 2) else grad
             grad_bias = _bias_gradient(rows, {} if ranks == (2, 2) else shared, bias_dtype)

@@ -39,13 +39,6 @@ def unstacked(gradient: Tensor, needs: Sequence[bool]) -> list[Tensor | None]:
     return [gradient[index].clone() if is_needed else None for index, is_needed in enumerate(needs)]
 
 
-def dequantized(operand: Operand) -> Operand:
-    """In BF16, for a backward pass."""
-    if not is_quantized(operand):
-        return operand
-    return [each.dequantize() for each in operand] if isinstance(operand, list) else operand.dequantize()
-
-
 def under_autocast(operand: Operand) -> Operand:
     if isinstance(operand, list):
         return [under_autocast(each) for each in operand]

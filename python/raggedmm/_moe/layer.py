@@ -25,7 +25,7 @@ from raggedmm._moe.arguments import (
     separate_up,
 )
 from raggedmm._moe.autograd import differentiable_layer, recorded_layer
-from raggedmm._moe.lora import LoRA
+from raggedmm._moe.lora import LoRA, with_plain_adapters
 from raggedmm._moe.passes import WEIGHTS
 from raggedmm._moe.unfused import unfused_layer
 
@@ -170,10 +170,11 @@ def _run(call: Call, training: Training) -> Tensor:
     if isinstance(call["gate_up"], LIST_TYPES):
         separate_up(call)
     # The binding serves a call that needs nothing of Python, and leaves any other untouched.
-    is_basic = training[0] is None and training[1] is None and training[2] is None and training[3] is None
-    if is_basic and not is_compiling() and (found := _native.try_layer(call)):
-        out, preactivations = found
-        return out if preactivations is None else recorded_layer(call, (out, preactivations))[0]
+    if training[2] is None and training[3] is None and not is_compiling():
+        whole = call if training[0] is None is training[1] else with_plain_adapters(call, *training[:2])
+        if whole is not None and (found := _native.try_layer(whole)):
+            out, preactivations = found
+            return out if preactivations is None else recorded_layer(whole, (out, preactivations))[0]
     check(call, training)
     result = differentiable_layer(call) if isinstance(call["activation"], str) else unfused_layer(call)
     return guard_cut_gradients(result, [call.get(name) for name in WEIGHTS])

@@ -31,6 +31,18 @@ class LoRA(NamedTuple):
 LoRA.__module__ = "raggedmm"  # so that pickles do not depend on the package's layout
 
 
+def with_plain_adapters(call: Call, gate_up_lora: Any, down_lora: Any) -> Call | None:
+    """The call with their slots, for the binding to check. None if they need Python."""
+    whole = dict(call)
+    for owner, lora in (("gate_up", gate_up_lora), ("down", down_lora)):
+        if lora is None:
+            continue
+        if type(lora) is not LoRA or type(lora.scale) not in (int, float) or lora.a is None or "up" in call:
+            return None
+        whole[f"{owner}_a"], whole[f"{owner}_b"], whole[f"{owner}_scale"] = lora.a, lora.b, float(lora.scale)
+    return whole
+
+
 def separate_adapters(call: Call, gate_up_lora: Any, down_lora: Any) -> None:
     """Gives each part of each adapter its slot. The weights must have been checked."""
     if call.get("up") is None or gate_up_lora is None:

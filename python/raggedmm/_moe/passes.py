@@ -12,7 +12,6 @@ from raggedmm._bridge.operators import is_observed, mark_changed, register
 from raggedmm._gemm.operands import (
     Operand,
     cast,
-    dequantized,
     items_of,
     made_readable,
     shape_of,
@@ -174,9 +173,6 @@ def _backward(
     call: Call, grad: Tensor, preactivations: Tensor, wanted: list[str], gradients: list[Tensor]
 ) -> list[Tensor]:
     call = call | _cast_weights(call) | {"preactivations": preactivations}
-    for name, buffer in zip(WEIGHTS, BUFFERS, strict=True):
-        if call.get(buffer) is None:
-            call[name] = dequantized(call.get(name))
     _launch(_native.layer_backward, call, dict(zip(wanted, gradients, strict=True), out=grad))
     mark_changed(_tensors_of_buffers(call))
     return gradients

@@ -9,6 +9,8 @@ from torch import Tensor
 
 import raggedmm
 from raggedmm._bridge.library import Abilities, abilities
+from raggedmm._bridge.tuning import plain_form
+from raggedmm._gemm.product import product
 from raggedmm._quant.formats import FORMATS
 from raggedmm.check import reference
 from raggedmm.check.reference import ENDS, ROWS, SIZES, exact, require_close
@@ -56,7 +58,10 @@ def _run(variant: Abilities, tuning: raggedmm.Tuning, device: torch.device) -> N
             if rows == variant.out_format:
                 _quantized_layer(rows, weights, tuning, device)
     elif variant.formats:
-        _quantized_products(variant.formats, variant.backend != "sm100", tuning, device)
+        if "nt" in variant.layouts:
+            _quantized_products(variant.formats, variant.backend != "sm100", tuning, device)
+        if "nn" in variant.layouts:
+            _input_gradients([weights for rows, weights in variant.formats if rows is None], tuning, device)
     elif variant.is_fused:
         _layer(variant.dtype, tuning, device)
     else:
@@ -105,6 +110,17 @@ def _quantized_products(
         for each in (weights.to(device), weights.to(device).prepare())[: 1 + takes_prepared]:
             result = raggedmm.grouped_mm(rows.to(device), each.mT, offs=ENDS, tuning=tuning)
             require_close(f"{of_rows or 'BF16'} by {of_weights}, K = {depth}", result, expected, 2**-7)
+
+
+def _input_gradients(formats: list[str], tuning: raggedmm.Tuning, device: torch.device) -> None:
+    for format in formats:
+        grad = torch.randn(ROWS, _COLUMNS).bfloat16()
+        stored = torch.randn(len(SIZES), _COLUMNS, _DEPTH) * (0.5 + torch.rand(_COLUMNS, 1))
+        weights = raggedmm.quantize(stored, format)
+        expected = reference.by_rows(grad.float(), weights.dequantize(torch.float32))
+        for each in (weights.to(device), weights.to(device).prepare()):
+            call = {"mat_a": grad.to(device), "mat_b": each, "offs": list(ENDS), "tuning": plain_form(tuning)}
+            require_close(f"the input gradient from {format}", product(call), expected, 2**-7)
 
 
 def _layer_inputs(dtype: torch.dtype) -> tuple[Tensor, list[Tensor]]:

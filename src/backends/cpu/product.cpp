@@ -52,6 +52,13 @@ void pack(const QuantizedMatrix& matrix, bool is_transposed, const Window& windo
   }
 }
 
+// FP32 scales that change along the sum go into BF16 weights, as on a GPU.
+void round_to_bfloat16(Block& block) {
+  for (Row& row : block) {
+    for (float& value : row) value = from_bfloat16(to_bfloat16(value));
+  }
+}
+
 // Every element is summed in order of k, so its bits do not depend on the tile that it falls in.
 RAGGEDMM_CLONED void multiply_add(const Block& left, const Block& right, int rows, int depth, Block& sums) {
   for (int row = 0; row < rows; ++row) {
@@ -72,7 +79,7 @@ void write(const Problem& problem, const Tile& tile, int columns, const Block& s
     for (int i = 0; i < columns; ++i) {
       const int64_t column = tile.first_column + i;
       const int64_t offset = out.offset(tile.group, tile.first_row + row, column);
-      float value = sums[row][i];
+      float value = problem.scale * sums[row][i];
       if (has_bias)
         value += load(problem.bias.data, problem.bias_dtype, problem.bias.offset(tile.group, 0, column));
       if (problem.accumulate) value += load(out.data, problem.out_dtype, offset);
@@ -99,6 +106,9 @@ void add_product(const Request& request, const Tile& tile, Interruption& interru
     }
     if (problem.right_format == Format::kNone) {
       pack(problem.right.of(tile.group), problem.input_dtype, of_right, right);
+    } else if (problem.blocks_lie_across) {
+      pack({problem.right, scales.right}, false, of_right, right);
+      if (has_fp32_scales(problem.right_format)) round_to_bfloat16(right);
     } else {
       pack({problem.right.of(tile.group).transposed(), scales.right}, true, of_right, right);
     }

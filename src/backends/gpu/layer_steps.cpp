@@ -82,7 +82,7 @@ void enqueue(const ActivationStep& step, const Launcher& launcher) {
 
 void enqueue(const CopyStep& step, const Launcher& launcher) {
   launch_over({"copy", moe::copy_kernel(step.dtype), moe::kMostThreads}, step,
-              int64_t{step.groups} * step.rows * step.columns, int64_t{kWarps} * moe::kCopiedElements,
+              int64_t{step.groups} * step.rows * ceil_div(step.columns, moe::kCopiedElements), kThreads,
               launcher);
 }
 

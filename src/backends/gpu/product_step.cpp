@@ -28,9 +28,20 @@ void set_tensor_maps(const Request& request, const Choice& choice, pipeline::Par
     params.right = map_of(Side::kRight, choice.right);
   }
   if (problem.has_up) params.up = map_of(Side::kUp, choice.right);
+  if (params.rank > 0) {
+    const Problem part = request.low_rank_part().problem;
+    const auto own_map = [&](Side side) {
+      return cached_map(low_rank_map_spec(part, side, geometry), 0, request.device);
+    };
+    params.low_rank_left = own_map(Side::kLeft);
+    params.low_rank_right = own_map(Side::kRight);
+    if (problem.has_up) params.low_rank_up = own_map(Side::kUp);
+  }
   if (request.fusion == Fusion::kNone && choice.store_path != pipeline::StorePath::kScatter) {
-    params.out =
-        cached_map(out_map_spec(problem, geometry.staged_rows(problem.out_dtype)), 0, request.device);
+    const auto out_map = [&](int rows) { return cached_map(out_map_spec(problem, rows), 0, request.device); };
+    params.out = out_map(geometry.staged_rows(problem.out_dtype));
+    if (problem.accumulate)
+      params.old = out_map(pipeline::old_rows_in_stage(problem.out_dtype == DType::kFloat32));
   }
 }
 
@@ -47,6 +58,7 @@ void enqueue(const ProductStep& step, const Launcher& launcher) {
     return;
   }
   pipeline::Params params{.problem = request.problem,
+                          .rank = request.problem.shape.has_products() ? request.low_rank.rank : 0,
                           .tile_shape = choice.tile_shape,
                           .left_policy = choice.left.policy,
                           .right_policy = choice.right.policy,
@@ -55,6 +67,7 @@ void enqueue(const ProductStep& step, const Launcher& launcher) {
                           .map_slots = map_slots,
                           .error_word = launcher.error_word(),
                           .store_path = choice.store_path,
+                          .loads_old_output = choice.loads_old_output,
                           .starts_early = request.starts_early,
                           .step = request.step,
                           .left_rows = request.left_rows,

@@ -23,11 +23,24 @@ RAGGEDMM_HOST_DEVICE uint32_t expand_stored(uint32_t byte) {
   return (byte * (1 << 6 | 1 << 18) & kMagnitudes) | (byte * (1 << 12 | 1 << 24) & kSigns);
 }
 
+// The same nibble of either half.
+RAGGEDMM_HOST_DEVICE uint32_t expand_nibbles_at(uint32_t halves, uint32_t nibble) {
+  const uint32_t highest = halves << (12 - 4 * nibble);
+  return (highest >> 6 & kMagnitudes) | (highest & kSigns);
+}
+
 // Three of a prepared word's pairs need only a shift. The fourth has the bits that those leave free.
 RAGGEDMM_HOST_DEVICE uint32_t expand_prepared(uint32_t word, int pair) {
   if (pair < 3) return word << 3 * pair & (kSigns | kMagnitudes);
   // The product takes the sign to the top, and the sum carries the lowest bit one place up.
   return ((word >> 6 & 0x01B0'01B0) * (1 << 11 | 1) + 0x0020'0020) & (kSigns | kMagnitudes);
+}
+
+// Pair 2 * half + index, with no branch on `half`.
+RAGGEDMM_HOST_DEVICE uint32_t expand_prepared_half(uint32_t word, uint32_t half, int index) {
+  if (index == 0) return word << 6 * half & (kSigns | kMagnitudes);
+  const uint32_t bits = word >> 6 * half & (half == 0 ? ~0U : 0x01B0'01B0);
+  return (bits * (half == 0 ? 1 << 3 : 1 << 11 | 1) + half * 0x0020'0020) & (kSigns | kMagnitudes);
 }
 
 // An E8M0 scale as BF16.

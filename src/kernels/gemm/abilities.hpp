@@ -35,6 +35,7 @@ constexpr pipeline::Method method_of(Format left, Format right) {
 enum class Extra : uint8_t {
   kLists,
   kAnyOutput,  // FP32, accumulated, or in any strides
+  kLowRank,    // a low-rank term joins its sums
   // The rest concern a fused activation.
   kGather,
   kBias,
@@ -88,7 +89,8 @@ constexpr Abilities abilities_of(const pipeline::Geometry& own) {
           .feature_step = own.quantizes_result() ? pipeline::kMmaRows : kOctet,
           .extras = EnumSet<Extra>()
                         .add(kLists, !expands_and_fuses)
-                        .add(kAnyOutput, !own.is_tall())
+                        .add(kAnyOutput, !own.is_tall() && !own.expands_across())
+                        .add(kLowRank, own.takes_low_rank())
                         .add(kGather, own.can_gather())
                         .add(kBias, !own.is_tall())
                         .add(kPreactivations, !own.is_tall())
@@ -104,8 +106,7 @@ constexpr Abilities abilities_of(const portable::Geometry& own) {
   const bool takes_any_layout = !own.is_short() && !own.expands;
   return {.backend = Backend::kPortable,
           .dtype = own.dtype,
-          .layouts = EnumSet{kNt}
-                         .add(kNn, !own.expands)
+          .layouts = EnumSet{kNt, kNn}
                          .add(kTn, takes_any_layout)
                          .add(kTt, takes_any_layout)
                          .add(kWgrad, takes_any_layout),

@@ -25,8 +25,8 @@ struct Variant {
 };
 
 // A name is <GPU>_<dtype>_<layout>_<whether blocks work singly or as a CTA pair>. The layer's kernels also
-// name what they fuse. Those for quantized operands are all nt, and name their format, or the bits of their
-// weights and activations. Names are public, but the planner reads nothing out of one.
+// name what they fuse. Those for quantized operands are nt unless they say otherwise, and name their format,
+// or the bits of their weights and activations. Names are public, but the planner reads nothing out of one.
 inline constexpr std::array kVariants = [] {
   using enum DType;
   using enum Fusion;
@@ -106,6 +106,8 @@ inline constexpr std::array kVariants = [] {
       Variant{"sm100_nvfp4_single", {kBFloat16, kK, kK, false, 1, kNone, kNvFp4, true}},
       Variant{"sm100_nvfp4_pair", {kBFloat16, kK, kK, false, 2, kNone, kNvFp4, true}},
       Variant{"sm90_w4a16_activation_pair", {kBFloat16, kK, kK, false, 2, kActivation, kExpandNibbles}},
+      Variant{"sm90_w8a16_nn_pair", {kBFloat16, kK, kMN, false, 2, kNone, kExpandBytes}},
+      Variant{"sm90_w4a16_nn_pair", {kBFloat16, kK, kMN, false, 2, kNone, kExpandNibbles}},
   };
 }();
 

@@ -44,6 +44,11 @@ RAGGEDMM_DEVICE uint32_t bytes_as_halves(uint32_t word, int pair) {
   return __byte_perm(word, 0, 0x4140 + 0x0202 * pair);
 }
 
+// Each of the selector's four nibbles picks one of the eight bytes.
+RAGGEDMM_DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  return __byte_perm(low, high, selector);
+}
+
 // The low word of the two, shifted as one.
 RAGGEDMM_DEVICE uint32_t shift_pair_right(uint32_t low, uint32_t high, uint32_t bits) {
   return __funnelshift_r(low, high, bits);

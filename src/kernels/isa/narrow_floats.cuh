@@ -46,17 +46,26 @@ RAGGEDMM_DEVICE uint32_t round_to_e4m3(float first, float second, float third, f
   return codes;
 }
 
-// Two codes, in one half of a word, as a pair of BF16. It is exact.
-RAGGEDMM_DEVICE uint32_t widen_e4m3_pair(uint32_t word, int half) {
+struct FloatPair {
+  float low, high;
+};
+
+// Of the two codes in one half of a word.
+RAGGEDMM_DEVICE FloatPair e4m3_values(uint32_t word, int half) {
   uint16_t codes[2] = {};
   asm("mov.b32 {%0, %1}, %2;" : "=h"(codes[0]), "=h"(codes[1]) : "r"(word));
-  uint32_t pair = 0;
-  asm("{.reg .b32 halves; .reg .f16 low, high; .reg .f32 first, second; cvt.rn.f16x2.e4m3x2 halves, %1;"
-      "mov.b32 {low, high}, halves; cvt.f32.f16 first, low; cvt.f32.f16 second, high;"
-      "cvt.rn.bf16x2.f32 %0, second, first;}"
-      : "=r"(pair)
+  FloatPair values{};
+  asm("{.reg .b32 halves; .reg .f16 low, high; cvt.rn.f16x2.e4m3x2 halves, %2;"
+      "mov.b32 {low, high}, halves; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high;}"
+      : "=f"(values.low), "=f"(values.high)
       : "h"(codes[half]));
-  return pair;
+  return values;
+}
+
+// The same as a pair of BF16. It is exact.
+RAGGEDMM_DEVICE uint32_t widen_e4m3_pair(uint32_t word, int half) {
+  const auto [low, high] = e4m3_values(word, half);
+  return round_pair<DType::kBFloat16>(low, high);
 }
 
 // In each half, the greater magnitude or NaN, with any sign.
@@ -72,7 +81,13 @@ RAGGEDMM_DEVICE uint32_t larger_of_pairs(uint32_t first, uint32_t second) {
   return first;
 }
 
-// Both values of `pair` times one half of `factors`. Subnormal values are kept.
+// Half by half, in BF16. Subnormal values are kept.
+RAGGEDMM_DEVICE uint32_t multiply_pairs(uint32_t pair, uint32_t factors) {
+  asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(factors));
+  return pair;
+}
+
+// The same, with one half of `factors` for both.
 template <int kHalf>
 RAGGEDMM_DEVICE uint32_t multiply_pair(uint32_t pair, uint32_t factors) {
   asm("{.reg .b16 half<2>; .reg .b32 both; mov.b32 {half0, half1}, %1; mov.b32 both, {half%2, half%2};"

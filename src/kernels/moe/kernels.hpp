@@ -14,10 +14,10 @@ inline constexpr int kWarps = kThreads / 32;
 // What their registers allow, for a grid that may have only one block on an SM.
 inline constexpr int kMostThreads = 1024;
 inline constexpr int kMostCombineThreads = 768;
-inline constexpr int kVectorBytes = 16;      // what a thread moves at once
-inline constexpr int kDotLanes = 8;          // that share a pair
-inline constexpr int kLabelledRows = 128;    // by a warp at once
-inline constexpr int kCopiedElements = 128;  // likewise
+inline constexpr int kVectorBytes = 16;    // what a thread moves at once
+inline constexpr int kDotLanes = 8;        // that share a pair
+inline constexpr int kLabelledRows = 128;  // by a warp at once
+inline constexpr int kCopiedElements = 8;  // by a thread
 
 // A warp gathers a stretch of a token at a time: this many vectors for each lane.
 inline constexpr int kStretchVectors = 2;

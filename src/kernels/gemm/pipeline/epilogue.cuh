@@ -8,6 +8,7 @@
 #include "kernels/device/elements.cuh"
 #include "kernels/gemm/pipeline/layout.cuh"
 #include "kernels/gemm/pipeline/params.hpp"
+#include "kernels/isa/math.cuh"
 #include "kernels/isa/tma.cuh"
 
 namespace raggedmm::pipeline {
@@ -39,12 +40,14 @@ RAGGEDMM_DEVICE uint32_t column_of_sum(int index, uint32_t thread = thread_in_wa
   return thread / isa::kWarpSize * 16 + thread % isa::kWarpSize / 4 + index / 2 % 2 * 8;
 }
 
-// The bias of a thread's two columns. It is loaded before the mainloop, which hides the latency.
+// The bias of a thread's two columns, with the problem's scale. It is loaded before the mainloop, which hides
+// the latency.
 template <class Config>
 class Bias {
  public:
-  RAGGEDMM_DEVICE Bias(const Matrix& bias, DType dtype, const Tile& tile, int32_t strip_column)
-      : elements_(bias.data, dtype),
+  RAGGEDMM_DEVICE Bias(const Problem& problem, const Matrix& bias, const Tile& tile, int32_t strip_column)
+      : problem_(problem),
+        elements_(bias.data, problem.bias_dtype),
         applies_(isa::ballot(bias.data != nullptr && tile.is_blank == 0) != 0),
         bits_{elements_.minus_zero(), elements_.minus_zero()} {
     if (!applies_) return;
@@ -56,12 +59,16 @@ class Bias {
     }
   }
 
-  [[nodiscard]] RAGGEDMM_DEVICE bool applies() const { return applies_; }
-  [[nodiscard]] RAGGEDMM_DEVICE float of_sum(int index) const {
-    return elements_.widen(bits_[index / 2 % 2]);
+  [[nodiscard]] RAGGEDMM_DEVICE bool applies() const {
+    return applies_ || (!Config::kIsQuantized && problem_.scale != 1);
+  }
+  [[nodiscard]] RAGGEDMM_DEVICE float applied(float sum, int index) const {
+    return isa::multiply_add(sum, Config::kIsQuantized ? 1 : problem_.scale,
+                             elements_.widen(bits_[index / 2 % 2]));
   }
 
  private:
+  const Problem& problem_;
   device::Elements<Config::kDType> elements_;
   bool applies_;  // the result of a vote, or ptxas works it out again for each height
   uint32_t bits_[2];

@@ -1,7 +1,8 @@
-// The epilogue that stages FP32: for FP32 results, for accumulation, and for outputs that TMA cannot write.
-// There are no registers to hold such a strip back, so it is written before the next tile starts.
+// The epilogue that stages FP32: for FP32 results, and for outputs that TMA cannot write. A strip's last rows
+// may wait in spare registers, and leave during the next tile's MMAs. The others are written at once.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "kernels/device/elements.cuh"
@@ -21,18 +22,14 @@ class EpilogueFp32 {
   template <int kCount>
   RAGGEDMM_DEVICE void accept(const Tile& tile, Strip strip, const float (&sums)[kCount],
                               const Bias<Config>& bias) {
-    constexpr int kSumsPerChunk = kChunkRows / 2;
+    constexpr int kFirstHeld = std::max(kCount - kHeldSums, 0);
+    const bool scatters = params_.store_path == StorePath::kScatter;
+    const auto total = [&](int i) { return bias.applied(sums[i], i); };
 #pragma unroll 1
-    for (int index = 0; strip.rows > 0; ++index, strip.drop_rows(kChunkRows)) {
-      auto* buffer = reinterpret_cast<float*>(staging_.acquire());
-      device::static_switch<0, kCount / kSumsPerChunk>(index, [&](auto chunk) {
-#pragma unroll
-        for (int i = 0; i < kSumsPerChunk; ++i) {
-          buffer[index_of(row_of_sum(i), column_of_sum(i, Config::thread_in_strip()))] =
-              sums[decltype(chunk)::value * kSumsPerChunk + i] + bias.of_sum(i);
-        }
-      });
-      if (params_.store_path == StorePath::kScatter) {
+    for (int chunk = 0; strip.rows > 0 && (scatters || chunk < kFirstHeld / kSumsPerChunk);
+         ++chunk, strip.drop_rows(kChunkRows)) {
+      const float* buffer = stage_chunk<kCount>(chunk, total);
+      if (scatters) {
         staging_.sync();
 #pragma unroll 1
         for (int row = 0; row < kChunkRows; row += kScatterRows) scatter(tile, strip, buffer, row);
@@ -40,11 +37,34 @@ class EpilogueFp32 {
         staging_.send([&] { store_boxes(strip, isa::shared_address(buffer)); });
       }
     }
+#pragma unroll
+    for (int i = 0; i < kHeldSums; ++i) held_[i] = kFirstHeld + i < kCount ? total(kFirstHeld + i) : 0;
+    rest_ = strip;
+    chunk_ = 0;
   }
 
-  RAGGEDMM_DEVICE void advance(bool /*to_the_end*/) const {}
+  // Stores the next chunk of the last strip, or all that is left of it.
+  RAGGEDMM_DEVICE void advance(bool to_the_end) {
+    if constexpr (kHeldSums > 0) {
+#pragma unroll 1
+      while (rest_.rows > 0) {
+        const float* buffer = stage_chunk<kHeldSums>(chunk_++, [&](int i) { return held_[i]; });
+        staging_.send([&] { store_boxes(rest_, isa::shared_address(buffer)); });
+        rest_.drop_rows(kChunkRows);
+        if (!to_the_end) break;
+      }
+    }
+  }
+
   RAGGEDMM_DEVICE void accept_nothing(const Strip& /*strip*/) const {}
   RAGGEDMM_DEVICE void drain() const { staging_.drain(); }
+
+  // Where one of a thread's sums lies in two boxes of so many rows. All but four places are constants apart.
+  template <int kRows>
+  static RAGGEDMM_DEVICE uint32_t index_of_sum(int index) {
+    return index_of<kRows>(row_of_sum(index % 4), column_of_sum(index, Config::thread_in_strip())) +
+           index / 4 * 8 * kBoxColumns;
+  }
 
  private:
   // A chunk is two boxes, side by side in the output.
@@ -52,11 +72,27 @@ class EpilogueFp32 {
   static constexpr int kBoxColumns = kSwizzleBytes / sizeof(float);
   static constexpr int kBoxBytes = kChunkRows * kSwizzleBytes;
   static constexpr int kScatterRows = 16;  // more at a time would spill
+  static constexpr int kSumsPerChunk = kChunkRows / 2;
+  static constexpr int kHeldSums = Config::kHeldFp32Rows / 2;
 
+  template <int kRows = kChunkRows>
   static RAGGEDMM_DEVICE uint32_t index_of(uint32_t row, uint32_t column) {
     const uint32_t byte =
-        column / kBoxColumns * kBoxBytes + swizzled(row, column % kBoxColumns * sizeof(float));
+        column / kBoxColumns * kRows * kSwizzleBytes + swizzled(row, column % kBoxColumns * sizeof(float));
     return byte / sizeof(float);
+  }
+
+  // Writes one chunk of value(0) to value(kCount - 1) into the next buffer.
+  template <int kCount, class Value>
+  RAGGEDMM_DEVICE const float* stage_chunk(int index, const Value& value) {
+    auto* buffer = reinterpret_cast<float*>(staging_.acquire());
+    device::static_switch<0, kCount / kSumsPerChunk>(index, [&](auto chunk) {
+#pragma unroll
+      for (int i = 0; i < kSumsPerChunk; ++i) {
+        buffer[index_of_sum<kChunkRows>(i)] = value(decltype(chunk)::value * kSumsPerChunk + i);
+      }
+    });
+    return buffer;
   }
 
   RAGGEDMM_DEVICE void store_boxes(const Strip& strip, isa::SharedAddress buffer) const {
@@ -104,6 +140,9 @@ class EpilogueFp32 {
 
   const Params& params_;
   Staging<Config> staging_;
+  Strip rest_;
+  int chunk_ = 0;
+  float held_[std::max(kHeldSums, 1)] = {};
 };
 
 }  // namespace raggedmm::pipeline

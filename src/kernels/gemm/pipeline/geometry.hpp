@@ -46,6 +46,8 @@ struct Geometry {
   [[nodiscard]] constexpr bool expands() const {
     return method == Method::kExpandBytes || method == Method::kExpandNibbles;
   }
+  // For an input gradient: a line of codes lies along the columns, and so the scales change with each k.
+  [[nodiscard]] constexpr bool expands_across() const { return expands() && right == Major::kMN; }
   [[nodiscard]] constexpr bool is_block_scaled() const { return method >= Method::kMxFp8; }
   [[nodiscard]] constexpr bool left_has_nibbles() const { return method >= Method::kMxFp4; }
   [[nodiscard]] constexpr bool right_has_nibbles() const {
@@ -67,9 +69,21 @@ struct Geometry {
     return has_deep_stages() || left_has_nibbles() ? 2 * kFp8Block : kFp8Block;
   }
   [[nodiscard]] constexpr int strip_line_bytes() const {
+    if (expands_across()) return kStrips * kStripColumns / (right_has_nibbles() ? 2 : 1);
     return method == Method::kExpandNibbles ? stage_depth() / 2 : kSwizzleBytes;
   }
+  // Lines that lie across the reduction serve both strips, which halves TMA's requests.
+  [[nodiscard]] constexpr int strip_lines() const { return expands_across() ? stage_depth() : kStripColumns; }
   [[nodiscard]] constexpr int left_panels() const { return expands() ? stage_depth() / kBlockDepth : 1; }
+
+  // What may follow a tile's own stages: those of a low-rank term, and those of the output that it adds to.
+  [[nodiscard]] constexpr bool takes_low_rank() const {
+    return !is_blackwell && left == Major::kK && (method == Method::kPlain || expands());
+  }
+  [[nodiscard]] constexpr bool can_load_old(DType out) const {
+    return !is_blackwell && method == Method::kPlain && fusion == Fusion::kNone &&
+           (out == dtype || ragged_depth);
+  }
 
   // A gathered row cannot be multicast.
   [[nodiscard]] constexpr bool can_gather() const {
@@ -82,7 +96,7 @@ struct Geometry {
   }
   // What the registers allow, or tensor memory. Scaling needs room beside the sums.
   [[nodiscard]] constexpr int max_rows() const {
-    if (is_block_scaled()) return 192;
+    if (is_block_scaled() || expands_across()) return 192;
     if (method == Method::kPlain) return has_fourth_warpgroup() ? 192 : 256;
     if (method == Method::kExpandNibbles) return has_deep_stages() ? 32 : 192;
     return is_tall() ? warpgroups() * kMmaRows : 128;
@@ -92,13 +106,13 @@ struct Geometry {
     if (has_deep_stages()) return 16;
     return left == Major::kK && !is_tall() ? 32 : 64;
   }
-  // Tile heights are multiples of this. On Hopper the FP32 epilogue and the expanders are large, and are
+  // Tile heights are multiples of this. On Hopper the other epilogues and the expanders are large, and are
   // compiled once for each height.
-  [[nodiscard]] constexpr int row_step(bool stores_16_bits) const {
+  [[nodiscard]] constexpr int row_step(bool overwrites_16_bits) const {
     if (is_tall()) return kMmaRows;
     // Each block of a Blackwell pair holds half of the rows, which must be whole lines if they are MN-major.
     if (is_blackwell && left == Major::kMN) return cluster_size * left_box_rows();
-    return (stores_16_bits || is_blackwell) && left == Major::kK && (!expands() || cluster_size == 1)
+    return (overwrites_16_bits || is_blackwell) && left == Major::kK && (!expands() || cluster_size == 1)
                ? 16
                : left_box_rows();
   }

@@ -33,6 +33,10 @@ struct Layout {
   static constexpr bool kCanGather = kGeometry.can_gather();
   static constexpr Method kMethod = kGeometry.method;
   static constexpr bool kIsQuantized = kMethod != Method::kPlain;
+  static constexpr bool kExpandsAcross = kGeometry.expands_across();
+  static constexpr bool kTakesLowRank = kGeometry.takes_low_rank();
+  static constexpr bool kCanLoadOld = kGeometry.can_load_old(kDType);
+  static constexpr bool kCanLoadOldFp32 = kGeometry.can_load_old(DType::kFloat32);
   static constexpr bool kLeftHasNibbles = kGeometry.left_has_nibbles();
   static constexpr bool kRightHasNibbles = kGeometry.right_has_nibbles();
   static constexpr int kStageDepth = kGeometry.stage_depth();
@@ -43,8 +47,12 @@ struct Layout {
 
   // A stage holds the strips of `right`, and then each panel of `left`, with as many boxes as the tile needs.
   static constexpr int kStripLineBytes = kGeometry.strip_line_bytes();
-  static constexpr int kStripBytes = kStripColumns * kStripLineBytes;
-  static constexpr int kLeftOffset = kStrips * kStripBytes;
+  static constexpr int kStripBoxBytes = kGeometry.strip_lines() * kStripLineBytes;
+  // If its lines lie across the reduction, both strips are one box, and their scales follow.
+  static constexpr int kStripBytes = kExpandsAcross ? 0 : kStripBoxBytes;
+  static constexpr int kStripBoxes = kExpandsAcross ? 1 : kStrips;
+  static constexpr int kStagedScaleBytes = kExpandsAcross ? 3 * 1024 : 0;
+  static constexpr int kLeftOffset = kStripBoxes * kStripBoxBytes + kStagedScaleBytes;
   static constexpr int kLeftPanels = kGeometry.left_panels();
   static constexpr int kLeftBoxRows = kGeometry.left_box_rows();
   static constexpr int kLeftBoxBytes = kLeftBoxRows * kSwizzleBytes;
@@ -63,6 +71,15 @@ struct Layout {
     return kLeftOffset + kLeftPanels * panel_bytes(rows);
   }
 
+  // A low-rank term's stages are those of a 16-bit product, whatever the weights are.
+  static constexpr int kPlainStripBytes = kStripColumns * kSwizzleBytes;
+  static RAGGEDMM_HOST_DEVICE constexpr uint32_t low_rank_stage_bytes(uint32_t rows) {
+    return kStrips * kPlainStripBytes + panel_bytes(rows);
+  }
+  static RAGGEDMM_DEVICE int32_t rank_in(const Params& params, const Tile& tile) {
+    return kTakesLowRank && tile.depth > 0 ? params.rank : 0;
+  }
+
   static constexpr int kStagingBuffers = kGeometry.staging_buffers();
   static constexpr int kStagingBytes = kGeometry.staging_bytes();
   static constexpr int k16BitStagedRows = kGeometry.staged_rows(kDType);
@@ -75,6 +92,8 @@ struct Layout {
 
   // Strips alternate between the blocks of a cluster, so that a narrow last tile still uses all of them.
   static RAGGEDMM_DEVICE int32_t strip_column(const Problem& problem, const Tile& tile, int strip) {
+    if constexpr (kExpandsAcross)
+      return tile.first_column + (Cluster::rank() * kStrips + strip) * kStripColumns;
     return tile.first_column +
            ((has_up(problem) ? 0 : strip) * kClusterSize + Cluster::rank()) * kStripColumns;
   }
@@ -97,7 +116,7 @@ struct Layout {
   static_assert(kMaxRows % kLeftBoxRows == 0 && kLeftBoxRows % rows_in_block(k16BitRowStep) == 0);
   static_assert(kMaxRows % k16BitStagedRows == 0 && kFp32RowStep % kFp32StagedRows == 0);
   static_assert(!kRaggedDepth || (kLeft == Major::kMN && kRight == Major::kMN), "TMA cannot split a line");
-  static_assert(kLeftBoxBytes % 1024 == 0, "the swizzle repeats every 1024 bytes");
+  static_assert(kLeftBoxBytes % 1024 == 0 && kLeftOffset % 1024 == 0, "the swizzle repeats every 1024 bytes");
 };
 
 }  // namespace raggedmm::pipeline

@@ -10,13 +10,23 @@
 #include "kernels/device/pipeline_state.cuh"
 #include "kernels/gemm/pipeline/layout.cuh"
 #include "kernels/gemm/pipeline/params.hpp"
+#include "kernels/isa/thread_copies.cuh"
 #include "kernels/isa/tma.cuh"
 #include "raggedmm/tensor_map.cuh"
 
 namespace raggedmm::pipeline {
 
-enum Role : int { kLeftMap = 0, kRightMap = 1, kOutMap = 2, kUpMap = kOutMap };  // no kernel has both
+// In the order of the params. No kernel has both `out` and `up`.
+enum Role : int { kLeftMap, kRightMap, kOutMap, kOldMap, kLowRankLeftMap, kLowRankRightMap };
+inline constexpr Role kUpMap = kOutMap;
 using MapSlots = tma::Slots<kMapSets * kMapsInSet>;
+
+// The pin has the address worked out where it is used: the loader has no registers to keep them all.
+RAGGEDMM_DEVICE const TensorMap* constant_map(const Params& params, Role role) {
+  const auto* first = reinterpret_cast<const uint8_t*>(&params.left);
+  isa::pin(first);
+  return reinterpret_cast<const TensorMap*>(first) + role;
+}
 
 // The maps of the current tile, for the loader or for a consumer warp.
 template <class Config>
@@ -30,20 +40,20 @@ class TileMaps {
     if (params_.map_slots != nullptr) isa::wait(shared_.maps_ready[state_.slot()], state_.parity());
   }
 
-  [[nodiscard]] RAGGEDMM_DEVICE const TensorMap* left() const {
-    return pick(kLeftMap, params_.problem.left, params_.left);
-  }
+  [[nodiscard]] RAGGEDMM_DEVICE const TensorMap* left() const { return pick(kLeftMap, params_.problem.left); }
   [[nodiscard]] RAGGEDMM_DEVICE const TensorMap* right() const {
-    return pick(kRightMap, params_.problem.right, params_.right);
+    return pick(kRightMap, params_.problem.right);
   }
-  [[nodiscard]] RAGGEDMM_DEVICE const TensorMap* out() const {
-    return pick(kOutMap, params_.problem.out, params_.out);
+  [[nodiscard]] RAGGEDMM_DEVICE const TensorMap* out() const { return pick(kOutMap, params_.problem.out); }
+  // Only a weight gradient adds to a list. It lists no operand, so the slot of `left` is free.
+  [[nodiscard]] RAGGEDMM_DEVICE const TensorMap* old() const {
+    const bool is_listed = Config::kRaggedDepth && params_.problem.out.list != nullptr;
+    return is_listed ? pick(kLeftMap, params_.problem.out) : constant_map(params_, kOldMap);
   }
 
  private:
-  [[nodiscard]] RAGGEDMM_DEVICE const TensorMap* pick(Role role, const Matrix& matrix,
-                                                      const TensorMap& constant) const {
-    if (matrix.list == nullptr) return &constant;
+  [[nodiscard]] RAGGEDMM_DEVICE const TensorMap* pick(Role role, const Matrix& matrix) const {
+    if (matrix.list == nullptr) return constant_map(params_, role);
     return reinterpret_cast<const TensorMap*>(
         MapSlots{params_.map_slots}.own(static_cast<int>(state_.slot()) * kMapsInSet + role));
   }
@@ -62,9 +72,11 @@ class MapUpdater {
   RAGGEDMM_DEVICE void prepare(const Tile& tile, uint32_t set) {
     if (isa::lane_index() / kMapsInSet != static_cast<int>(set)) return;
     const int role = isa::lane_index() % kMapsInSet;
-    // A quantized product lists only its weights.
-    if (role == kOutMap && !Config::has_up(params_.problem)) {
-      if constexpr (!Config::kIsQuantized) prepare_out(tile);
+    if constexpr (Config::kRaggedDepth) {
+      if (role == kOutMap || (role == kLeftMap && params_.problem.accumulate))
+        prepare_out(tile, role == kOutMap ? params_.out : params_.old);
+    } else if (role == kOutMap && !Config::has_up(params_.problem)) {
+      if constexpr (!Config::kIsQuantized) prepare_out(tile, params_.out);  // which lists only its weights
     } else if (tile.depth > 0 && !(Config::kIsQuantized && role == kLeftMap)) {
       prepare_operand(tile, role);
     }
@@ -85,8 +97,7 @@ class MapUpdater {
     const Matrix own = listed.of(tile.group);
     const bool is_k_major = (is_left ? Config::kLeft : Config::kRight) == Major::kK;
     const uint32_t side = is_left ? problem.rows_of(tile.group) : tile.columns;
-    const uint32_t depth = Config::kRightHasNibbles ? tile.depth / 2 : tile.depth;
-    const uint32_t inner = is_k_major ? depth : side;
+    const uint32_t inner = (is_k_major ? tile.depth : side) / (Config::kRightHasNibbles ? 2 : 1);
     const uint32_t outer = is_k_major ? side : tile.depth;
     const int64_t stride = is_left == is_k_major ? own.row_stride : own.column_stride;
     point(is_left ? params_.left : params_.right, tma::Address{own.data}, tma::Extent<0>{inner},
@@ -95,13 +106,13 @@ class MapUpdater {
   }
 
   // See kClipExtent.
-  RAGGEDMM_DEVICE void prepare_out(const Tile& tile) {
+  RAGGEDMM_DEVICE void prepare_out(const Tile& tile, const TensorMap& pattern) {
     const Problem& problem = params_.problem;
     if (problem.out.list == nullptr || params_.store_path == StorePath::kScatter) return;
     const Matrix own = problem.out.of(tile.group);
     const uint32_t rows = problem.rows_of(tile.group);
     const uint64_t pitch = pitch_of(rows, own.row_stride, problem.out_dtype);
-    point(params_.out, tma::Address{own.data}, tma::Extent<0>{static_cast<uint32_t>(tile.columns)},
+    point(pattern, tma::Address{own.data}, tma::Extent<0>{static_cast<uint32_t>(tile.columns)},
           tma::Extent<2>{rows + 1}, tma::Stride<1>{pitch}, tma::Stride<2>{pitch},
           tma::Stride<3>{kClipWrapStride - pitch});
   }

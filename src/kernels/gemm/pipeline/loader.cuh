@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "kernels/gemm/pipeline/epilogue.cuh"
 #include "kernels/gemm/pipeline/layout.cuh"
 #include "kernels/gemm/pipeline/listed_maps.cuh"
 #include "kernels/gemm/pipeline/params.hpp"
@@ -42,7 +43,8 @@ class Loader {
     const Strips strips = strips_of(tile);
     const Rows rows = rows_of(tile);
     const uint32_t loaded_bytes =
-        strips.count * Config::kStripBytes + Config::kLeftPanels * rows.boxes * Config::kLeftBoxBytes;
+        (Config::kExpandsAcross ? std::min(strips.count, 1) : strips.count) * Config::kStripBoxBytes +
+        Config::kLeftPanels * rows.boxes * Config::kLeftBoxBytes;
 
     int32_t k = -Config::leading_zeros(tile);
 #pragma unroll 1
@@ -58,6 +60,10 @@ class Loader {
       load_rows(rows, k, to + Config::kLeftOffset, stage.full);
       isa::arrive(shared_.tile_wanted, blocks_left == lookahead + 1);
     }
+    if constexpr (Config::kTakesLowRank) load_low_rank(tile, strips);
+    if (Config::kCanLoadOld && params_.problem.accumulate && params_.store_path != StorePath::kScatter)
+      params_.store_path == StorePath::k16Bit ? load_old_output<false>(tile, strips)
+                                              : load_old_output<true>(tile, strips);
   }
 
  private:
@@ -112,20 +118,25 @@ class Loader {
             Config::gathers(params_) ? 0 : Config::left_boxes(tile.rows)};
   }
 
+  template <bool kIsLowRank = false>
   RAGGEDMM_DEVICE void load_strips(const Strips& strips, int32_t k, isa::SharedAddress to,
                                    isa::Barrier& full) const {
-    if constexpr (Config::kRightHasNibbles) k >>= 1;
+    constexpr int kStripBytes = kIsLowRank ? Config::kPlainStripBytes : Config::kStripBytes;
+    constexpr bool kHasNibbles = Config::kRightHasNibbles && !kIsLowRank;
+    constexpr int kColumnShift = kHasNibbles && Config::kExpandsAcross ? 1 : 0;
+    if constexpr (kHasNibbles && !Config::kExpandsAcross) k >>= 1;
 #pragma unroll
-    for (int strip = 0; strip < kStrips; ++strip) {
+    for (int strip = 0; strip < (kIsLowRank ? kStrips : Config::kStripBoxes); ++strip) {
       if (strip >= strips.count) break;
       // The map of `up` is the next one, in a set of slots as in the params.
-      isa::load_box(
-          to + strip * Config::kStripBytes, strips.map + (Config::has_up(params_.problem) ? strip : 0),
-          box_at<Config::kRight>(strips.columns[strip], k, strips.slab), full, params_.right_policy);
+      isa::load_box(to + strip * kStripBytes, strips.map + (Config::has_up(params_.problem) ? strip : 0),
+                    box_at<Config::kRight>(strips.columns[strip] >> kColumnShift, k, strips.slab), full,
+                    params_.right_policy);
     }
   }
 
   // Blocks that need the same rows take turns, and each box goes to all of them.
+  template <int kPanels = Config::kLeftPanels>
   RAGGEDMM_DEVICE void load_rows(const Rows& rows, int32_t k, isa::SharedAddress to,
                                  isa::Barrier& full) const {
     if constexpr (Config::kLeftHasNibbles) k >>= 1;
@@ -137,7 +148,7 @@ class Loader {
       const uint32_t box = round * kSharers + device::Cluster<kSharers>::rank();
       if (box >= rows.boxes) break;
 #pragma unroll
-      for (int panel = 0; panel < Config::kLeftPanels; ++panel) {
+      for (int panel = 0; panel < kPanels; ++panel) {
         const isa::SharedAddress own = to + (panel * rows.boxes + box) * Config::kLeftBoxBytes;
         const auto from = box_at<Config::kLeft>(rows.first + box * Config::kLeftBoxRows,
                                                 k + panel * kBlockDepth, rows.slab);
@@ -147,6 +158,58 @@ class Loader {
           isa::multicast_box(own, rows.map, from, full, params_.left_policy, (1 << kSharers) - 1);
         }
       }
+    }
+  }
+
+  RAGGEDMM_DEVICE void load_low_rank(const Tile& tile, Strips strips) {
+    const Rows rows{constant_map(params_, kLowRankLeftMap), tile.first_row, 0, Config::left_boxes(tile.rows)};
+    strips.map = constant_map(params_, kLowRankRightMap);
+    strips.slab = tile.group;
+#pragma unroll 1
+    for (int32_t k = 0; k < Config::rank_in(params_, tile); k += kBlockDepth) {
+      const auto stage = ring_.acquire(Config::low_rank_stage_bytes(tile.rows));
+      const isa::SharedAddress to = isa::shared_address(shared_.pool) + stage.offset;
+      isa::arrive_expecting(stage.full,
+                            strips.count * Config::kPlainStripBytes + rows.boxes * Config::kLeftBoxBytes);
+      load_strips<true>(strips, k, to, stage.full);
+      load_rows<1>(rows, k, to + kStrips * Config::kPlainStripBytes, stage.full);
+    }
+  }
+
+  // Calls visit(its place in a stage, its coordinates) for each box of the next old values. Their map clips
+  // as a store's does, so another group's rows are never read.
+  template <bool kIsFp32, class Visitor>
+  static RAGGEDMM_DEVICE void for_each_old_box(const Strip& rest, const Strips& strips,
+                                               const Visitor& visit) {
+    constexpr int kBoxes = kIsFp32 ? 2 : 1;
+#pragma unroll
+    for (int box = 0; box < kStrips * kBoxes; ++box) {
+      if (box / kBoxes >= strips.count) break;
+      visit(box * kOldStripBytes / kBoxes,
+            rest.clipped(strips.columns[box / kBoxes] + box % kBoxes * kStripColumns / 2));
+    }
+  }
+
+  // L2 starts on the whole tile at once, which the ring has no room for. TMA's own sums gain from that too.
+  template <bool kIsFp32>
+  RAGGEDMM_DEVICE void load_old_output(const Tile& tile, const Strips& strips) {
+    constexpr int kRows = old_rows_in_stage(kIsFp32);
+    const Strip all{maps_.old(), Config::slab_in(params_.problem.out, tile), 0, tile.first_row, tile.rows};
+#pragma unroll 1
+    for (Strip rest = all; rest.rows > 0; rest.drop_rows(kRows)) {
+      for_each_old_box<kIsFp32>(rest, strips, [&](uint32_t /*place*/, isa::Coordinates<5> from) {
+        isa::prefetch_box(rest.map, from);
+      });
+    }
+    if (!params_.loads_old_output) return;
+#pragma unroll 1
+    for (Strip rest = all; rest.rows > 0; rest.drop_rows(kRows)) {
+      const auto stage = ring_.acquire(kStrips * kOldStripBytes);
+      const isa::SharedAddress to = isa::shared_address(shared_.pool) + stage.offset;
+      isa::arrive_expecting(stage.full, strips.count * kOldStripBytes);
+      for_each_old_box<kIsFp32>(rest, strips, [&](uint32_t place, isa::Coordinates<5> from) {
+        isa::load_clipped_box(to + place, rest.map, from, stage.full, params_.out_policy);
+      });
     }
   }
 
@@ -172,6 +235,17 @@ RAGGEDMM_DEVICE void copy_for_tiles(typename Config::Shared& shared, Copier copi
   typename Config::Queue queue(shared.queue);
   for (Tile tile = queue.pop_as_warp(); tile.rows > 0; tile = queue.pop_as_warp()) copier.load(tile);
   isa::wait_for_thread_copies();  // shared memory must outlive them
+}
+
+// For such a warp that shares the loader's stages. TMA alone fills those of a low-rank term.
+template <class Config>
+RAGGEDMM_DEVICE void pass_low_rank_stages(const Params& params, const Tile& tile,
+                                          typename Config::Ring::Producer& ring) {
+#pragma unroll 1
+  for (int32_t k = 0; k < Config::rank_in(params, tile); k += kBlockDepth) {
+    isa::sync_warp();
+    isa::arrive(ring.acquire(Config::low_rank_stage_bytes(tile.rows)).full);
+  }
 }
 
 template <class Config>

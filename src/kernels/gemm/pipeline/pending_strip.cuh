@@ -10,6 +10,15 @@
 
 namespace raggedmm::pipeline {
 
+// A warp moves squares of 16 by 16 between its sums and a swizzled line for each row. This is the lane's own
+// 8 columns in one row of the first square.
+template <class Config>
+RAGGEDMM_DEVICE uint32_t place_in_square() {
+  const uint32_t lane = isa::lane_index();
+  const uint32_t column = Config::thread_in_strip() / isa::kWarpSize * 16 + lane / 8 % 2 * 8;
+  return swizzled(lane / 16 * 8 + lane % 8, column * sizeof(uint16_t));
+}
+
 template <class Config>
 class PendingStrip {
  public:
@@ -22,7 +31,7 @@ class PendingStrip {
   template <int kCount>
   RAGGEDMM_DEVICE void hold(const Strip& strip, const float (&sums)[kCount], const Bias<Config>& bias) {
     if (bias.applies()) {
-      round<kCount>([&](int i) { return sums[i] + bias.of_sum(i); });
+      round<kCount>([&](int i) { return bias.applied(sums[i], i); });
     } else {
       round<kCount>([&](int i) { return sums[i]; });
     }
@@ -41,10 +50,7 @@ class PendingStrip {
 
   // Writes the first chunk of the rest, as a swizzled line for each row.
   RAGGEDMM_DEVICE void stage_chunk(isa::SharedAddress buffer) const {
-    // A warp stores squares of 16 by 16. Each lane gives the address of 8 columns in one row.
-    const uint32_t lane = isa::lane_index();
-    const uint32_t column = Config::thread_in_strip() / isa::kWarpSize * 16 + lane / 8 % 2 * 8;
-    const isa::SharedAddress own = buffer + swizzled(lane / 16 * 8 + lane % 8, column * sizeof(uint16_t));
+    const isa::SharedAddress own = buffer + place_in_square<Config>();
     device::static_switch<0, Config::kPendingRows / kChunkRows>(chunk_, [&](auto chunk) {
 #pragma unroll
       for (int row = 0; row < kChunkRows; row += 16) {

@@ -1,6 +1,7 @@
 // The mainloop for quantized operands. Codes cross the memory bus as they are stored, and become BF16 in
 // shared memory. One-byte scales go into those values, which is exact; FP32 ones apply to each 128 elements'
-// sum.
+// sum. For an input gradient a line of codes lies across the reduction, and FP32 scales go into the values
+// too.
 #pragma once
 
 #include <algorithm>
@@ -14,35 +15,41 @@
 namespace raggedmm::portable {
 
 // One operand's codes, in pieces of 16 bytes. A thread expands the pieces that it has copied itself.
-template <int kExtent, bool kHasNibbles>
+template <int kExtent, bool kHasNibbles, bool kIsKMajor = true>
 class CodeLoader {
  public:
-  // `first` is the tile's first row among those of the scales.
+  // `first` is the tile's first row or column.
   RAGGEDMM_DEVICE CodeLoader(const Source& source, const Scales& scales, int32_t group, int32_t first)
       : source_(source), scales_(scales), group_(group), first_(first) {}
 
   RAGGEDMM_DEVICE void load(isa::SharedAddress codes, int32_t first_k, int32_t depth) const {
-    const int32_t k = first_k + own_k();
-    const int32_t bytes = std::clamp(depth - k, 0, int{kPieceCodes}) / kCodesInByte;
+    const Window window = window_at(first_k, depth);
+    const int32_t bytes = std::clamp(window.codes - own_code(), 0, int{kPieceCodes}) / kCodesInByte;
+    const uint8_t* from = source_.start + (kIsKMajor ? first_k / kCodesInByte : first_k * source_.pitch) +
+                          own_code() / kCodesInByte;
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      isa::copy_words<4>(codes + place(pass), source_.start + line(pass) * source_.pitch + k / kCodesInByte,
-                         line(pass) < source_.count ? bytes : 0);
+      isa::copy_words<4>(codes + place(pass), from + line(pass) * source_.pitch,
+                         line(pass) < window.lines ? bytes : 0);
     }
   }
 
   RAGGEDMM_DEVICE void expand(const uint8_t* codes, uint8_t* panel, int32_t first_k, int32_t depth) const {
+    const Window window = window_at(first_k, depth);
+    const bool takes_scales = !kIsKMajor || has_byte_scales(scales_.format);
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const auto piece = *reinterpret_cast<const Piece*>(codes + place(pass));
 #pragma unroll
       for (int first = 0; first < kPieceCodes; first += kScaledTogether) {
-        const int32_t k = first_k + own_k() + first;
-        const bool is_scaled = has_byte_scales(scales_.format) && line(pass) < source_.count && k < depth;
-        const float scale = is_scaled ? scales_.of_block(group_, first_ + line(pass), k) : 1;
+        const int32_t code = own_code() + first;
+        const bool is_scaled = takes_scales && line(pass) < window.lines && code < window.codes;
+        const float scale =
+            is_scaled ? scales_.of_block(group_, window.first_line + line(pass), window.first_code + code)
+                      : 1;
 #pragma unroll
         for (int octet = first; octet < first + kScaledTogether; octet += 8) {
-          *reinterpret_cast<Piece*>(panel + swizzled(line(pass), (own_k() + octet) * sizeof(uint16_t))) =
+          *reinterpret_cast<Piece*>(panel + place_in_panel(line(pass), own_code() + octet)) =
               kHasNibbles && scales_.is_prepared ? values_of<true>(piece, octet, scale)
                                                  : values_of<false>(piece, octet, scale);
         }
@@ -53,15 +60,29 @@ class CodeLoader {
  private:
   static constexpr int kCodesInByte = kHasNibbles ? 2 : 1;
   static constexpr int kPieceCodes = kPieceSize * kCodesInByte;
-  static constexpr int kPiecesInLine = kLineValues / kPieceCodes;
-  static constexpr int kPasses = kExtent * kPiecesInLine / kThreads;
+  static constexpr int kPiecesInLine = (kIsKMajor ? kLineValues : kExtent) / kPieceCodes;
+  static constexpr int kPasses = kExtent * kLineValues / kPieceCodes / kThreads;
   static constexpr int kScaledTogether = 16;  // the smallest block of any format
 
   struct alignas(kPieceSize) Piece {
     uint32_t words[4];
   };
 
-  static RAGGEDMM_DEVICE int32_t own_k() { return isa::thread_index() % kPiecesInLine * kPieceCodes; }
+  // Where a stage starts in the stored matrix, and how much of that is left.
+  struct Window {
+    int32_t first_line, first_code, lines, codes;
+  };
+
+  [[nodiscard]] RAGGEDMM_DEVICE Window window_at(int32_t k, int32_t depth) const {
+    return kIsKMajor ? Window{first_, k, source_.count, depth - k}
+                     : Window{k, first_, depth - k, source_.count};
+  }
+
+  static RAGGEDMM_DEVICE uint32_t place_in_panel(uint32_t line, uint32_t value) {
+    return value / kLineValues * kBoxBytes + swizzled(line, value % kLineValues * sizeof(uint16_t));
+  }
+
+  static RAGGEDMM_DEVICE int32_t own_code() { return isa::thread_index() % kPiecesInLine * kPieceCodes; }
   static RAGGEDMM_DEVICE int32_t line(int pass) {
     return (pass * kThreads + isa::thread_index()) / kPiecesInLine;
   }
@@ -93,12 +114,13 @@ class CodeLoader {
 };
 
 // Adds the product of the block at `k`, with whatever scales are not yet in it, and clears that.
-template <class Config>
+template <class Config, bool kIsKMajor>
 RAGGEDMM_DEVICE void add_scaled(const OperandScales& scales, const Tile& tile, int32_t k,
                                 Sums<Config>& product, Sums<Config>& sums) {
   using Own = Sums<Config>;
   const auto scale_of = [&](const Scales& of, int32_t index) {
-    return has_fp32_scales(of.format) ? of.of_block(tile.group, index, k) : of.of_group(tile.group);
+    return kIsKMajor && has_fp32_scales(of.format) ? of.of_block(tile.group, index, k)
+                                                   : of.of_group(tile.group);
   };
   float of_row[Own::kRows];
   float of_column[2 * Own::kPairs];
@@ -114,15 +136,17 @@ RAGGEDMM_DEVICE void add_scaled(const OperandScales& scales, const Tile& tile, i
   });
 }
 
-template <class Config, bool kIsLeftFp8, bool kHasNibbles>
+template <class Config, bool kIsLeftFp8, bool kHasNibbles, bool kIsKMajor = true>
 RAGGEDMM_DEVICE void multiply_codes(const Params& params, const Tile& tile, Sums<Config>& sums) {
   uint8_t* const ring = isa::shared_storage<typename Config::Shared>().bytes;
   uint8_t* const expanded = ring + Config::kRingBytes;
   const Source rows = Source::left(params.problem, tile, kIsLeftFp8 ? 1 : sizeof(uint16_t), true);
   PanelLoader<Config::kRows, true> plain_left(rows);
   const CodeLoader<Config::kRows, false> left(rows, params.scales.left, tile.group, tile.first_row);
-  const CodeLoader<Config::kColumns, kHasNibbles> right(Source::right(params.problem, tile, 1, true),
-                                                        params.scales.right, tile.group, tile.first_column);
+  Source columns = Source::right(params.problem, tile, 1, kIsKMajor);
+  if (kHasNibbles && !kIsKMajor) columns.start -= tile.first_column / 2;  // two columns share a byte
+  const CodeLoader<Config::kColumns, kHasNibbles, kIsKMajor> right(columns, params.scales.right, tile.group,
+                                                                   tile.first_column);
   uint32_t written = 0;
   const auto load_stage = [&](int32_t k) {
     const isa::SharedAddress to = isa::shared_address(ring) + written;
@@ -149,14 +173,15 @@ RAGGEDMM_DEVICE void multiply_codes(const Params& params, const Tile& tile, Sums
     isa::sync_block();
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      Operands<Config, true, true> operands;
+      Operands<Config, true, kIsKMajor> operands;
       operands.load(isa::shared_address(kIsLeftFp8 ? expanded : ring + read),
                     isa::shared_address(expanded) + Config::kRightOffset, step);
       product.add_product(operands);
     }
     const int32_t end = k + kLineValues;
-    if (end >= tile.depth || (has_fp32_scales(params.scales.right.format) && end % kFp8Block == 0))
-      add_scaled(params.scales, tile, k, product, sums);
+    if (end >= tile.depth ||
+        (kIsKMajor && has_fp32_scales(params.scales.right.format) && end % kFp8Block == 0))
+      add_scaled<Config, kIsKMajor>(params.scales, tile, k, product, sums);
   }
 }
 

@@ -15,6 +15,11 @@ RAGGEDMM_DEVICE void multiply_any(const Params& params, const Tile& tile, Sums<C
     multiply<Config, false, false>(problem, tile, sums);
   } else if constexpr (Config::kExpands) {
     if (problem.left_format != Format::kNone) return multiply_codes<Config, true, false>(params, tile, sums);
+    if (!params.is_right_k_major) {
+      return has_nibbles(problem.right_format)
+                 ? multiply_codes<Config, false, true, false>(params, tile, sums)
+                 : multiply_codes<Config, false, false, false>(params, tile, sums);
+    }
     has_nibbles(problem.right_format) ? multiply_codes<Config, false, true>(params, tile, sums)
                                       : multiply_codes<Config, false, false>(params, tile, sums);
   } else if (Config::kRows == kShortRows || params.is_left_k_major) {

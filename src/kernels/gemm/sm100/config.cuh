@@ -42,6 +42,7 @@ struct Config : Layout<kGeometry> {
 
   static constexpr int kThreads = (kIsQuantized ? kScaleLoaderWarp + 1 : kScaleLoaderWarp) * isa::kWarpSize;
   static constexpr int kPendingRows = 64;  // what an epilogue warp takes from tensor memory at once
+  static constexpr int kHeldFp32Rows = 0;
 
   static constexpr Format kFormat = [] {
     if (kGeometry.method == Method::kNvFp4) return Format::kNvFp4;

@@ -1,6 +1,7 @@
 // Everything that a Hopper GEMM kernel knows at compile time, derived from its geometry and checked.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <type_traits>
@@ -24,7 +25,10 @@ struct Config : Layout<kGeometry> {
   static constexpr int kBlocksPerSm = kGeometry.blocks_per_sm();
   static constexpr bool kQuantizes = kGeometry.quantizes_result();
   static constexpr bool kExpands = kGeometry.expands();
+  // Scales that lie across the reduction travel in the stages instead.
+  static constexpr bool kHasScaleRing = kIsQuantized && !Base::kExpandsAcross;
   static constexpr int kPendingRows = kMaxRows;
+  static constexpr int kHeldFp32Rows = kIsQuantized ? 0 : kPendingRows / 2;  // in the same registers
 
   // The warps, by warpgroup. The later ones hand most of their registers to the consumers.
   //
@@ -74,13 +78,14 @@ struct Config : Layout<kGeometry> {
 
   static constexpr int kMaxSharedBytes = (228 / kBlocksPerSm - 1) * 1024;
   static constexpr int kBookkeepingBytes =
-      round_up<int>(1024 + (kIsQuantized ? sizeof(ScaleRing::Storage::words) : 0) +
+      round_up<int>(1024 + (kHasScaleRing ? sizeof(ScaleRing::Storage::words) : 0) +
                         (kQuantizes ? sizeof(typename Exchange::Storage) : 0),
                     1024);
   static constexpr int kPoolBytes =
       kMaxSharedBytes - kBookkeepingBytes - kWarpgroups * kStagingBuffers * kStagingBytes;
 
-  using Ring = device::StageRing<kPoolBytes, kClusterSize, kConsumerWarps, 1 + kGatherers>;
+  using Ring = device::StageRing<kPoolBytes, kClusterSize, kConsumerWarps,
+                                 1 + kGatherers + (Base::kExpandsAcross ? 1 : 0)>;
 
   struct Shared {
     uint8_t pool[kPoolBytes];
@@ -90,7 +95,7 @@ struct Config : Layout<kGeometry> {
     isa::Barrier tile_wanted;
     isa::Barrier maps_ready[kMapSets];
     isa::Barrier chunk_full[kStagingBuffers], chunk_empty[kStagingBuffers];
-    std::conditional_t<kIsQuantized, typename ScaleRing::Storage, std::monostate> scales;
+    std::conditional_t<kHasScaleRing, typename ScaleRing::Storage, std::monostate> scales;
     std::conditional_t<kQuantizes, typename Exchange::Storage, std::monostate> exchange;
   };
 
@@ -109,7 +114,8 @@ struct Config : Layout<kGeometry> {
 
   static_assert(kPoolBytes % 1024 == 0, "the swizzle repeats every 1024 bytes");
   static_assert(kPoolBytes >= (kExpands ? 2 : 4) * stage_bytes(kMaxRows));
-  static_assert(kPoolBytes < Ring::kSlots * stage_bytes(1));
+  static_assert(kPoolBytes < Ring::kSlots * std::min(stage_bytes(1), Base::low_rank_stage_bytes(1)));
+  static_assert(kPoolBytes >= 2 * Base::low_rank_stage_bytes(kMaxRows));
   static_assert(sizeof(Shared) <= kMaxSharedBytes);
   static_assert(kWarpgroups * kConsumerRegisters + kProducerRegisters <= kRegisters);
 };

@@ -8,22 +8,26 @@
 #include "kernels/gemm/pipeline/epilogue_16bit.cuh"
 #include "kernels/gemm/pipeline/epilogue_fp32.cuh"
 #include "kernels/gemm/pipeline/listed_maps.cuh"
+#include "kernels/gemm/sm90/across_expanders.cuh"
 #include "kernels/gemm/sm90/config.cuh"
 #include "kernels/gemm/sm90/expanding_mainloop.cuh"
 #include "kernels/gemm/sm90/fp8_mainloop.cuh"
 #include "kernels/gemm/sm90/handover_epilogue.cuh"
 #include "kernels/gemm/sm90/mainloop.cuh"
 #include "kernels/gemm/sm90/quantizing_epilogue.cuh"
+#include "kernels/gemm/sm90/tail.cuh"
 #include "kernels/gemm/sm90/tall_epilogue.cuh"
 
 namespace raggedmm::sm90 {
 
-template <class Config, class Loop, class Epilogue>
+template <class Config, class Loop, class Epilogue, bool kMayAdd = false>
 RAGGEDMM_DEVICE void compute_tiles(const Params& params, typename Config::Shared& shared, int warp) {
   const Problem& problem = params.problem;
   const int warpgroup = warp / 4;
   typename Config::Queue queue(shared.queue);
-  Loop mainloop(params, shared, warpgroup);
+  typename Config::Ring::Consumer ring(shared.ring);
+  Loop mainloop(params, shared, ring, warpgroup);
+  Tail<Config, std::is_same_v<Epilogue, EpilogueFp32<Config>>, kMayAdd> tail(params, shared, ring, warpgroup);
   Epilogue epilogue(params, shared, warp);
   const auto meanwhile = [&](bool is_last_block) { epilogue.advance(is_last_block); };
   TileMaps<Config> maps(params, shared);
@@ -39,19 +43,22 @@ RAGGEDMM_DEVICE void compute_tiles(const Params& params, typename Config::Shared
     if (tile.depth == 0) epilogue.advance(true);
     if (strip.column >= tile.columns) {
       mainloop.skip(tile, meanwhile);
+      tail.skip(tile);
       free_old_map();
       epilogue.accept_nothing(strip);
       continue;
     }
-    const Bias<Config> bias(Config::has_up(problem) && warpgroup == 1 ? problem.up_bias : problem.bias,
-                            problem.bias_dtype, tile, strip.column);
+    const Bias<Config> bias(problem,
+                            Config::has_up(problem) && warpgroup == 1 ? problem.up_bias : problem.bias, tile,
+                            strip.column);
     // The MMA's N is an immediate, so each height has its own loop. The sums must not outlive the branch:
     // ptxas would copy them, and spill.
-    constexpr int kStep = Epilogue::kRowStep;
+    constexpr int kStep = kMayAdd ? Config::kFp32RowStep : Epilogue::kRowStep;
     const auto steps = static_cast<int>(ceil_div<uint32_t>(tile.rows, kStep));
     device::static_switch<1, Config::kMaxRows / kStep + 1>(steps, [&](auto step_count) {
       float sums[decltype(step_count)::value * kStep / 2] = {};
       mainloop.multiply(tile, sums, meanwhile);
+      tail.add_to(tile, sums);
       free_old_map();
       epilogue.accept(tile, strip, sums, bias);
     });
@@ -84,10 +91,15 @@ template <class Config, class Loop>
 RAGGEDMM_DEVICE void compute_with(const Params& params, typename Config::Shared& shared, int warp) {
   if constexpr (Config::kHasEpilogueWarps) {
     compute_tiles<Config, Loop, HandoverEpilogue<Config>>(params, shared, warp);
-  } else if (params.store_path == StorePath::k16Bit) {
+  } else if constexpr (Config::kExpandsAcross) {
     compute_tiles<Config, Loop, Epilogue16Bit<Config>>(params, shared, warp);
-  } else {
-    compute_tiles<Config, Loop, EpilogueFp32<Config>>(params, shared, warp);
+  } else if (params.store_path != StorePath::k16Bit) {
+    compute_tiles<Config, Loop, EpilogueFp32<Config>, Config::kCanLoadOldFp32>(params, shared, warp);
+  } else if (!Config::kCanLoadOld || !params.loads_old_output) {
+    compute_tiles<Config, Loop, Epilogue16Bit<Config>>(params, shared, warp);
+  } else if constexpr (Config::kCanLoadOld) {
+    // It has loops of its own, as a jump over its code would cost the others misses in the instruction cache.
+    compute_tiles<Config, Loop, Epilogue16Bit<Config>, true>(params, shared, warp);
   }
 }
 
@@ -96,11 +108,16 @@ RAGGEDMM_DEVICE void expand_tiles(const Params& params, typename Config::Shared&
   compute_with<Config, ExpandingMainloop<Config, Expander>>(params, shared, warp);
 }
 
+template <class Config, Format kFormat, bool kIsPrepared>
+using ExpanderOfNibbles =
+    std::conditional_t<Config::kExpandsAcross, AcrossNibbleExpander<Config, kFormat, kIsPrepared>,
+                       NibbleExpander<Config, kFormat, kIsPrepared>>;
+
 template <class Config, Format kFormat>
 RAGGEDMM_DEVICE void expand_nibbles(const Params& params, typename Config::Shared& shared, int warp) {
   params.scales.right.is_prepared
-      ? expand_tiles<Config, NibbleExpander<Config, kFormat, true>>(params, shared, warp)
-      : expand_tiles<Config, NibbleExpander<Config, kFormat, false>>(params, shared, warp);
+      ? expand_tiles<Config, ExpanderOfNibbles<Config, kFormat, true>>(params, shared, warp)
+      : expand_tiles<Config, ExpanderOfNibbles<Config, kFormat, false>>(params, shared, warp);
 }
 
 // Picks the mainloop.
@@ -110,6 +127,10 @@ RAGGEDMM_DEVICE void consume(const Params& params, typename Config::Shared& shar
     compute_tall_tiles<Config>(params, shared, warp);
   } else if constexpr (Config::kMethod == Method::kFp8) {
     compute_with<Config, Fp8Mainloop<Config>>(params, shared, warp);
+  } else if constexpr (Config::kExpandsAcross && !Config::kRightHasNibbles) {
+    has_square_blocks(params.scales.right.format) || has_one_scale(params.scales.right.format)
+        ? expand_tiles<Config, AcrossByteExpander<Config, true>>(params, shared, warp)
+        : expand_tiles<Config, AcrossByteExpander<Config, false>>(params, shared, warp);
   } else if constexpr (Config::kMethod == Method::kExpandBytes) {
     has_byte_scales(params.scales.right.format)
         ? expand_tiles<Config, ByteExpander<Config, true>>(params, shared, warp)

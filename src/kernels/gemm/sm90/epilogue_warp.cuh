@@ -111,6 +111,7 @@ class EpilogueWarp {
       *at(step_.pre.gate, row, columns[0]) = pre[0];
       if (has_second) *at(problem_.has_up ? step_.pre.up : step_.pre.gate, row, columns[1]) = pre[1];
     }
+    if (step_.activations.data == nullptr) return;  // an adapter's product, which is here for the gather
     const auto activated = [&](const Pair& pair) {
       return device::activate_octet<kFormula>(step_.activation, pair);
     };

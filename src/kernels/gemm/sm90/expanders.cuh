@@ -43,6 +43,9 @@ struct Fragments {
   }
 };
 
+// An E4M3 scale times 2^126 would overflow, so NVFP4's sums come out this much too small.
+constexpr int missing_bits_of(Format format) { return has_e4m3_scales(format) ? 7 : 0; }
+
 // MXFP4 and NVFP4.
 template <class Config, Format kFormat, bool kIsPrepared>
 class NibbleExpander {
@@ -51,8 +54,7 @@ class NibbleExpander {
   static constexpr int kLinesInStage = lines_in_stage<Config>(kFormat);
   static constexpr bool kScalesSums = false;
   static constexpr bool kHasE4M3Scales = has_e4m3_scales(kFormat);
-  // An E4M3 scale times 2^126 would overflow, so NVFP4's sums come out this much too small.
-  static constexpr int kMissingBits = kHasE4M3Scales ? 7 : 0;
+  static constexpr int kMissingBits = missing_bits_of(kFormat);
 
   RAGGEDMM_DEVICE NibbleExpander(const uint8_t* strip, Scales& scales) : strip_(strip), source_(scales) {
     load_words(0);

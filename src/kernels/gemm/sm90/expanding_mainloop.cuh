@@ -13,9 +13,10 @@ namespace raggedmm::sm90 {
 template <class Config, class Expander>
 class ExpandingMainloop {
  public:
-  RAGGEDMM_DEVICE ExpandingMainloop(const Params& params, Config::Shared& shared, int warpgroup)
+  RAGGEDMM_DEVICE ExpandingMainloop(const Params& params, Config::Shared& shared,
+                                    Config::Ring::Consumer& ring, int warpgroup)
       : params_(params),
-        ring_(shared.ring),
+        ring_(ring),
         scales_(params, shared, warpgroup),
         warpgroup_(warpgroup),
         strip_(shared.pool + warpgroup * Config::kStripBytes),
@@ -25,7 +26,8 @@ class ExpandingMainloop {
   RAGGEDMM_DEVICE void multiply(const Tile& tile, float (&sums)[kCount], const Meanwhile& meanwhile) {
     if (tile.depth == 0) return;
     // NVFP4's, which are loaded now to hide their latency.
-    const float left_global = Expander::kMissingBits > 0 ? params_.scales.left.of_group(tile.group) : 1;
+    const float left_global =
+        Expander::kMissingBits > 0 && !Config::kExpandsAcross ? params_.scales.left.of_group(tile.group) : 1;
     const float right_global = Expander::kMissingBits > 0 ? params_.scales.right.of_group(tile.group) : 1;
     const uint32_t stage_bytes = Config::stage_bytes(tile.rows);
     const uint32_t panel_bytes = Config::panel_bytes(tile.rows);
@@ -95,7 +97,7 @@ class ExpandingMainloop {
   }
 
   const Params& params_;
-  Config::Ring::Consumer ring_;
+  Config::Ring::Consumer& ring_;
   Expander::Scales scales_;
   int warpgroup_;
   const uint8_t* strip_;

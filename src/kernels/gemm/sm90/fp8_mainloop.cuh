@@ -46,9 +46,10 @@ RAGGEDMM_DEVICE void skip_fp8_tile(const Tile& tile, typename Config::Ring::Cons
 template <class Config>
 class Fp8Mainloop {
  public:
-  RAGGEDMM_DEVICE Fp8Mainloop(const Params& params, Config::Shared& shared, int warpgroup)
+  RAGGEDMM_DEVICE Fp8Mainloop(const Params& params, Config::Shared& shared, Config::Ring::Consumer& ring,
+                              int warpgroup)
       : params_(params),
-        ring_(shared.ring),
+        ring_(ring),
         scales_(shared.scales),
         warpgroup_(warpgroup),
         strip_(isa::shared_address(shared.pool) + warpgroup * Config::kStripBytes),
@@ -109,7 +110,7 @@ class Fp8Mainloop {
 
  private:
   const Params& params_;
-  Config::Ring::Consumer ring_;
+  Config::Ring::Consumer& ring_;
   Config::ScaleRing::Reader scales_;
   int warpgroup_;
   OperandDescriptor<Major::kK> strip_, rows_;

@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "kernels/gemm/pipeline/params.hpp"
+#include "kernels/gemm/pipeline/loader.cuh"
 #include "kernels/gemm/sm90/config.cuh"
 #include "kernels/isa/thread_copies.cuh"
 
@@ -44,6 +44,7 @@ class Gatherer {
       }
       isa::arrive_after_thread_copies(stage.full);
     }
+    pass_low_rank_stages<Config>(params_, tile, ring_);
   }
 
  private:

@@ -8,7 +8,7 @@
 // | queue.empty  | every other role in the cluster      | the scheduler     | a tile has been read         |
 // | tile_wanted  | the loader, near the end of a tile   | the scheduler     | no tile is drawn too early   |
 // | maps_ready   | the map updater, for lists only      | loader, consumers | a tile's maps are published  |
-// | ring.full    | the loader, TMA's bytes, gatherers   | consumers         | a stage has been loaded      |
+// | ring.full    | the loader, TMA, any copying warps   | consumers         | a stage has been loaded      |
 // | ring.empty   | the cluster's consumer warps         | loader, gatherers | a stage has been multiplied  |
 // | named 1, 2   | a warpgroup                          | that warpgroup    | its staging buffers          |
 // | chunk_full   | consumer warps, if fused             | epilogue warps    | a chunk has been staged      |
@@ -19,11 +19,13 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "kernels/gemm/pipeline/listed_maps.cuh"
 #include "kernels/gemm/pipeline/loader.cuh"
 #include "kernels/gemm/pipeline/params.hpp"
 #include "kernels/gemm/pipeline/scheduler.cuh"
+#include "kernels/gemm/sm90/across_scales.cuh"
 #include "kernels/gemm/sm90/config.cuh"
 #include "kernels/gemm/sm90/consumer.cuh"
 #include "kernels/gemm/sm90/epilogue_warp.cuh"
@@ -38,11 +40,11 @@ RAGGEDMM_DEVICE void init_barriers(const Params& params, typename Config::Shared
   const int map_updaters = params.map_slots != nullptr ? 1 : 0;
   const int epilogue_warps = Config::epilogue_warps(map_updaters > 0);
   constexpr int kScaleLoaders = Config::kIsQuantized ? 1 : 0;
-  shared.ring.init(1 + gatherers * isa::kWarpSize);
+  shared.ring.init(1 + (Config::kExpandsAcross ? kScaleLoaders : gatherers) * isa::kWarpSize);
   shared.queue.init(Config::kConsumerWarps + 1 + gatherers + map_updaters + epilogue_warps + kScaleLoaders);
   isa::init(shared.tile_wanted, 1);
   isa::init(shared.maps_ready, 1);
-  if constexpr (Config::kIsQuantized) shared.scales.init();
+  if constexpr (Config::kHasScaleRing) shared.scales.init();
   if constexpr (Config::kQuantizes) shared.exchange.init();
   if constexpr (Config::kHasEpilogueWarps) {
     isa::init(shared.chunk_full, Config::kConsumerWarps);
@@ -70,7 +72,8 @@ RAGGEDMM_DEVICE void produce(const Params& params, typename Config::Shared& shar
     update_maps<Config>(params, shared);
   } else if constexpr (Config::kIsQuantized) {
     if (warp == Config::kScaleLoaderWarp) {
-      copy_for_tiles<Config>(shared, ScaleLoader<Config>(params, shared));
+      using Own = std::conditional_t<Config::kExpandsAcross, AcrossScaleLoader<Config>, ScaleLoader<Config>>;
+      copy_for_tiles<Config>(shared, Own(params, shared));
     } else if constexpr (Config::kHasEpilogueWarps) {
       run_epilogues<Config, false>(params, shared);
     }

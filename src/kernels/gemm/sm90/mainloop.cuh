@@ -32,8 +32,9 @@ RAGGEDMM_DEVICE void skip_stages(const Tile& tile, typename Config::Ring::Consum
 template <class Config>
 class Mainloop {
  public:
-  RAGGEDMM_DEVICE Mainloop(const Params& /*params*/, Config::Shared& shared, int warpgroup)
-      : ring_(shared.ring),
+  RAGGEDMM_DEVICE Mainloop(const Params& /*params*/, Config::Shared& shared, Config::Ring::Consumer& ring,
+                           int warpgroup)
+      : ring_(ring),
         strip_(isa::shared_address(shared.pool) + warpgroup * Config::kStripBytes),
         rows_(isa::shared_address(shared.pool) + Config::kLeftOffset) {}
 
@@ -79,7 +80,7 @@ class Mainloop {
     isa::wgmma_commit();
   }
 
-  Config::Ring::Consumer ring_;
+  Config::Ring::Consumer& ring_;
   OperandDescriptor<Config::kRight> strip_;
   OperandDescriptor<Config::kLeft> rows_;
 };

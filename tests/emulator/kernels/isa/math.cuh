@@ -23,6 +23,14 @@ inline uint32_t byte_of(uint32_t word, uint32_t index) { return word >> 8 * inde
 inline uint32_t bytes_as_halves(uint32_t word, int pair) {
   return byte_of(word, 2 * pair) | byte_of(word, 2 * pair + 1) << 16;
 }
+inline uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t word = 0;
+  for (int i = 0; i < 4; ++i) {
+    const uint32_t index = selector >> 4 * i & 7;
+    word |= byte_of(index < 4 ? low : high, index % 4) << 8 * i;
+  }
+  return word;
+}
 inline uint32_t shift_pair_right(uint32_t low, uint32_t high, uint32_t bits) {
   return static_cast<uint32_t>((uint64_t{high} << 32 | low) >> bits % 32);
 }

@@ -32,10 +32,19 @@ inline uint32_t round_to_e4m3(float first, float second, float third, float four
   return codes;
 }
 
-inline uint32_t widen_e4m3_pair(uint32_t word, int half) {
+struct FloatPair {
+  float low, high;
+};
+
+inline FloatPair e4m3_values(uint32_t word, int half) {
   const std::span values = emulator::values_of(emulator::Number::kE4M3);
   word >>= 16 * half;
-  return round_pair<DType::kBFloat16>(values[word & 0xFF], values[word >> 8 & 0xFF]);
+  return {values[word & 0xFF], values[word >> 8 & 0xFF]};
+}
+
+inline uint32_t widen_e4m3_pair(uint32_t word, int half) {
+  const auto [low, high] = e4m3_values(word, half);
+  return round_pair<DType::kBFloat16>(low, high);
 }
 
 template <DType kDType>
@@ -44,13 +53,18 @@ uint32_t larger_of_pairs(uint32_t first, uint32_t second) {
   return larger(0x7FFF) | larger(0x7FFF'0000) | ((first ^ second) & 0x8000'8000);
 }
 
+inline uint32_t multiply_pairs(uint32_t pair, uint32_t factors) {
+  const auto product = [&](int shift) {
+    const double factor = widen<DType::kBFloat16>(factors >> shift);
+    return emulator::round_to(emulator::Number::kBf16, factor * widen<DType::kBFloat16>(pair >> shift))
+           << shift;
+  };
+  return product(0) | product(16);
+}
+
 template <int kHalf>
 uint32_t multiply_pair(uint32_t pair, uint32_t factors) {
-  const double factor = widen<DType::kBFloat16>(factors >> 16 * kHalf);
-  const auto product = [&](uint32_t bits) {
-    return emulator::round_to(emulator::Number::kBf16, factor * widen<DType::kBFloat16>(bits));
-  };
-  return product(pair) | product(pair >> 16) << 16;
+  return multiply_pairs(pair, (factors >> 16 * kHalf & 0xFFFF) * 0x1'0001);
 }
 
 }  // namespace raggedmm::isa

@@ -27,6 +27,12 @@ inline void load_box(SharedAddress to, const void* map, Coordinates<3> from, Bar
   multicast_box(to, map, from, barrier, policy, 1 << emulator::self().rank);
 }
 
+inline void load_clipped_box(SharedAddress to, const void* map, Coordinates<5> from, Barrier& barrier,
+                             CachePolicy /*policy*/) {
+  emulator::load_box(to, map, from.at, shared_address(&barrier), 1 << emulator::self().rank);
+}
+inline void prefetch_box(const void* /*map*/, Coordinates<5> /*from*/) {}
+
 inline void store_box(const void* map, Coordinates<5> to, SharedAddress from, CachePolicy /*policy*/) {
   emulator::store_box(map, to.at, from, false);
 }
