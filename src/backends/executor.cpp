@@ -94,7 +94,7 @@ Unreadable Executor::multiply(const Request& request) {
     add(ProductStep{request});
     return {};
   }
-  if (request.low_rank.rank == 0 || plan::takes_low_rank(request)) return add_gpu_product(request);
+  if (request.low_rank.rank == 0 || plan::has_variant(request)) return add_gpu_product(request);
   // The small term goes first, so that its own rounding is lost in that of the sum.
   if (const Unreadable found = add_gpu_product(request.low_rank_part()); found.left || found.right)
     return {.left = 0};

@@ -119,16 +119,13 @@ struct Problem {
   Shape shape;
   GroupSizes sizes;
   Matrix left, right, out;
-  Matrix bias;      // without data if there is none; its row stride is zero
-  float scale = 1;  // a power of two, for plain operands only
+  Matrix bias;  // without data if there is none; its row stride is zero
   DType input_dtype = DType::kBFloat16;
   DType out_dtype = DType::kBFloat16;
   DType bias_dtype = DType::kBFloat16;
   // The matrix of a quantized operand holds its codes, and counts in bytes. The input dtype is then BF16.
   Format left_format = Format::kNone;
   Format right_format = Format::kNone;
-  bool blocks_lie_across =
-      false;  // those of `right`, and its bytes, run along the columns: an input gradient
   bool accumulate = false;
   bool leaves_blanks = false;  // rows that no group owns are not written
   // A fused product may have a second `right` and `bias`, of the same sizes and dtypes.
@@ -136,6 +133,9 @@ struct Problem {
   Matrix up, up_bias;
   // If not null, each slab has its own sizes, and `shape` has the largest of each.
   const ListedShape* shapes = nullptr;
+  float scale = 1;  // a power of two
+  // Those of a quantized `right`, and its bytes, run along the columns: an input gradient.
+  bool blocks_lie_across = false;
 
   [[nodiscard]] RAGGEDMM_HOST_DEVICE int32_t rows_of(int32_t group) const {
     return shapes == nullptr ? shape.rows : shapes[group].rows;

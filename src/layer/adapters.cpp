@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "plan/operands.hpp"
+#include "plan/variant_choice.hpp"
 
 namespace raggedmm::layer {
 namespace {
@@ -61,6 +62,7 @@ Matrix narrow_rows(Pass& pass, const Adapter& adapter, const Stack& first, const
   // The scale comes after the rounding. A power of two may as well come before it.
   int exponent = 0;
   if (std::frexp(adapter.scale, &exponent) == 0.5F) request.problem.scale = adapter.scale;
+  if (request.on_gpu && !plan::has_variant(request)) request.problem.scale = 1;
   pass.multiply(request);
   if (adapter.scale != request.problem.scale)
     scale_rows(pass, adapter, narrow, narrow, adapter.scale, nullptr);

@@ -25,7 +25,9 @@ Backend backend_for(const Request& request) {
 EnumSet<Extra> extras_of(const Request& request) {
   const Problem& problem = request.problem;
   EnumSet<Extra> extras;
-  extras.add(Extra::kLists, problem.has_lists()).add(Extra::kLowRank, request.low_rank.rank > 0);
+  extras.add(Extra::kLists, problem.has_lists())
+      .add(Extra::kLowRank, request.low_rank.rank > 0)
+      .add(Extra::kScale, problem.scale != 1);
   if (request.fusion == Fusion::kNone)
     return extras.add(Extra::kAnyOutput, store_path_of(problem) != pipeline::StorePath::k16Bit);
   if (request.fusion == Fusion::kGradient) return extras;
@@ -108,7 +110,7 @@ Needs needs_of(const Request& request, pipeline::Major left, pipeline::Major rig
   return needs;
 }
 
-bool takes_low_rank(const Request& request) {
+bool has_variant(const Request& request) {
   const std::optional<pipeline::Major> left = major_of(request.problem, Side::kLeft);
   const std::optional<pipeline::Major> right = major_of(request.problem, Side::kRight);
   return left && right && has_variant(request, needs_of(request, *left, *right));

@@ -13,9 +13,8 @@ Needs needs_of(const Request& request, pipeline::Major left, pipeline::Major rig
 
 // Whether some variant serves them, on as few SMs as the request allows.
 bool has_variant(const Request& request, const Needs& needs);
-
-// Whether a kernel adds its low-rank term. Otherwise that must be a product of its own.
-bool takes_low_rank(const Request& request);
+// The same for a request as it stands, with any low-rank term or scale.
+bool has_variant(const Request& request);
 
 // An index in kVariants: that of tuning.variant, or else of the fastest.
 int choose_variant(const Request& request, const Needs& needs);

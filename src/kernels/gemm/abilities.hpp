@@ -36,6 +36,7 @@ enum class Extra : uint8_t {
   kLists,
   kAnyOutput,  // FP32, accumulated, or in any strides
   kLowRank,    // a low-rank term joins its sums
+  kScale,      // of its sums
   // The rest concern a fused activation.
   kGather,
   kBias,
@@ -91,6 +92,7 @@ constexpr Abilities abilities_of(const pipeline::Geometry& own) {
                         .add(kLists, !expands_and_fuses)
                         .add(kAnyOutput, !own.is_tall() && !own.expands_across())
                         .add(kLowRank, own.takes_low_rank())
+                        .add(kScale, own.method == pipeline::Method::kPlain)
                         .add(kGather, own.can_gather())
                         .add(kBias, !own.is_tall())
                         .add(kPreactivations, !own.is_tall())

@@ -26,7 +26,6 @@ RAGGEDMM_DEVICE void add_bias(const Problem& problem, const Tile& tile, Sums<Con
 template <class Config>
 RAGGEDMM_DEVICE void store(const Problem& problem, const Tile& tile, Sums<Config>& sums) {
   using Own = Sums<Config>;
-  if (problem.scale != 1) Own::for_each([&](int i, int j) { sums.at(i, j) *= problem.scale; });
   if (problem.bias.data != nullptr && tile.is_blank == 0) add_bias(problem, tile, sums);
   const Matrix own = problem.out.of(tile.group);
   const device::Elements<Config::kDType> out(own.data, problem.out_dtype);

@@ -70,7 +70,7 @@ RAGGEDMM_DEVICE void write(const Problem& problem, const Tile& tile, const Sums&
       const int32_t column = tile.first_column + column_of(j);
       if (row_of(i) >= tile.rows || column >= tile.columns) continue;
       float& out = static_cast<float*>(own.data)[own.offset(tile.group, tile.first_row + row_of(i), column)];
-      float value = problem.scale * sums[i][j];
+      float value = sums[i][j];
       if (bias != nullptr) value += bias[problem.bias.offset(tile.group, 0, column)];
       out = problem.accumulate ? value + out : value;
     }
