@@ -48,6 +48,10 @@ function(add_kernels family)
   target_link_libraries(raggedmm PRIVATE ${name})
 endfunction()
 add_kernels(sm90 arch=compute_90a,code=sm_90a)
+if(quick_fp16)
+  add_kernels(quick arch=compute_90a,code=compute_90a)
+  target_compile_options(quick_kernels PRIVATE -Ofc=max)
+endif()
 add_kernels(sm100 arch=compute_100f,code=sm_100f)  # the family: B200 and B300
 # Code runs on the later GPUs of its major version. Others, such as Jetsons, compile the nearest PTX.
 # That for sm_90 waits for the previous kernel.
@@ -69,7 +73,11 @@ foreach(variant IN LISTS variants)
   set(source "${PROJECT_BINARY_DIR}/variants/${CMAKE_MATCH_1}.cu")
   file(CONFIGURE OUTPUT "${source}"
        CONTENT "#define RAGGEDMM_VARIANT ${index}\n#include \"kernels/gemm/${CMAKE_MATCH_2}/instantiate.cuh\"\n")
-  target_sources(${CMAKE_MATCH_2}_kernels PRIVATE "${source}")
+  set(family ${CMAKE_MATCH_2})
+  if(quick_fp16 AND quoted_name MATCHES "sm90_fp16")
+    set(family quick)
+  endif()
+  target_sources(${family}_kernels PRIVATE "${source}")
   math(EXPR index "${index} + 1")
 endforeach()
 

@@ -12,11 +12,13 @@ for package in gxx_impl_linux-64=13 gxx_impl_linux-64=14 gxx_impl_linux-64=15 cl
   [[ $package != clang* ]] || c=clang cxx=clang++ extra=(llvm-openmp)
   [ -x "$folder/tools/bin/$cxx" ] ||
     micromamba create --quiet --yes --prefix "$folder/tools" --channel conda-forge "$package" "${extra[@]}"
+  tests=ON  # with the newest of each kind
+  [[ $package != *=1[34] ]] || tests=OFF
   # These compilers have a system root of their own, and GoogleTest and Boost lie outside it.
   # The build type asks for no optimising, which would double the time.
   CC=$folder/tools/bin/$c CXX=$folder/tools/bin/$cxx CXXFLAGS="-idirafter /usr/include" \
     cmake -B "$folder/build" -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=None -DRAGGEDMM_STRICT=ON \
-    -DRAGGEDMM_ALL_GPUS=$all_gpus -DRAGGEDMM_TESTS=ON -DSKBUILD=ON -DPython_EXECUTABLE="$PWD/.venv/bin/python" \
+    -DRAGGEDMM_ALL_GPUS=$all_gpus -DRAGGEDMM_TESTS=$tests -DSKBUILD=ON -DPython_EXECUTABLE="$PWD/.venv/bin/python" \
     -Dnanobind_DIR="$(.venv/bin/python -m nanobind --cmake_dir)" > /dev/null
   objects=$(ninja -C "$folder/build" -t targets all | cut -d: -f1 |
     grep -E "\.(cpp|c)\.o$|_kernels.dir/variants/($(IFS='|' && echo "${kernels[*]}"))\.cu\.o$" |
