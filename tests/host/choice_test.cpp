@@ -124,6 +124,7 @@ TEST(Choice, StoresByTmaWhereverItCan) {
   call.out = wide;
   EXPECT_EQ(path(true), std::pair(StorePath::kFp32Add, false));
   call.out.data = static_cast<char*>(call.out.data) + 4;
+  EXPECT_EQ(path(false), std::pair(StorePath::kScatter, false));
   EXPECT_EQ(path(true), std::pair(StorePath::kScatter, false));
 }
 
