@@ -2,7 +2,7 @@ find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module OPTI
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
-  call.cpp launches.cpp layer.cpp loading.cpp module.cpp product.cpp pytorch.cpp quantize.cpp tables.cpp tensor_view.cpp)
+  call.cpp launches.cpp layer.cpp loading.cpp module.cpp product.cpp pytorch.cpp quantize.cpp route.cpp tables.cpp tensor_view.cpp)
 # For the tables of formats, activations and variants, which are headers.
 target_include_directories(_native PRIVATE "${PROJECT_SOURCE_DIR}/src")
 target_compile_options(_native PRIVATE ${warnings})

@@ -79,6 +79,16 @@ float Call::positive(Slot slot) const {
   return static_cast<float>(number);
 }
 
+int32_t Call::count(Slot slot) {
+  const nb::handle value = (*this)[slot];
+  if (value.is_none()) return 0;
+  int32_t number = 0;
+  if (!PyLong_CheckExact(value.ptr()) || !nb::try_cast(value, number) || number < 1)
+    refuse(slot.name, value, "a positive integer under 2^31");
+  sign(number);
+  return number;
+}
+
 raggedmm_tensor Call::read(nb::handle tensor, Name name, bool may_have_gradient) {
   if (is_unchecked_ && !is_plain(tensor)) leave_to_python();
   if (looks_for_gradients_ && may_have_gradient && !needs_gradient_) needs_gradient_ = requires_grad(tensor);
@@ -100,6 +110,11 @@ const raggedmm_tensor& Call::required_tensor(Slot slot) {
   return *new_array<raggedmm_tensor>(1) = read((*this)[slot], {slot.name});
 }
 
+raggedmm_tensor Call::scratch(Slot slot) const {
+  if (is_unchecked_ && !is_plain((*this)[slot])) leave_to_python();
+  return view_of((*this)[slot], {slot.name});
+}
+
 Operand Call::operand(Slot slot, bool is_transposed) {
   const nb::handle value = (*this)[slot];
   const int64_t count = nb::isinstance<nb::list>(value) ? PyList_Size(value.ptr()) : 0;
@@ -114,6 +129,21 @@ Operand Call::operand(Slot slot, bool is_transposed) {
   auto* tensors = new_array<raggedmm_tensor>(count);
   for (int64_t i = 0; i < count; ++i) tensors[i] = read(item_of(value, i), {slot.name, i});
   return {tensors, count};
+}
+
+Operand Call::stack(Slot slot) {
+  Operand own = operand(slot);
+  if (own.tensors == nullptr || own.rank() != 2) return own;
+  const auto stacked = [&](const raggedmm_tensor& matrix) {
+    return keep(raggedmm_tensor{matrix.data, matrix.dtype, matrix.memory, matrix.device, matrix.rank + 1,
+                                {1, matrix.shape[0], matrix.shape[1]}, {1, matrix.strides[0], matrix.strides[1]}});
+  };
+  own.tensors = stacked(*own.tensors);
+  if (own.scales == nullptr) return own;
+  raggedmm_scales scales = *own.scales;
+  scales.scale = stacked(*scales.scale);
+  own.scales = keep(scales);
+  return own;
 }
 
 Operand Call::read_quantized(nb::handle value, int64_t count, const char* name, bool is_transposed,

@@ -60,14 +60,19 @@ class Call {
   int32_t flag(Slot slot);
   // The value's position among the names.
   int32_t choice(Slot slot, std::span<const char* const> names, const char* others = "");
-  // Zero for None, in these two.
+  // Zero for None, in these three.
   int32_t format(Slot slot);
   [[nodiscard]] float positive(Slot slot) const;
+  int32_t count(Slot slot);  // a positive one
 
   const raggedmm_tensor* tensor(Slot slot);
   const raggedmm_tensor& required_tensor(Slot slot);
+  // One that bears on no plan and on no gradient.
+  [[nodiscard]] raggedmm_tensor scratch(Slot slot) const;
   // A QuantizedTensor must be transposed if and only if its reduction is to come before its last dimension.
   Operand operand(Slot slot, bool is_transposed = false);
+  // The same, but one matrix counts as a stack of one.
+  Operand stack(Slot slot);
   // A tensor or a list of integers. One on the CPU is passed by value to `rows` on a GPU.
   const raggedmm_tensor* sizes(Slot slot, const raggedmm_tensor& rows);
   // From a pair of a variant and the knobs that _bridge/tuning.py lists. The last two go to `fusions`.

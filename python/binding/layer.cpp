@@ -1,11 +1,14 @@
 // The experts layer, and its first and last steps. _moe/passes.py has the table of its slots.
 #include <array>
 #include <functional>
+#include <string>
 
 #include "call.hpp"
 #include "core/activation.hpp"
+#include "core/dtype.hpp"
 #include "library.hpp"
 #include "module.hpp"
+#include "route.hpp"
 #include "unchecked.hpp"
 
 namespace nb = nanobind;
@@ -26,18 +29,25 @@ const raggedmm_lora* adapter_of(Call& call, Slot a, Slot b, Slot scale) {
                                  call[scale].is_none() ? 1 : nb::cast<double>(call[scale])});
 }
 
+raggedmm_experts with_weights(const Operand& gate_up, const Operand& up, const Operand& down) {
+  return {.struct_size = sizeof(raggedmm_experts),
+          .gate_up = gate_up.tensors,
+          .up = up.tensors,
+          .down = down.tensors,
+          .gate_up_count = gate_up.count,
+          .up_count = up.count,
+          .down_count = down.count,
+          .gate_up_scales = gate_up.scales,
+          .up_scales = up.scales,
+          .down_scales = down.scales};
+}
+
 const raggedmm_experts* buffers_of(Call& call) {
   const Operand gate_up = call.operand("gate_up_buffer"_slot);
   const Operand up = call.operand("up_buffer"_slot);
   const Operand down = call.operand("down_buffer"_slot);
   if (gate_up.tensors == nullptr && up.tensors == nullptr && down.tensors == nullptr) return nullptr;
-  return call.keep(raggedmm_experts{.struct_size = sizeof(raggedmm_experts),
-                                    .gate_up = gate_up.tensors,
-                                    .up = up.tensors,
-                                    .down = down.tensors,
-                                    .gate_up_count = gate_up.count,
-                                    .up_count = up.count,
-                                    .down_count = down.count});
+  return call.keep(with_weights(gate_up, up, down));
 }
 
 // These two read a call's tensors, or their gradients, which have the same slots.
@@ -45,22 +55,14 @@ raggedmm_experts experts_of(Call& call) {
   const Operand gate_up = call.operand("gate_up"_slot);
   const Operand up = call.operand("up"_slot);
   const Operand down = call.operand("down"_slot);
-  return {.struct_size = sizeof(raggedmm_experts),
-          .gate_up = gate_up.tensors,
-          .up = up.tensors,
-          .down = down.tensors,
-          .gate_up_bias = call.tensor("gate_up_bias"_slot),
-          .up_bias = call.tensor("up_bias"_slot),
-          .down_bias = call.tensor("down_bias"_slot),
-          .gate_up_count = gate_up.count,
-          .up_count = up.count,
-          .down_count = down.count,
-          .gate_up_scales = gate_up.scales,
-          .up_scales = up.scales,
-          .down_scales = down.scales,
-          .gate_up_lora = adapter_of(call, "gate_up_a"_slot, "gate_up_b"_slot, "gate_up_scale"_slot),
-          .up_lora = adapter_of(call, "up_a"_slot, "up_b"_slot, "up_scale"_slot),
-          .down_lora = adapter_of(call, "down_a"_slot, "down_b"_slot, "down_scale"_slot)};
+  raggedmm_experts experts = with_weights(gate_up, up, down);
+  experts.gate_up_bias = call.tensor("gate_up_bias"_slot);
+  experts.up_bias = call.tensor("up_bias"_slot);
+  experts.down_bias = call.tensor("down_bias"_slot);
+  experts.gate_up_lora = adapter_of(call, "gate_up_a"_slot, "gate_up_b"_slot, "gate_up_scale"_slot);
+  experts.up_lora = adapter_of(call, "up_a"_slot, "up_b"_slot, "up_scale"_slot);
+  experts.down_lora = adapter_of(call, "down_a"_slot, "down_b"_slot, "down_scale"_slot);
+  return experts;
 }
 
 const raggedmm_tensor* router_weights_of(Call& call) {
@@ -69,7 +71,9 @@ const raggedmm_tensor* router_weights_of(Call& call) {
 }
 
 raggedmm_layer_args args_of(Call& call, const raggedmm_experts& experts) {
-  const raggedmm_tensor& x = call.required_tensor("x"_slot);
+  const Operand given = call.operand("x"_slot);
+  if (given.tensors == nullptr || given.count > 0) throw nb::type_error("x is no tensor, expected one");
+  const raggedmm_tensor& x = *given.tensors;
   std::array<int32_t, 2> fusions{};
   const raggedmm_tuning* tuning = call.tuning("tuning"_slot, &fusions);
   return {.struct_size = sizeof(raggedmm_layer_args),
@@ -90,7 +94,51 @@ raggedmm_layer_args args_of(Call& call, const raggedmm_experts& experts) {
           .fuse_gather = fusions[0],
           .fuse_activation = fusions[1],
           .activation_format = call.format("activation_format"_slot),
-          .grad_buffers = buffers_of(call)};
+          .grad_buffers = buffers_of(call),
+          .shared_output = call.tensor("shared_output"_slot),
+          .shared_weights = call.tensor("shared_weights"_slot),
+          .addend = call.tensor("addend"_slot),
+          .expert_map = call.tensor("expert_map"_slot),
+          .capacity = call.count("capacity"_slot),
+          .slab_rows = call.count("slab_rows"_slot),
+          .x_scales = given.scales};
+}
+
+const raggedmm_experts* shared_of(Call& call) {
+  const Operand gate_up = call.stack("shared_gate_up"_slot);
+  const Operand up = call.stack("shared_up"_slot);
+  const Operand down = call.stack("shared_down"_slot);
+  if (gate_up.tensors == nullptr && down.tensors == nullptr) return nullptr;
+  return call.keep(with_weights(gate_up, up, down));
+}
+
+// With the slots of the whole block, if it has a router.
+raggedmm_layer_args forward_args_of(Call& call, const raggedmm_experts& experts) {
+  raggedmm_layer_args args = args_of(call, experts);
+  if (call["router"_slot].is_none()) return args;
+  args.route = call.keep(route_args_of(call));
+  args.shared = shared_of(call);
+  args.shared_gate = call.tensor("shared_gate"_slot);
+  return args;
+}
+
+// Gives the call the caller's own, if there is one.
+void read_workspace(Call& call, raggedmm_layer_args& args, size_t needed) {
+  if (call["workspace"_slot].is_none()) return;
+  const raggedmm_tensor workspace = call.scratch("workspace"_slot);
+  int64_t elements = 1;
+  for (int32_t i = workspace.rank - 1; i >= 0; elements *= workspace.shape[i--]) {
+    if (workspace.shape[i] > 1 && workspace.strides[i] != elements)
+      throw nb::value_error("workspace is not contiguous, expected one run of memory");
+  }
+  args.workspace = workspace.data;
+  args.workspace_bytes = elements * size_of(static_cast<DType>(workspace.dtype));
+  std::string fault;
+  if (args.workspace_bytes < needed)
+    fault = "has " + std::to_string(args.workspace_bytes) + " bytes, expected at least " + std::to_string(needed);
+  if (workspace.memory != args.x->memory || workspace.device != args.x->device)
+    fault = "is on " + device_text(workspace) + ", expected " + device_text(*args.x) + ", where x is";
+  if (!fault.empty()) throw nb::value_error(("workspace " + fault).c_str());
 }
 
 raggedmm_status plan_forward(const raggedmm_layer_args* args, raggedmm_plan* plan) {
@@ -98,14 +146,37 @@ raggedmm_status plan_forward(const raggedmm_layer_args* args, raggedmm_plan* pla
 }
 
 raggedmm_status run_forward(const raggedmm_layer_args* args) {
+  if (args->route != nullptr) return raggedmm_moe_block(args);
   return args->topk_ids != nullptr ? raggedmm_moe_experts(args) : raggedmm_grouped_mlp(args);
 }
 
 nb::object layer(const nb::dict& slots) {
   Call call(slots);
   const raggedmm_experts experts = experts_of(call);
-  raggedmm_layer_args args = args_of(call, experts);
-  return plan_and_run(args, plan_forward, run_forward, *args.x);
+  raggedmm_layer_args args = forward_args_of(call, experts);
+  const auto plan_with_workspace = [&](const raggedmm_layer_args* own, raggedmm_plan* plan) {
+    const raggedmm_status status = plan_forward(own, plan);
+    if (status == RAGGEDMM_OK) read_workspace(call, args, plan->workspace_bytes);
+    return status;
+  };
+  return plan_and_run(args, plan_with_workspace, run_forward, *args.x);
+}
+
+raggedmm_tensor unallocated_out(const raggedmm_layer_args& args) {
+  const raggedmm_tensor& x = *args.x;
+  if (args.x_scales == nullptr) return unallocated(x, x.dtype, {x.shape[0], x.shape[1]});
+  return unallocated(x, RAGGEDMM_BFLOAT16, {x.shape[0], Operand{args.experts->down}.extent(2)});
+}
+
+size_t workspace_bytes(const nb::dict& slots) {
+  Call call(slots);
+  const raggedmm_experts experts = experts_of(call);
+  raggedmm_layer_args args = forward_args_of(call, experts);
+  const raggedmm_tensor out = unallocated_out(args);
+  if (args.out == nullptr) args.out = &out;
+  size_t bytes = 0;
+  call_unlocked(raggedmm_layer_workspace_bytes, &args, &bytes);
+  return bytes;
 }
 
 // That of the pre-activations and any adapters' narrow rows, as in _moe/passes.py.
@@ -121,17 +192,21 @@ int64_t kept_width(const raggedmm_experts& experts) {
 nb::object try_layer(const nb::dict& slots) {
   return try_unchecked(slots, [](Call& call) -> nb::object {
     const raggedmm_experts experts = experts_of(call);
-    raggedmm_layer_args args = args_of(call, experts);
+    raggedmm_layer_args args = forward_args_of(call, experts);
     const raggedmm_tensor& x = *args.x;
     const int64_t top_k = args.topk_ids != nullptr ? args.topk_ids->shape[1] : 1;
-    if (std::max(x.shape[0], top_k) > RAGGEDMM_MAX_EXTENT) return nb::none();
-    raggedmm_tensor out = unallocated(x, x.dtype, {x.shape[0], x.shape[1]});
-    raggedmm_tensor pre = unallocated(x, x.dtype, {x.shape[0] * top_k, kept_width(experts)});
-    args.out = &out;
-    if (call.needs_gradient()) args.preactivations = &pre;
+    const bool is_recorded = call.needs_gradient();
+    const bool has_out = args.out != nullptr;
+    if (std::max(x.shape[0], top_k) > RAGGEDMM_MAX_EXTENT || (is_recorded && (has_out || args.route != nullptr))) return nb::none();
+    const int64_t rows = std::min(x.shape[0] * top_k, args.capacity > 0 ? args.capacity : INT64_MAX);
+    raggedmm_tensor out = unallocated_out(args);
+    raggedmm_tensor pre = unallocated(x, x.dtype, {rows, kept_width(experts)});
+    if (!has_out) args.out = &out;
+    if (is_recorded) args.preactivations = &pre;
     const size_t bytes = workspace_bytes_of(call, args, plan_forward);
-    const nb::object results =
-        nb::make_tuple(allocate(out), call.needs_gradient() ? allocate(pre) : nb::none());
+    if (!is_recorded) read_workspace(call, args, bytes);
+    const nb::object results = nb::make_tuple(has_out ? nb::borrow(call["out"_slot]) : allocate(out),
+                                              is_recorded ? allocate(pre) : nb::none());
     run_with_workspace(args, run_forward, bytes, x);
     return results;
   });
@@ -223,7 +298,9 @@ raggedmm_routing_args routing_args_of(Call& call) {
           .router_weights = call.tensor("topk_weights"_slot),
           .topk_ids = call.tensor("topk_ids"_slot),
           .offs = call.tensor("offs"_slot),
-          .stream = stream_of(tokens)};
+          .stream = stream_of(tokens),
+          .expert_map = call.tensor("expert_map"_slot),
+          .slab_rows = call.count("slab_rows"_slot)};
 }
 
 void dispatch(const nb::dict& slots) {
@@ -244,6 +321,7 @@ void run_routing(const nb::dict& slots) {
 void define_layer(nb::module_& module) {
   module.def("layer", &layer);
   module.def("try_layer", &try_layer);
+  module.def("workspace_bytes", &workspace_bytes);
   module.def("layer_backward", &layer_backward);
   module.def("try_layer_backward", &try_layer_backward);
   module.def("dispatch", &dispatch);

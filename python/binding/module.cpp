@@ -42,5 +42,6 @@ NB_MODULE(_native, module) {
   define_loading(module);
   define_product(module);
   define_quantize(module);
+  define_route(module);
   define_tables(module);
 }

@@ -10,6 +10,7 @@ void define_layer(nanobind::module_& module);
 void define_loading(nanobind::module_& module);
 void define_product(nanobind::module_& module);
 void define_quantize(nanobind::module_& module);
+void define_route(nanobind::module_& module);
 void define_tables(nanobind::module_& module);
 
 }  // namespace raggedmm::binding

@@ -8,6 +8,7 @@
 #include "plan/expansion.hpp"
 #include "plan/launch_header.hpp"
 #include "plan/operands.hpp"
+#include "plan/streaming.hpp"
 #include "plan/target.hpp"
 #include "plan/variant_choice.hpp"
 
@@ -84,6 +85,16 @@ void Executor::add(SortStep step) {
     step.chunk_counts = new_array<int32_t>(step.chunk_count_size());
     step.tile_counters = tile_counters_ = new_array<int32_t>(kTileCounters);
     tile_counters_left_ = kTileCounters;
+    if (auto* router = last<RouterStep>(); router != nullptr && step.gather.rows.data == nullptr) {
+      router->sorts = true;
+      router->sort = step;
+      router->sort.chunk_counts = nullptr;
+      return;
+    }
+    if (auto* route = last<RouteStep>(); route != nullptr && step.gather.routing.expert_map == nullptr) {
+      route->chunk_counts = step.chunk_counts;
+      step.is_counted = true;
+    }
   }
   steps_.emplace_back(step);
 }
@@ -123,8 +134,27 @@ Unreadable Executor::add_gpu_product(const Request& request) {
   if (first_variant_ == nullptr) first_variant_ = kVariants[choice.variant].name;
   product.map_slots = allocate(static_cast<double>(choice.slot_bytes));
   if (choice.header_bytes > 0) add_launch_header(product);
-  if (own.problem.shape.has_output()) add(product);
+  if (own.problem.shape.has_output() && !joins_previous(product)) add(product);
   return {};
+}
+
+bool Executor::joins_previous(const ProductStep& product) {
+  auto* previous = last<ProductStep>();
+  if (!product.request.is_independent || previous == nullptr || previous->request.is_independent ||
+      previous->companion != nullptr) {
+    return false;
+  }
+  ProductStep joined = product;
+  if (!plan::share_launch(previous->choice, joined.request, joined.choice)) return false;
+  previous->companion = &std::get<ProductStep>(companions_.emplace_back(joined));
+  return true;
+}
+
+bool Executor::follows_rows() const {
+  if (steps_.empty()) return false;
+  const Step& step = steps_.back();
+  return std::holds_alternative<ProductStep>(step) || std::holds_alternative<QuantizeStep>(step) ||
+         std::holds_alternative<ActivationStep>(step);
 }
 
 void Executor::add_launch_header(ProductStep& product) {

@@ -48,10 +48,14 @@ class Executor {
   void add(const Own& step) {
     steps_.emplace_back(step);
   }
-  // These two give the step its scratch space. A sort also clears counters for the products that follow.
+  // These two give the step its scratch space. A sort also clears counters for the products that follow, and leaves
+  // what it can to a router before it.
   void add(SortStep step);
   void add(QuantizeStep step);
   [[nodiscard]] Unreadable multiply(const Request& request);
+
+  // Whether the last step writes only rows, so that a product after it may start on its weights early.
+  [[nodiscard]] bool follows_rows() const;
 
   // `which` is 0 for the plan's copy_a, and 1 for its copy_b. A message says where `dense` a stride must
   // be 1.
@@ -66,13 +70,21 @@ class Executor {
     const char* dense;
   };
 
+  // Null unless the last step is one.
+  template <class Own>
+  Own* last() {
+    return steps_.empty() ? nullptr : std::get_if<Own>(&steps_.back());
+  }
+
   void* allocate(double bytes);
+  [[nodiscard]] bool joins_previous(const ProductStep& product);
   [[nodiscard]] Unreadable add_gpu_product(const Request& request);
   void add_launch_header(ProductStep& product);
   [[nodiscard]] size_t workspace_bytes() const { return used_bytes_ == 0 ? 0 : slack_ + used_bytes_; }
 
   CallMemory memory_;
   Steps steps_{&memory_.arena};
+  Steps companions_{&memory_.arena};
   bool on_gpu_ = false;
   Stream stream_;
   uintptr_t first_address_;

@@ -10,6 +10,7 @@
 
 #include "core/quantized.hpp"
 #include "core/request.hpp"
+#include "core/route.hpp"
 #include "core/steps.hpp"
 #include "core/swizzle.hpp"
 #include "plan/choice.hpp"
@@ -21,6 +22,7 @@ struct ProductStep {
   // For a GPU.
   plan::Choice choice;
   void* map_slots = nullptr;
+  const ProductStep* companion = nullptr;  // an independent one, which shares its launch
 };
 
 // Host bytes to the device's memory.
@@ -31,7 +33,7 @@ struct LoadStep {
 
 using Step =
     std::variant<ProductStep, LoadStep, SortStep, LabelStep, GatherStep, CombineStep, DotStep, ActivationStep,
-                 CopyStep, QuantizeStep, DequantizeStep, PrepareStep, SwizzleStep, TransformStep>;
+                 CopyStep, RouteStep, RouterStep, RouteGradientStep, GatherCodesStep, QuantizeStep, DequantizeStep, PrepareStep, SwizzleStep, TransformStep>;
 using Steps = std::pmr::list<Step>;
 
 struct Stream {

@@ -77,9 +77,10 @@ struct GroupSizes {
   int64_t stride = 0;
   bool is_int64 = false;
   bool cumulative = false;
+  int32_t mapped_ids = 0;
   // Two forms for a product that leaves its blanks, has few rows, and should not look through every group.
   // Either has one value for each row. With `groups`, they are offsets, and those are their groups. With
-  // `are_ids`, each is its own row's group, or no group.
+  // `are_ids`, each is its own row's group, or no group; `groups` may then map the first `mapped_ids` to those.
   const int32_t* groups = nullptr;
   bool are_ids = false;
 
@@ -104,6 +105,7 @@ struct Shape {
   int32_t rows = 0;
   int32_t columns = 0;
   int32_t depth = 0;
+  int32_t likely_rows = 0;  // if not zero, how many of the rows the planner should expect groups to own
 
   // The extent that the group sizes must stay within.
   [[nodiscard]] RAGGEDMM_HOST_DEVICE int32_t split_extent() const {

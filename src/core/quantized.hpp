@@ -80,6 +80,7 @@ struct QuantizeStep {
   bool floors = false;     // MX scales
   bool is_global_scale_given = false;
   GroupSizes counts;  // if it has data, each group's later rows count as zeros
+  bool leaves_blanks = false;  // there is one group, and those rows need not be written
   // If it has a row_of_pair, the rows are tokens, and each one's result goes to the rows of its pairs.
   Routing routing;
   // For a tensor's scale on a GPU: [groups], and [groups, partial_maxima_in_group()].
@@ -99,6 +100,10 @@ struct QuantizeStep {
 
   [[nodiscard]] RAGGEDMM_HOST_DEVICE bool is_counted(int32_t group, int32_t row) const {
     return counts.data == nullptr || row < counts[group];
+  }
+
+  [[nodiscard]] RAGGEDMM_HOST_DEVICE int32_t written_rows() const {
+    return leaves_blanks ? static_cast<int32_t>(counts[0]) : extents.all_rows();
   }
 
   // Calls visit(row) for each row of the result that this one goes to.
@@ -148,6 +153,18 @@ struct QuantizeStep {
       static_cast<Element*>(to.data)[at] = static_cast<Element>(scale.bits());
     }
   }
+};
+
+// Copies each token's codes and scales to the rows of its pairs.
+struct GatherCodesStep {
+  struct Part {
+    Matrix tokens, rows;
+    int32_t columns = 0;
+    int32_t element_bytes = 1;
+  };
+
+  Routing routing;
+  Part parts[2];
 };
 
 // values = code * the block's scale * the group's, in FP32, and rounded once.

@@ -40,6 +40,7 @@ struct Request {
   bool may_skip_variant = false;    // if tuning.variant does not suit this one
   int32_t* tile_counter = nullptr;  // one that is already zero
   bool starts_early = false;        // see pipeline::Params
+  bool is_independent = false;      // of the previous product, whose launch it may share
   UsedRows used_rows;
   Fusion fusion = Fusion::kNone;
   ActivationStep step;

@@ -86,7 +86,9 @@ class Schedule {
   // The caller's offset or count for a segment. The blank segment of chained rows reaches to the limit.
   [[nodiscard]] RAGGEDMM_HOST_DEVICE int64_t size_value(int32_t segment) const {
     if (has_ids()) {
-      const int64_t id = problem_.sizes[segment];
+      const GroupSizes& ids = problem_.sizes;
+      int64_t id = ids[segment];
+      if (ids.groups != nullptr) id = id >= 0 && id < ids.mapped_ids ? ids.groups[id] : -1;
       return id >= 0 && id < shape_.groups ? id + 1 : 0;
     }
     const bool is_blank = !kRaggedDepth && segment >= shape_.groups;

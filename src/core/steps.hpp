@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "core/activation.hpp"
+#include "core/device_errors.hpp"
 #include "core/dtype.hpp"
 #include "core/host_device.hpp"
 #include "core/problem.hpp"
@@ -26,14 +27,21 @@ struct PairValues {
   }
 };
 
+// The row of a pair for which there was no room.
+inline constexpr int32_t kDroppedPair = INT32_MIN + 1;
+
 struct Routing {
   int32_t tokens = 0;
   int32_t top_k = 0;
+  int32_t rows = 0;  // that buffers hold: one for each pair, unless the caller has set a capacity
   // Skipped pairs are sorted last. Theirs is the complement of the row, and so negative. If this is null,
   // each pair is its own row.
   int32_t* row_of_pair = nullptr;
   PairValues ids;
   int32_t experts = 0;
+  const int32_t* expert_map = nullptr;  // or each id's expert
+  int32_t mapped_ids = 0;
+  int32_t slab_tokens = 0;  // if not zero, each expert has a slab of so many, and `ids` count those that it takes
   // These have a value for each row, and are null unless a later step needs them.
   int32_t* token_of_row = nullptr;
   int32_t* expert_of_row = nullptr;  // zero if skipped
@@ -43,10 +51,23 @@ struct Routing {
   [[nodiscard]] RAGGEDMM_HOST_DEVICE int32_t pairs() const { return tokens * top_k; }
   // A skipped pair's is `experts`.
   [[nodiscard]] RAGGEDMM_HOST_DEVICE int32_t expert_of(uint32_t pair) const {
-    const int64_t offset = ids.offset(pair, top_k);
-    const int64_t id = ids.dtype == DType::kInt64 ? static_cast<const int64_t*>(ids.data)[offset]
-                                                  : static_cast<const int32_t*>(ids.data)[offset];
+    int64_t id = given_for(pair);
+    if (slab_tokens > 0) id = pair % slab_tokens < id ? static_cast<int32_t>(pair / slab_tokens) : -1;
+    if (expert_map != nullptr) id = id >= 0 && id < mapped_ids ? expert_map[id] : -1;
     return id >= 0 && id < experts ? static_cast<int32_t>(id) : experts;
+  }
+  // Bits of the status word.
+  [[nodiscard]] RAGGEDMM_HOST_DEVICE uint32_t errors_of(uint32_t pair) const {
+    if (slab_tokens == 0 && expert_map == nullptr) return 0;
+    const int64_t given = given_for(pair);
+    if (slab_tokens > 0) return given >= 0 && given <= slab_tokens ? 0 : kBadCounts;
+    return given >= 0 && given < mapped_ids && expert_map[given] >= -1 && expert_map[given] < experts ? 0 : kBadIds;
+  }
+  // Its id, or its slab's count.
+  [[nodiscard]] RAGGEDMM_HOST_DEVICE int64_t given_for(uint32_t pair) const {
+    const int64_t offset = ids.offset(slab_tokens > 0 ? pair / slab_tokens : pair, top_k);
+    return ids.dtype == DType::kInt64 ? static_cast<const int64_t*>(ids.data)[offset]
+                                      : static_cast<const int32_t*>(ids.data)[offset];
   }
   [[nodiscard]] RAGGEDMM_HOST_DEVICE int32_t row_of(int32_t pair) const {
     if (row_of_pair != nullptr) return row_of_pair[pair];
@@ -54,7 +75,7 @@ struct Routing {
   }
   // A caller may pass in a row_of_pair that holds anything.
   [[nodiscard]] RAGGEDMM_HOST_DEVICE bool has(int32_t row) const {
-    return static_cast<uint32_t>(row) < static_cast<uint32_t>(pairs());
+    return static_cast<uint32_t>(row) < static_cast<uint32_t>(rows);
   }
 };
 
@@ -96,6 +117,9 @@ struct SortStep {
   int32_t* ends = nullptr;           // [experts]
   int32_t* tile_counters = nullptr;  // [kTileCounters], cleared for the products that follow
   int32_t* chunk_counts = nullptr;   // [chunk_count_size()]
+  bool is_counted = false;           // the previous kernel has filled those in
+  int32_t slab_rows = 0;             // if not zero, expert e's rows start at e * slab_rows
+  uint32_t* error_word = nullptr;
 
   // A GPU cuts the pairs into chunks, and each must know how many of the others went to each expert. It reads
   // either all ids or a table of counts, whichever is shorter.
@@ -115,7 +139,14 @@ struct LabelStep {
   UsedRows used_rows;
 };
 
-// tokens[token] = the sum, in order of slot and in FP32, of scale[pair] * rows[row].
+// One more term of each token's sum, if it has data.
+struct Addend {
+  Matrix values;
+  PairValues scale;  // FP32, with one slot
+};
+
+// tokens[token] = the sum, in order of slot and in FP32, of scale[pair] * rows[row], and then of the addends. A
+// dropped pair makes it NaN.
 struct CombineStep {
   Routing routing;
   Matrix rows;  // the sum of `parts` matrices, one after another
@@ -124,7 +155,9 @@ struct CombineStep {
   DType dtype = DType::kBFloat16;
   int32_t columns = 0;
   int32_t parts = 1;
-  bool starts_early = false;  // only `rows` come from the previous kernel
+  bool starts_early = false;  // only `rows` and the addends' values come from the previous kernel
+  Addend addends[2];          // a shared expert's output, and the caller's own
+  uint32_t* error_word = nullptr;
 };
 
 // A router weight's gradient: out[pair] = the sum of partial_sums[row] + tokens[token] . rows[row].
@@ -149,6 +182,7 @@ struct Halves {
   [[nodiscard]] RAGGEDMM_HOST_DEVICE bool are_interleaved() const { return gate.column_stride == 2; }
 };
 
+inline constexpr int kOctet = 8;  // the features that a thread takes at once
 inline constexpr int kFeaturesInPartialSum = 64;
 
 // activations = row_weights * activation(pre), each rounded. Backward, `grad` is the gradient of the

@@ -35,13 +35,13 @@ Matrix operand_of(const Pass& pass, const Stack& factor, bool is_transposed, std
 }
 
 Matrix new_narrow_rows(const Pass& pass, const Adapter& adapter) {
-  return pass.executor().new_matrix(pass.layer().pairs(), adapter.rank(), pass.layer().dtype());
+  return pass.executor().new_matrix(pass.layer().rows(), adapter.rank(), pass.layer().dtype());
 }
 
 void scale_rows(const Pass& pass, const Adapter& adapter, const Matrix& from, const Matrix& to, float scale,
                 const float* row_weights) {
   const LayerRequest& layer = pass.layer();
-  pass.executor().add(CopyStep{1, layer.pairs(), adapter.rank(), from, to, layer.dtype(), layer.dtype(),
+  pass.executor().add(CopyStep{1, layer.rows(), adapter.rank(), from, to, layer.dtype(), layer.dtype(),
                                scale, row_weights, pass.used_rows()});
 }
 

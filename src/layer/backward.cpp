@@ -173,10 +173,11 @@ class Backward {
   // out = left^T * right, over each expert's rows.
   void sum_over_rows(const Matrix& left, int32_t rows, const Matrix& right, int32_t columns,
                      const Matrix& out, DType dtype, bool accumulates = false) {
-    Request request = pass_.row_product(layer_.pairs(), columns);
+    Request request = pass_.row_product(layer_.rows(), columns);
     Problem& problem = request.problem;
     problem.shape.split = Split::kDepth;
     problem.shape.rows = rows;
+    problem.shape.likely_rows = 0;
     problem.left = left.transposed();
     problem.right = right;
     problem.out = out;
@@ -213,7 +214,7 @@ class Backward {
                   bias.dtype());
   }
 
-  Matrix new_activations() { return executor_.new_matrix(layer_.pairs(), layer_.features, layer_.dtype()); }
+  Matrix new_activations() { return executor_.new_matrix(layer_.rows(), layer_.features, layer_.dtype()); }
 
   const LayerRequest& layer_;
   const Gradients& wanted_;

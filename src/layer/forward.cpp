@@ -1,10 +1,12 @@
-// The forward pass. Fused, it is four launches, or three for one token, which needs no sort:
+// Fused, a forward pass is four launches, or three for one token, which needs no sort:
 //
 //   sort -> gather, gate_up and activation -> down -> combine
 //
-// With FP8 activations, a kernel after the sort quantizes and gathers, and the first product quantizes again.
+// With FP8 activations, one more kernel quantizes the tokens, and the first product quantizes again.
+#include "layer/forward.hpp"
+
 #include "layer/adapters.hpp"
-#include "layer/pass.hpp"
+#include "layer/block.hpp"
 #include "plan/fusion.hpp"
 
 namespace raggedmm::layer {
@@ -33,126 +35,142 @@ void project(Pass& pass, const Projection& projection, const QuantizedMatrix& le
   pass.multiply(request, &*projection.weights);
 }
 
-// What the second product takes, and the values that an adapter takes.
-struct Activations {
-  QuantizedMatrix rows;
-  Matrix values;
-};
-
 int32_t first_gate_row(const LayerRequest& layer) {
   return layer.order == RAGGEDMM_UP_FIRST ? layer.features : 0;
 }
 
-// The first product with the activation in its epilogue, if that can be done. It has no `left` or results
-// yet.
-std::optional<Request> fused_product(const LayerRequest& layer, const Pass& pass,
-                                     const ActivationStep& step) {
-  const Projection& gate = layer.experts.gate_up;
-  const Projection& up = layer.has_two_tensors() ? layer.experts.up : gate;
+}  // namespace
+
+// The first product with the activation in its epilogue, if that can be done, and the quantizing too. It has no
+// `left` or results yet.
+std::optional<Request> Forward::fused_product() const {
+  const Projection& gate = layer_.experts.gate_up;
+  const Projection& up = layer_.has_two_tensors() ? layer_.experts.up : gate;
   if (!gate.weights || !up.weights || gate.weights->is_list() != up.weights->is_list() ||
       gate.scales.format() != up.scales.format()) {
     return std::nullopt;
   }
-  const bool needs_values = layer.experts.down.adapter.a && layer.activation_format != Format::kNone;
-  // Both strips of a tile share their narrow rows.
-  if ((layer.has_two_tensors() && (gate.adapter.a || up.adapter.a)) || needs_values) return std::nullopt;
-  const bool has_up = layer.activation.is_gated() && layer.order != RAGGEDMM_INTERLEAVED;
-  Request request = pass.row_product(layer.hidden, has_up ? layer.features : layer.first_width());
+  // Both strips of a tile share their narrow rows, and those come from values.
+  if ((layer_.has_two_tensors() || layer_.activation_format != Format::kNone) && (gate.adapter.a || up.adapter.a))
+    return std::nullopt;
+  const bool has_up = layer_.activation.is_gated() && layer_.order != RAGGEDMM_INTERLEAVED;
+  Request request = pass_.row_product(layer_.hidden, has_up ? layer_.features : layer_.first_width());
   request.fusion = Fusion::kActivation;
-  request.step = step;
-  request.out_format = layer.activation_format;
+  request.step = pass_.activation_step(pass_.given_preactivations().halves);
   request.low_rank.rank = gate.adapter.rank();
   Problem& problem = request.problem;
   problem.has_up = has_up;
-  const int32_t gate_row = first_gate_row(layer);
-  request.set_scales({.format = layer.activation_format}, gate.scales.scales(pass.arena(), gate_row));
-  problem.right = gate.weights->matrix(pass.arena(), true, gate_row);
+  const int32_t gate_row = first_gate_row(layer_);
+  request.set_scales({.format = layer_.activation_format}, gate.scales.scales(pass_.arena(), gate_row));
+  problem.right = gate.weights->matrix(pass_.arena(), true, gate_row);
   problem.bias = bias_matrix(gate, gate_row, problem);
   if (has_up) {
-    const int32_t up_row = layer.has_two_tensors() ? 0 : layer.features - gate_row;
-    request.scales.up = up.scales.scales(pass.arena(), up_row);
-    problem.up = up.weights->matrix(pass.arena(), true, up_row);
+    const int32_t up_row = layer_.has_two_tensors() ? 0 : layer_.features - gate_row;
+    request.scales.up = up.scales.scales(pass_.arena(), up_row);
+    if (request.scales.up.is_prepared != request.scales.right.is_prepared) return std::nullopt;
+    problem.up = up.weights->matrix(pass_.arena(), true, up_row);
     problem.up_bias = bias_matrix(up, up_row, problem);
   }
-  return plan::fuses(request, layer.fuse_activation) ? std::optional(request) : std::nullopt;
+  if (layer_.activation_format != Format::kNone && layer_.activation.is_gated() && !layer_.experts.down.adapter.a) {
+    request.out_format = layer_.activation_format;
+    if (plan::fuses(request, layer_.fuse_activation)) return request;
+    request.out_format = Format::kNone;
+  }
+  return plan::fuses(request, layer_.fuse_activation) ? std::optional(request) : std::nullopt;
 }
 
-bool gathers_in_product(const LayerRequest& layer, const Request& product) {
-  constexpr int32_t kCopiedElements = 8;
-  return !layer.is_sorted && layer.input_scale().data == nullptr && layer.x.has_aligned_rows(layer.dtype()) &&
-         layer.hidden % kCopiedElements == 0 && plan::gathers(product, layer.fuse_gather);
+bool Forward::gathers_in(const Request& product) const {
+  const Format format = layer_.activation_format;
+  const bool is_given = format == layer_.x_scales.format;
+  // A tensor's scale must leave out the tokens of no expert, which only the sort knows.
+  const bool is_readable = is_given ? layer_.x.has_aligned_rows(format == Format::kNone ? layer_.dtype() : DType::kUInt8)
+                                    : !has_tensor_scale(format);
+  return !layer_.is_sorted && layer_.input_scale().data == nullptr && is_readable && !has_byte_scales(format) &&
+         layer_.hidden % kOctet == 0 && plan::gathers(product, layer_.fuse_gather);
 }
 
-Activations activate_in_product(const LayerRequest& layer, Executor& executor, Pass& pass, Request product) {
-  product.step.activations = executor.new_matrix(layer.pairs(), layer.features, layer.dtype());
-  if (!gathers_in_product(layer, product)) {
-    product.problem.left = pass.rows_of(layer.x, layer.input_scale());
-  } else if (layer.tokens == 1 && layer.pre.data == nullptr && product.low_rank.rank == 0) {
-    pass.skip_sort();
-    product.problem.left = {layer.x.data, 0, 0, 1};
+void Forward::set_rows(Request& product) {
+  const bool needs_no_sort = layer_.tokens == 1 && layer_.has_ids() && layer_.rows() == layer_.pairs() &&
+                             layer_.pre.data == nullptr && product.low_rank.rank == 0;
+  QuantizedMatrix rows;
+  if (!gathers_in(product)) {
+    rows = pass_.input_rows();
+  } else if (needs_no_sort) {
+    pass_.skip_sort();
+    rows = tokens_ = pass_.tokens();
+    rows.codes.row_stride = rows.scales.blocks.row_stride = 0;
   } else {
-    pass.ask_for({.token = true});
-    product.problem.left = layer.x;
-    product.left_rows = pass.routing().token_of_row;
+    pass_.ask_for({.token = true});
+    product.left_rows = pass_.routing().token_of_row;
+    rows = tokens_ = pass_.tokens();
   }
-  add_forward_term(pass, layer.experts.gate_up, product.problem.left, product);
-  if (LowRank& term = product.low_rank; product.problem.has_up) {
-    term.up = term.right.moved(layer.dtype(), 0, layer.features - first_gate_row(layer));
-    term.right = term.right.moved(layer.dtype(), 0, first_gate_row(layer));
-  }
-  pass.multiply(product);
-  return {{product.step.activations}, product.step.activations};
-}
-
-Activations quantize_in_product(const LayerRequest& layer, Executor& executor, Pass& pass, Request product) {
-  const QuantizedMatrix rows = pass.input_rows();
-  const QuantizedMatrix activations =
-      executor.new_quantized(layer.pairs(), layer.features, layer.activation_format);
-  product.set_scales(rows.scales, product.scales.right);
   product.problem.left = rows.codes;
-  product.problem.out = activations.codes;
-  product.out_scales = activations.scales.blocks;
-  pass.multiply(product);
-  return {activations};
+  product.set_scales(rows.scales, product.scales.right);
 }
 
-Activations activate_apart(const LayerRequest& layer, Executor& executor, Pass& pass) {
-  const Preactivations pre =
-      layer.pre.data != nullptr ? pass.given_preactivations() : pass.new_preactivations();
-  ActivationStep step = pass.activation_step(pre.halves);
-  step.activations = executor.new_matrix(layer.pairs(), layer.features, layer.dtype());
-  const QuantizedMatrix rows = pass.input_rows();
-  const bool needs_values = layer.experts.gate_up.adapter.a || layer.experts.up.adapter.a;
+void Forward::activate_in(Request product) {
+  set_rows(product);
+  if (product.out_format != Format::kNone) {
+    activations_ = pass_.executor().new_quantized(layer_.rows(), layer_.features, product.out_format);
+    product.problem.out = activations_.codes;
+    product.out_scales = activations_.scales.blocks;
+    pass_.multiply(product);
+    return;
+  }
+  product.step.activations = activation_values_ = pass_.executor().new_matrix(layer_.rows(), layer_.features, layer_.dtype());
+  add_forward_term(pass_, layer_.experts.gate_up, product.problem.left, product);
+  if (LowRank& term = product.low_rank; product.problem.has_up) {
+    term.up = term.right.moved(layer_.dtype(), 0, layer_.features - first_gate_row(layer_));
+    term.right = term.right.moved(layer_.dtype(), 0, first_gate_row(layer_));
+  }
+  pass_.multiply(product);
+  activations_ = pass_.activation_rows(activation_values_);
+}
+
+void Forward::activate_apart() {
+  const Preactivations pre = layer_.pre.data != nullptr ? pass_.given_preactivations() : pass_.new_preactivations();
+  ActivationStep step = pass_.activation_step(pre.halves);
+  step.activations = activation_values_ = pass_.executor().new_matrix(layer_.rows(), layer_.features, layer_.dtype());
+  const QuantizedMatrix rows = pass_.input_rows();
+  const bool needs_values = layer_.experts.gate_up.adapter.a || layer_.experts.up.adapter.a;
   const Matrix values = needs_values && rows.scales.format != Format::kNone
-                            ? pass.rows_of(layer.x, layer.input_scale())
+                            ? pass_.rows_of(layer_.x, layer_.input_scale())
                             : rows.codes;
-  project(pass, layer.experts.gate_up, rows, values, pre.gate_up);
-  project(pass, layer.experts.up, rows, values, pre.up);
-  pass.activate(step);
-  return {pass.activation_rows(step.activations), step.activations};
+  project(pass_, layer_.experts.gate_up, rows, values, pre.gate_up);
+  project(pass_, layer_.experts.up, rows, values, pre.up);
+  pass_.activate(step);
+  activations_ = pass_.activation_rows(activation_values_);
 }
 
-}  // namespace
+void Forward::find_activations() {
+  const std::optional<Request> fused = fused_product();
+  fused ? activate_in(*fused) : activate_apart();
+}
+
+bool Forward::combines() const {
+  return !layer_.is_sorted || layer_.output_scale().data != nullptr || layer_.addend.values.data != nullptr ||
+         layer_.shared_output.values.data != nullptr;
+}
+
+void Forward::project_down() {
+  const Projection& down = layer_.experts.down;
+  if (!down.weights) return;
+  Request product = product_of(pass_, down, *down.weights, activations_, combines() ? pass_.scratch() : layer_.out);
+  product.problem.leaves_blanks = combines();
+  add_forward_term(pass_, down, activation_values_, product);
+  pass_.multiply(product, &*down.weights);
+}
+
+void Forward::combine(const Addend& shared_output) {
+  if (combines()) pass_.combine(layer_.out, layer_.output_scale(), shared_output, layer_.addend);
+}
 
 void forward(const LayerRequest& layer, Executor& executor) {
-  Pass pass(layer, executor, 1);
-  const std::optional<Request> fused =
-      fused_product(layer, pass, pass.activation_step(pass.given_preactivations().halves));
-  const auto activate =
-      layer.activation_format == Format::kNone ? &activate_in_product : &quantize_in_product;
-  const Activations activations =
-      fused ? activate(layer, executor, pass, *fused) : activate_apart(layer, executor, pass);
-
-  const auto& down = layer.experts.down.weights;
-  if (!down) return;
-  const bool combines = !layer.is_sorted || layer.output_scale().data != nullptr;
-  Request last =
-      product_of(pass, layer.experts.down, *down, activations.rows, combines ? pass.scratch() : layer.out);
-  last.problem.leaves_blanks = combines;
-  add_forward_term(pass, layer.experts.down, activations.values, last);
-  last.starts_early = fused.has_value() && last.low_rank.rank == 0;
-  pass.multiply(last, &*down);
-  if (combines) pass.combine(layer.out, layer.output_scale());
+  if (layer.route) return block(layer, *layer.route, executor);
+  Forward pass(layer, executor);
+  pass.find_activations();
+  pass.project_down();
+  pass.combine(layer.shared_output);
 }
 
 }  // namespace raggedmm::layer

@@ -9,27 +9,28 @@ Pass::Pass(const LayerRequest& layer, Executor& executor, int32_t parts)
       executor_(executor),
       parts_(parts),
       sizes_(layer.products.problem.sizes),
-      routing_{layer.tokens, layer.top_k, nullptr, layer.ids, layer.expert_count()} {
+      routing_(layer.routing) {
   if (layer.products.sizes_by_value) sizes_ = executor.on_device(sizes_, layer.expert_count());
+  if (routing_.slab_tokens > 0) routing_.ids.data = const_cast<void*>(sizes_.data);
 }
 
 void Pass::route(const GatherStep& gather) {
-  const int32_t pairs = layer_.pairs();
-  // With fewer pairs than experts, the products look through the rows instead: an expert's first row stands
+  const int32_t rows = layer_.rows();
+  // With fewer rows than experts, the products look through the rows instead: an expert's first row stands
   // for its group, and its other rows for empty ones. A weight gradient must see every expert.
-  const bool is_sparse = layer_.products.on_gpu && !layer_.is_sorted && !layer_.gradients && pairs > 0 &&
-                         pairs < layer_.expert_count();
-  routing_.row_of_pair = executor_.new_array<int32_t>(pairs);
-  if (facts_.token) routing_.token_of_row = executor_.new_array<int32_t>(pairs);
-  if (facts_.expert || is_sparse) routing_.expert_of_row = executor_.new_array<int32_t>(pairs);
-  if (facts_.weight) routing_.weight_of_row = executor_.new_array<float>(pairs);
-  if (is_sparse) routing_.end_of_row = executor_.new_array<int32_t>(pairs);
+  const bool is_sparse = layer_.products.on_gpu && !layer_.is_sorted && !layer_.gradients && rows > 0 &&
+                         rows < layer_.expert_count();
+  routing_.row_of_pair = executor_.new_array<int32_t>(layer_.pairs());
+  if (facts_.token) routing_.token_of_row = executor_.new_array<int32_t>(rows);
+  if (facts_.expert || is_sparse) routing_.expert_of_row = executor_.new_array<int32_t>(rows);
+  if (facts_.weight) routing_.weight_of_row = executor_.new_array<float>(rows);
+  if (is_sparse) routing_.end_of_row = executor_.new_array<int32_t>(rows);
   is_routed_ = true;
 
   SortStep sort{.gather = gather, .weights = layer_.router_weights};
   sort.gather.routing = routing_;
   if (layer_.is_sorted) {
-    const Shape shape{Split::kRows, layer_.expert_count(), pairs, 1, 0};
+    const Shape shape{Split::kRows, layer_.expert_count(), rows, 1, 0};
     const Problem groups{.shape = shape, .sizes = sizes_, .input_dtype = layer_.dtype()};
     used_rows_.count = executor_.new_array<int32_t>(1);
     executor_.add(LabelStep{routing_, groups, layer_.router_weights, used_rows_});
@@ -40,13 +41,15 @@ void Pass::route(const GatherStep& gather) {
   executor_.add(sort);
   sizes_ = {.data = sort.ends, .stride = 1, .cumulative = true};
   if (sort.ends != nullptr) used_rows_.count = sort.ends + layer_.expert_count() - 1;
-  if (is_sparse) sizes_ = {routing_.end_of_row, 1, false, true, routing_.expert_of_row};
+  if (is_sparse) sizes_ = {.data = routing_.end_of_row, .stride = 1, .cumulative = true, .groups = routing_.expert_of_row};
 }
 
 void Pass::skip_sort() {
-  sizes_ = {.data = layer_.ids.data,
-            .stride = layer_.ids.slot_stride,
-            .is_int64 = layer_.ids.dtype == DType::kInt64,
+  sizes_ = {.data = routing_.ids.data,
+            .stride = routing_.ids.slot_stride,
+            .is_int64 = routing_.ids.dtype == DType::kInt64,
+            .mapped_ids = routing_.mapped_ids,
+            .groups = routing_.expert_map,
             .are_ids = true};
   is_routed_ = true;
 }
@@ -58,13 +61,13 @@ const Routing& Pass::routing() {
 
 Matrix Pass::scratch() {
   if (scratch_.data == nullptr)
-    scratch_ = executor_.new_matrix(layer_.pairs(), layer_.hidden, layer_.dtype(), parts_);
+    scratch_ = executor_.new_matrix(layer_.rows(), layer_.hidden, layer_.dtype(), parts_);
   return scratch_;
 }
 
 Matrix Pass::scratch(int32_t part) {
   const Matrix all = scratch();
-  return Matrix{all.data, 0, all.row_stride, 1}.moved(layer_.dtype(), int64_t{part} * layer_.pairs(), 0);
+  return Matrix{all.data, 0, all.row_stride, 1}.moved(layer_.dtype(), int64_t{part} * layer_.rows(), 0);
 }
 
 Matrix Pass::gather(const Matrix& tokens, const PairValues& scale, const Matrix& rows, int32_t columns) {
@@ -86,22 +89,49 @@ Matrix Pass::rows_of(const Matrix& tokens, const PairValues& scale) {
 // A token is quantized once, and its codes are written to each of its rows.
 QuantizedMatrix Pass::quantize(const Matrix& values, int32_t columns, bool are_tokens) {
   const Format format = layer_.activation_format;
-  QuantizeStep step{.extents = {1, are_tokens ? layer_.tokens : layer_.pairs(), columns},
+  QuantizeStep step{.extents = {1, are_tokens ? layer_.tokens : layer_.rows(), columns},
                     .values = values,
                     .dtype = layer_.dtype(),
-                    .result = executor_.new_quantized(layer_.pairs(), columns, format)};
+                    .result = executor_.new_quantized(layer_.rows(), columns, format)};
   if (are_tokens && !layer_.is_sorted) {
     step.routing = routing();
   } else {
     // Rows of no expert may hold anything, which must not reach a scale that all share.
     if (has_tensor_scale(format)) routing();
     step.counts.data = used_rows_.count;
+    step.leaves_blanks = step.counts.data != nullptr;
   }
-  if (layer_.pairs() > 0) executor_.add(step);
+  if (layer_.rows() > 0) executor_.add(step);
+  return step.result;
+}
+
+QuantizedMatrix Pass::gather_codes() {
+  const Format format = layer_.activation_format;
+  const QuantizedMatrix tokens{layer_.x, layer_.x_scales};
+  if (layer_.is_sorted && tokens.codes.has_aligned_rows(DType::kUInt8)) return tokens;
+  QuantizedMatrix rows = executor_.new_quantized(layer_.rows(), layer_.hidden, format);
+  rows.scales.global = tokens.scales.global;
+  if (has_one_scale(format)) rows.scales = tokens.scales;
+  const int32_t scales = has_one_scale(format) ? 0 : blocks_in(layer_.hidden, block_columns(format));
+  executor_.add(GatherCodesStep{routing(),
+                                {{tokens.codes, rows.codes, code_bytes(format, layer_.hidden)},
+                                 {tokens.scales.blocks, rows.scales.blocks, scales, size_of(scale_dtype(format))}}});
+  return rows;
+}
+
+QuantizedMatrix Pass::tokens() {
+  const Format format = layer_.activation_format;
+  if (format == Format::kNone || layer_.x_scales.format != Format::kNone) return {layer_.x, layer_.x_scales};
+  const QuantizeStep step{.extents = {1, layer_.tokens, layer_.hidden},
+                          .values = layer_.x,
+                          .dtype = layer_.dtype(),
+                          .result = executor_.new_quantized(layer_.tokens, layer_.hidden, format)};
+  executor_.add(step);
   return step.result;
 }
 
 QuantizedMatrix Pass::input_rows() {
+  if (layer_.x_scales.format != Format::kNone) return gather_codes();
   const PairValues scale = layer_.input_scale();
   if (layer_.activation_format == Format::kNone) return {rows_of(layer_.x, scale)};
   const bool is_scaled = scale.data != nullptr;
@@ -114,13 +144,13 @@ QuantizedMatrix Pass::activation_rows(const Matrix& activations) {
 }
 
 Matrix Pass::column_of(const PairValues& scale) {
-  return gather({}, scale, executor_.new_matrix(layer_.pairs(), 1, layer_.dtype()), 1);
+  return gather({}, scale, executor_.new_matrix(layer_.rows(), 1, layer_.dtype()), 1);
 }
 
-void Pass::combine(const Matrix& tokens, const PairValues& scale) {
-  const bool follows_a_product = is_routed_;
+void Pass::combine(const Matrix& tokens, const PairValues& scale, const Addend& shared_output, const Addend& addend) {
+  const bool follows_a_product = is_routed_ && executor_.follows_rows();
   executor_.add(CombineStep{routing(), scratch(), tokens, scale, layer_.dtype(), layer_.hidden, parts_,
-                            follows_a_product});
+                            follows_a_product, {shared_output, addend}});
 }
 
 Preactivations Pass::arrange(const Matrix& whole, int32_t up_column) const {
@@ -139,12 +169,12 @@ Preactivations Pass::given_preactivations() const { return arrange(layer_.pre, l
 Preactivations Pass::new_preactivations(const Matrix& memory) {
   return arrange(memory.data != nullptr
                      ? memory
-                     : executor_.new_matrix(layer_.pairs(), layer_.aligned_pre_width(), layer_.dtype()),
+                     : executor_.new_matrix(layer_.rows(), layer_.aligned_pre_width(), layer_.dtype()),
                  layer_.aligned_up_column());
 }
 
 ActivationStep Pass::activation_step(const Halves& pre) const {
-  return {layer_.activation, layer_.dtype(), layer_.pairs(), layer_.features, pre};
+  return {layer_.activation, layer_.dtype(), layer_.rows(), layer_.features, pre};
 }
 
 void Pass::activate(ActivationStep step) {
@@ -166,6 +196,8 @@ void Pass::multiply(Request request, const Stack* weights) {
   if (!layer_.is_sorted) routing();
   request.problem.sizes = sizes_;
   request.used_rows = used_rows_;
+  request.starts_early = !layer_.gradients && request.low_rank.rank == 0 && executor_.follows_rows() &&
+                         !has_byte_scales(request.problem.left_format);
   const Unreadable found = executor_.multiply(request);
   if (!found.left && !found.right) return;
   if (weights == nullptr || !found.right || found.left)

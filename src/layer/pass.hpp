@@ -9,7 +9,6 @@
 
 namespace raggedmm::layer {
 
-void forward(const LayerRequest& layer, Executor& executor);
 void backward(const LayerRequest& layer, const Gradients& gradients, Executor& executor);
 
 // Pre-activations or their gradients: a row for each pair, in the order of the weights' rows.
@@ -47,10 +46,12 @@ class Pass {
   // The same, and the activations, as the layer's products take them: quantized, if it has a format for that.
   QuantizedMatrix input_rows();
   QuantizedMatrix activation_rows(const Matrix& activations);
+  // In that format too, for a product that gathers them itself.
+  QuantizedMatrix tokens();
   // A column with each row's scale.
   Matrix column_of(const PairValues& scale);
   // Of what a product just left in the scratch space.
-  void combine(const Matrix& tokens, const PairValues& scale);
+  void combine(const Matrix& tokens, const PairValues& scale, const Addend& shared_output = {}, const Addend& addend = {});
 
   [[nodiscard]] Preactivations given_preactivations() const;
   // In `memory`, if that has data.
@@ -66,6 +67,7 @@ class Pass {
  private:
   [[nodiscard]] Preactivations arrange(const Matrix& whole, int32_t up_column) const;
   QuantizedMatrix quantize(const Matrix& values, int32_t columns, bool are_tokens);
+  QuantizedMatrix gather_codes();
   void route(const GatherStep& gather);
   Matrix gather(const Matrix& tokens, const PairValues& scale, const Matrix& rows, int32_t columns);
 

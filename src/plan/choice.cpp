@@ -8,6 +8,7 @@
 #include "kernels/gemm/variants.hpp"
 #include "plan/launch_header.hpp"
 #include "plan/operands.hpp"
+#include "plan/streaming.hpp"
 #include "plan/variant_choice.hpp"
 
 namespace raggedmm::plan {
@@ -38,7 +39,7 @@ bool draws_tiles(const Request& request) {
   if (reads_one_operand && request.tile_counter != nullptr)
     return shape.split_extent() > int64_t{kMinNarrowGroup} * shape.groups;
   const double active_groups =
-      shape.split == Split::kRows ? std::min(shape.groups, shape.rows) : shape.groups;
+      shape.split == Split::kRows ? std::min(shape.groups, likely_rows(shape)) : shape.groups;
   return shape.split != Split::kDepth && shape.depth >= kMinStreamedDepth &&
          active_groups * shape.columns * shape.depth * (request.problem.has_up ? 2 : 1) >=
              kMinStreamedWeights;
@@ -123,15 +124,19 @@ void choose_cache_hints(const Request& request, Choice& choice) {
   choice.out_policy = policy_of(tuning.eviction_out, once);
 }
 
+Problem tiled_problem(const Request& request, const Choice& choice) {
+  return choice.strips > 0 ? in_features(request.problem) : request.problem;
+}
+
 int32_t max_blocks(const Request& request, const Choice& choice) {
   // It bounds a list's slots before the GPU is known. Further SMs would stay idle.
   constexpr int32_t kMaxSms = 160;
   const Geometry& geometry = kVariants.at(choice.variant).geometry;
-  const int cluster_size = geometry.cluster_size;
+  const int cluster_size = choice.cluster_size;
   const int32_t list_blocks = request.problem.has_lists() && !kVariants.at(choice.variant).is_portable()
                                   ? kMaxSms * geometry.blocks_per_sm()
                                   : 0;
-  double clusters = std::max(max_tile_count(request.problem, choice.tile_shape), 1.0);
+  double clusters = std::max(max_tile_count(tiled_problem(request, choice), choice.tile_shape), 1.0);
   for (const int32_t cap : {request.tuning.max_sms, list_blocks, 1 << 20}) {
     if (cap > 0)
       clusters = std::min<double>(clusters, cap / cluster_size);  // NOLINT(bugprone-integer-division)
@@ -159,8 +164,12 @@ Choice choose(const Request& request) {
     choice.tile_shape = {own.max_rows, own.row_step(), own.columns(), band_of(request, own.max_rows)};
     choice.left.is_k_major = *left == Major::kK;
     choice.right.is_k_major = *right == Major::kK;
+  } else if (variant.abilities.streams) {
+    choose_streaming_tiles(request, choice);
+    choose_cache_hints(request, choice);
   } else {
     const Geometry& geometry = variant.geometry;
+    choice.cluster_size = geometry.cluster_size;
     choice.store_path = pipeline::StorePath::k16Bit;
     if (request.fusion == Fusion::kNone) choose_store_path(problem, geometry, choice);
     const int row_step =
@@ -169,10 +178,10 @@ Choice choose(const Request& request) {
     choice.tile_shape = {max_rows, row_step, geometry.cluster_size * columns_in_block(problem),
                          band_of(request, max_rows)};
     choice.draws_tiles = draws_tiles(request);
-    choice.are_scales_skewed = scale_layout_of(request.scales.right, problem) == ScaleLayout::kSkewed;
     choose_cache_hints(request, choice);
   }
-  require_countable_tiles(problem, choice.tile_shape);
+  choice.are_scales_skewed = scale_layout_of(request) == ScaleLayout::kSkewed;
+  require_countable_tiles(tiled_problem(request, choice), choice.tile_shape);
   choice.max_blocks = max_blocks(request, choice);
   if (!problem.shape.has_output()) return choice;
   if (problem.has_lists() && !variant.is_portable()) {
@@ -186,9 +195,8 @@ Choice choose(const Request& request) {
 
 int grid_size(const Choice& choice, int sm_count) {
   const Variant& variant = kVariants.at(choice.variant);
-  const int cluster_size = variant.geometry.cluster_size;
-  const int resident =
-      sm_count * (variant.is_portable() ? portable::kBlocksPerSm : variant.geometry.blocks_per_sm());
+  const int cluster_size = choice.cluster_size;
+  const int resident = sm_count * (variant.abilities.streams && getenv("RM_PERSM") ? atoi(getenv("RM_PERSM")) : variant.abilities.blocks_per_sm);
   return std::min(choice.max_blocks, std::max(resident / cluster_size, 1) * cluster_size);
 }
 

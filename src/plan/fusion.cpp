@@ -1,5 +1,6 @@
 #include "plan/fusion.hpp"
 
+#include <cstdlib>
 #include <optional>
 
 #include "kernels/gemm/variants.hpp"
@@ -31,18 +32,20 @@ const Abilities* forced_abilities(const Request& request, const Needs& needs) {
   return forced != nullptr && forced->abilities.serve(needs) ? &forced->abilities : nullptr;
 }
 
-// The fused FP8 kernel has only tall tiles. That for 4-bit weights has one epilogue warp, and gains nothing.
-bool is_worth_fusing(const Request& request, const Needs& needs) {
+// The other fused FP8 kernel has only tall tiles. Those that expand have one epilogue warp, and gain nothing.
+bool is_worth_fusing(const Request& request, const Needs& needs, const Abilities& fastest) {
+  if (fastest.streams) return wants_streaming(request.problem.shape, needs);
   if (needs.method == pipeline::Method::kFp8) return !streams_weights(request.problem.shape);
-  return needs.method == pipeline::Method::kPlain;
+  return needs.method == pipeline::Method::kPlain || std::getenv("RM_FUSE_PAIR");
 }
 
 // A separate gather costs the same for any number of features. Gathered rows cannot be shared between blocks,
 // which costs more with each feature, once the groups are large enough for that to matter.
-bool is_worth_gathering(const Request& request) {
+bool is_worth_gathering(const Request& request, const Needs& needs, const Abilities& fastest) {
+  if (fastest.streams) return wants_streaming(request.problem.shape, needs);
   constexpr int64_t kMaxMeanActivations = 1 << 20;
   const Shape& shape = request.problem.shape;
-  return int64_t{shape.rows} * request.step.features <= kMaxMeanActivations * shape.groups;
+  return int64_t{likely_rows(shape)} * request.step.features <= kMaxMeanActivations * shape.groups;
 }
 
 }  // namespace
@@ -51,11 +54,10 @@ bool fuses(const Request& request, raggedmm_fusion wish) {
   const std::optional<Needs> needs = fused_needs(request);
   if (wish == RAGGEDMM_DO_NOT_FUSE || !needs || !has_variant(request, *needs)) return false;
   return wish == RAGGEDMM_FUSE || forced_abilities(request, *needs) != nullptr ||
-         is_worth_fusing(request, *needs);
+         is_worth_fusing(request, *needs, *fastest_abilities(request, *needs));
 }
 
 bool gathers(const Request& request, raggedmm_fusion wish) {
-  constexpr int32_t kOctet = 8;
   std::optional<Needs> needs = fused_needs(request);
   if (wish == RAGGEDMM_DO_NOT_FUSE || !needs || request.problem.has_lists()) return false;
   // The narrow rows come from the same kernel, as the pre-activations of a step that does no more.
@@ -63,7 +65,7 @@ bool gathers(const Request& request, raggedmm_fusion wish) {
   const Abilities* forced = forced_abilities(request, *needs);
   needs->extras.add(Extra::kGather);
   if (!has_variant(request, *needs)) return false;
-  return wish == RAGGEDMM_FUSE || (forced != nullptr ? forced->serve(*needs) : is_worth_gathering(request));
+  return wish == RAGGEDMM_FUSE || (forced != nullptr ? forced->serve(*needs) : is_worth_gathering(request, *needs, *fastest_abilities(request, *needs)));
 }
 
 }  // namespace raggedmm::plan

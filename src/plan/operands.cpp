@@ -167,10 +167,16 @@ TensorMapSpec operand_map_spec(const Problem& problem, Side side, const pipeline
   return spec;
 }
 
+TensorMapSpec weights_map_spec(const Problem& problem, Side side, int box_lines) {
+  return operand_layout(problem, side, Major::kK, 0).spec(box_lines);
+}
+
 TensorMapSpec low_rank_map_spec(const Problem& part, Side side, const pipeline::Geometry& geometry) {
   if (side == Side::kLeft) return operand_map_spec(part, side, geometry);
   return operand_layout(part, side, geometry.right, 0).spec(pipeline::kStripColumns);
 }
+
+namespace {
 
 ScaleLayout scale_layout_of(const Scales& weights, const Problem& problem) {
   const Shape& shape = problem.shape;
@@ -185,6 +191,12 @@ ScaleLayout scale_layout_of(const Scales& weights, const Problem& problem) {
       found = ScaleLayout::kSkewed;
   }
   return found == ScaleLayout::kSkewed && weights.is_prepared ? ScaleLayout::kUnreadable : found;
+}
+
+}  // namespace
+
+ScaleLayout scale_layout_of(const Request& request) {
+  return std::max(scale_layout_of(request.scales.right, request.problem), scale_layout_of(request.scales.up, request.problem));
 }
 
 pipeline::StorePath store_path_of(const Problem& problem) {

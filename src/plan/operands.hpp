@@ -6,7 +6,7 @@
 #include <optional>
 
 #include "core/problem.hpp"
-#include "core/quantized.hpp"
+#include "core/request.hpp"
 #include "core/tensor_map.hpp"
 #include "kernels/gemm/pipeline/geometry.hpp"
 #include "kernels/gemm/pipeline/params.hpp"
@@ -25,12 +25,14 @@ int32_t first_unreadable(const Problem& problem, Side side);
 
 // How the scale loader finds the rows of the weights' scales: see pipeline::Params.
 enum class ScaleLayout : uint8_t { kAligned, kSkewed, kUnreadable };
-ScaleLayout scale_layout_of(const Scales& weights, const Problem& problem);
+ScaleLayout scale_layout_of(const Request& request);
 
 pipeline::StorePath store_path_of(const Problem& problem);
 
 // For a list, these give a pattern in which the kernel replaces the address, the extents and the strides.
 TensorMapSpec operand_map_spec(const Problem& problem, Side side, const pipeline::Geometry& geometry);
+// For a streaming kernel.
+TensorMapSpec weights_map_spec(const Problem& problem, Side side, int box_lines);
 // For the operands of Request::low_rank_part.
 TensorMapSpec low_rank_map_spec(const Problem& part, Side side, const pipeline::Geometry& geometry);
 TensorMapSpec out_map_spec(const Problem& problem, int box_rows);  // for any path but kScatter

@@ -1,11 +1,13 @@
 #include "plan/variant_choice.hpp"
 
 #include <algorithm>
+#include <cstdlib>
 #include <optional>
 #include <string>
 
 #include "core/failure.hpp"
 #include "kernels/gemm/variants.hpp"
+#include "plan/expansion.hpp"
 #include "plan/operands.hpp"
 
 namespace raggedmm::plan {
@@ -22,12 +24,19 @@ Backend backend_for(const Request& request) {
                                                                         : request.backend;
 }
 
+bool has_rough_edges(const Problem& problem) {
+  const int32_t piece = has_fp32_scales(problem.left_format) ? kTmaAlignment : kOctet;
+  return (problem.shape.columns % 2 != 0 && !problem.has_up) || problem.shape.depth % piece != 0 ||
+         !problem.shape.has_products();
+}
+
 EnumSet<Extra> extras_of(const Request& request) {
   const Problem& problem = request.problem;
   EnumSet<Extra> extras;
   extras.add(Extra::kLists, problem.has_lists())
       .add(Extra::kLowRank, request.low_rank.rank > 0)
-      .add(Extra::kScale, problem.scale != 1);
+      .add(Extra::kScale, problem.scale != 1)
+      .add(Extra::kRoughEdges, has_rough_edges(problem));
   if (request.fusion == Fusion::kNone)
     return extras.add(Extra::kAnyOutput, store_path_of(problem) != pipeline::StorePath::k16Bit);
   if (request.fusion == Fusion::kGradient) return extras;
@@ -37,8 +46,13 @@ EnumSet<Extra> extras_of(const Request& request) {
       .add(problem.has_up ? Extra::kGateBesideUp : Extra::kOneMatrix);
 }
 
+int largest_cluster(const Abilities& abilities, const Request& request) {
+  const bool shares_scales = abilities.streams && request.out_format != Format::kNone;
+  return shares_scales ? kFp8Block / (streaming::kStrips * streaming::kStripFeatures) : abilities.cluster_size;
+}
+
 bool fits(const Abilities& abilities, const Request& request) {
-  return request.tuning.max_sms == 0 || request.tuning.max_sms >= abilities.cluster_size;
+  return request.tuning.max_sms == 0 || request.tuning.max_sms >= largest_cluster(abilities, request);
 }
 
 std::string names_that_serve(const Needs& needs) {
@@ -62,7 +76,7 @@ const Variant* forced_variant(const Request& request, const Needs& needs) {
     return nullptr;
   }
   RAGGEDMM_REQUIRE(fits(variant->abilities, request), "tuning.max_sms is %d, expected at least %d for %s",
-                   tuning.max_sms, variant->abilities.cluster_size, variant->name);
+                   tuning.max_sms, largest_cluster(variant->abilities, request), variant->name);
   return variant;
 }
 
@@ -81,7 +95,9 @@ bool wants_cta_pair(const Problem& problem, const Needs& needs) {
 const Variant* fastest_variant(const Request& request, const Needs& needs) {
   const bool is_tall = wants_tall_tiles(request.problem.shape, needs);
   const int cluster_size = wants_cta_pair(request.problem, needs) ? 2 : 1;
+  const bool streams = wants_streaming(request.problem.shape, needs);
   const auto score = [&](const Abilities& own) {
+    if (own.streams) return streams ? 4 : -1;
     return (own.is_tall == is_tall ? 2 : 0) + (own.cluster_size == cluster_size ? 1 : 0);
   };
   const Variant* best = nullptr;
@@ -100,7 +116,7 @@ Needs needs_of(const Request& request, pipeline::Major left, pipeline::Major rig
   Needs needs{.backend = backend_for(request),
               .dtype = problem.input_dtype,
               .layout = layout_of(left, right, problem.shape.split == Split::kDepth),
-              .method = method_of(problem.left_format, problem.right_format),
+              .method = method_of(must_expand_left(request) ? Format::kNone : problem.left_format, problem.right_format),
               .fusion = request.fusion,
               .out_format = request.out_format,
               .features = request.step.features,
@@ -122,6 +138,16 @@ bool has_variant(const Request& request, const Needs& needs) {
   });
 }
 
+const Abilities* fastest_abilities(const Request& request, const Needs& needs) {
+  const Variant* variant = fastest_variant(request, needs);
+  return variant == nullptr ? nullptr : &variant->abilities;
+}
+
+bool wants_streaming(const Shape& shape, const Needs& needs) {
+  if (const char* e = std::getenv("RM_STREAM")) return !has_mean_rows_over(shape, std::atoi(e)) && std::atoi(e) > 0;
+  return !has_mean_rows_over(shape, needs.method == Method::kExpandNibbles ? 32 : 16);
+}
+
 int choose_variant(const Request& request, const Needs& needs) {
   const Variant* variant = forced_variant(request, needs);
   if (variant == nullptr) variant = fastest_variant(request, needs);
@@ -129,8 +155,10 @@ int choose_variant(const Request& request, const Needs& needs) {
   return static_cast<int>(variant - kVariants.data());
 }
 
+int32_t likely_rows(const Shape& shape) { return shape.likely_rows > 0 ? shape.likely_rows : shape.rows; }
+
 bool has_mean_rows_over(const Shape& shape, int64_t rows) {
-  return shape.rows > rows * (shape.split == Split::kRows ? shape.groups : 1);
+  return shape.split == Split::kRows ? likely_rows(shape) > rows * shape.groups : shape.rows > rows;
 }
 
 bool streams_weights(const Shape& shape) {
@@ -143,7 +171,7 @@ bool is_block_scaled(const Request& request) {
 }
 
 bool are_scales_readable(const Request& request) {
-  return scale_layout_of(request.scales.right, request.problem) != ScaleLayout::kUnreadable;
+  return scale_layout_of(request) != ScaleLayout::kUnreadable;
 }
 
 int32_t columns_in_block(const Problem& problem) {

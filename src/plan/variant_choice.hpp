@@ -19,6 +19,13 @@ bool has_variant(const Request& request);
 // An index in kVariants: that of tuning.variant, or else of the fastest.
 int choose_variant(const Request& request, const Needs& needs);
 
+// Null if none serves.
+const Abilities* fastest_abilities(const Request& request, const Needs& needs);
+
+// Whether its groups are small enough for a streaming kernel, which serves larger ones too, but slowly.
+bool wants_streaming(const Shape& shape, const Needs& needs);
+
+int32_t likely_rows(const Shape& shape);
 bool has_mean_rows_over(const Shape& shape, int64_t rows);
 // So few rows in a group that the time goes into streaming weights which only one tile reads.
 bool streams_weights(const Shape& shape);

@@ -11,6 +11,8 @@ namespace {
 
 using enum ExpertsRole;
 
+bool are_parameters(ExpertsRole role) { return role == kParameters || role == kShared; }
+
 struct Names {
   const char *weights, *bias, *adapter, *a, *b;
 };
@@ -27,8 +29,8 @@ struct Names {
   }
 // By role.
 constexpr std::array kNames = {RAGGEDMM_ALL_NAMES("", ""), RAGGEDMM_ALL_NAMES("", "'s gradient"),
-                               RAGGEDMM_ALL_NAMES("grad_buffers.", "")};
-constexpr std::array kStructNames = {"experts", "the experts' gradients", "grad_buffers"};
+                               RAGGEDMM_ALL_NAMES("grad_buffers.", ""), RAGGEDMM_ALL_NAMES("shared ", "")};
+constexpr std::array kStructNames = {"experts", "the experts' gradients", "grad_buffers", "shared"};
 
 constexpr std::array<ScaleNames, 3> kScaleNames = {
     {{"gate_up_scales", "gate_up's scale", "gate_up's global_scale"},
@@ -46,9 +48,9 @@ struct Fields {
 
 void read_adapter(const raggedmm_lora* given, const Names& names, ExpertsRole role, Adapter& adapter) {
   const raggedmm_lora lora = read_struct(names.adapter, given);
-  if (lora.a != nullptr || role == kParameters) adapter.a.emplace(names.a, lora.a, 0, 3);
-  if (lora.b != nullptr || role == kParameters) adapter.b.emplace(names.b, lora.b, 0, 3);
-  if (role != kParameters) return;
+  if (lora.a != nullptr || are_parameters(role)) adapter.a.emplace(names.a, lora.a, 0, 3);
+  if (lora.b != nullptr || are_parameters(role)) adapter.b.emplace(names.b, lora.b, 0, 3);
+  if (!are_parameters(role)) return;
   RAGGEDMM_REQUIRE(adapter.rank() >= 1 && adapter.rank() <= RAGGEDMM_MAX_LORA_RANK,
                    "%s has a rank of %d, expected 1 to %d", names.a, adapter.rank(), RAGGEDMM_MAX_LORA_RANK);
   RAGGEDMM_REQUIRE(std::abs(lora.scale) <= std::numeric_limits<float>::max(),
@@ -64,7 +66,7 @@ void read_projection(const Fields& fields, size_t index, ExpertsRole role, Proje
   if (fields.bias != nullptr) projection.bias.emplace(names.bias, fields.bias, 2, 2);
   if (fields.adapter != nullptr) read_adapter(fields.adapter, names, role, projection.adapter);
   if (fields.weights == nullptr) return;
-  RAGGEDMM_REQUIRE(fields.scales == nullptr || role == kParameters, "%s is quantized, expected plain values",
+  RAGGEDMM_REQUIRE(fields.scales == nullptr || are_parameters(role), "%s is quantized, expected plain values",
                    names.weights);
   projection.scales = {kScaleNames[index], fields.scales,
                        projection.weights.emplace(names.weights, fields.weights, fields.count, 3), false};
@@ -87,7 +89,7 @@ void require_fitting(const Projection& projection, ExpertsRole role, const Sides
                      const Argument& x, const Stack& down) {
   if (const auto& weights = projection.weights) {
     const Argument& first = weights->first();
-    if (role != kParameters) {
+    if (!are_parameters(role)) {
       first.require_dtype({x.dtype(), DType::kFloat32});
     } else if (!projection.is_quantized()) {
       first.require_dtype({x.dtype()});
@@ -162,7 +164,7 @@ void require_fitting(const Experts& experts, ExpertsRole role, const Experts& ow
   if (!owners.down.weights) return;
   const Stack& down = *owners.down.weights;
   const int64_t hidden = x.extent(1);
-  const int64_t features = owners.down.scales.elements_in(down.first().extent(-1));
+  const int64_t features = owners.features();
   require_fitting(experts.down, role, {"H, I", hidden, features}, owners.down.adapter.rank(), x, down);
   require_fitting(experts.gate_up, role,
                   {holds_both ? "2I, H" : "I, H", (holds_both ? 2 : 1) * features, hidden},

@@ -35,6 +35,10 @@ struct Experts {
   [[nodiscard]] std::array<const Projection*, 3> all() const { return {&gate_up, &up, &down}; }
   [[nodiscard]] bool has_adapters() const { return gate_up.adapter.a || up.adapter.a || down.adapter.a; }
 
+  [[nodiscard]] int32_t features() const {
+    return down.weights ? static_cast<int32_t>(down.scales.elements_in(down.weights->first().extent(-1))) : 0;
+  }
+
   template <class Visitor>
   void for_each_tensor(const Visitor& visit) const {
     for (const Projection* each : all()) {
@@ -47,7 +51,7 @@ struct Experts {
   }
 };
 
-enum class ExpertsRole : uint8_t { kParameters, kGradients, kBuffers };
+enum class ExpertsRole : uint8_t { kParameters, kGradients, kBuffers, kShared };
 
 Experts experts_of(const raggedmm_experts* given, ExpertsRole role);
 

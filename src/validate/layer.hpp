@@ -8,6 +8,7 @@
 #include "raggedmm/raggedmm.h"
 #include "validate/experts.hpp"
 #include "validate/product.hpp"
+#include "validate/route.hpp"
 
 namespace raggedmm {
 
@@ -23,15 +24,19 @@ struct Gradients {
 // A tensor that is absent has no data, like one that is empty.
 struct LayerRequest {
   // What all of its products share: the device, the tuning, the dtype, and the groups, with a row for each
-  // pair. The sizes are set only if the rows come sorted.
+  // pair that there is room for. The sizes are set only if the rows come sorted.
   Request products;
   bool is_sorted = false;
   int32_t tokens = 0;
   int32_t top_k = 0;
   int32_t hidden = 0;
   int32_t features = 0;
+  int32_t capacity = 0;  // or zero
   Matrix x, out, pre;
-  PairValues ids, router_weights;
+  Scales x_scales;  // if x holds codes
+  Routing routing;  // only how pairs find their experts
+  PairValues router_weights;
+  Addend shared_output, addend;
   Experts experts;
   Experts buffers;  // only weights, to which their gradients are added
   Activation activation;
@@ -41,10 +46,18 @@ struct LayerRequest {
   raggedmm_fusion fuse_gather = RAGGEDMM_FUSION_DEFAULT;
   raggedmm_fusion fuse_activation = RAGGEDMM_FUSION_DEFAULT;
   std::optional<Gradients> gradients;  // for a backward pass
+  // For the whole block.
+  std::optional<RouteRequest> route;
+  Experts shared;
+
+  // Once its experts, top_k, capacity and map are known.
+  void set_tokens(int32_t count);
 
   [[nodiscard]] DType dtype() const { return products.problem.input_dtype; }
   [[nodiscard]] int32_t expert_count() const { return products.problem.shape.groups; }
   [[nodiscard]] int32_t pairs() const { return tokens * top_k; }
+  [[nodiscard]] int32_t rows() const { return products.problem.shape.rows; }
+  [[nodiscard]] bool has_ids() const { return !is_sorted && routing.slab_tokens == 0; }
   [[nodiscard]] bool has_two_tensors() const { return experts.up.weights.has_value(); }
   [[nodiscard]] bool holds_both_halves() const { return activation.is_gated() && !has_two_tensors(); }
   // The rows of each expert's gate_up, and of its up.
@@ -71,10 +84,5 @@ struct LayerRequest {
 // It refers to the caller's tensor structs. `gradients` is null for a forward pass.
 LayerRequest validate(const raggedmm_layer_args& args, const raggedmm_layer_gradients* gradients,
                       CallMemory& memory);
-
-// What the routing functions check too.
-PairValues pair_values_of(const Argument& tensor);
-void require_ids(const Argument& ids, const Argument& tokens);
-void require_router_weights(const Argument& weights, const Argument& tokens);
 
 }  // namespace raggedmm

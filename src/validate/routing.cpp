@@ -1,24 +1,15 @@
 #include "validate/routing.hpp"
 
+#include <algorithm>
 #include <initializer_list>
 #include <optional>
 
 #include "core/failure.hpp"
-#include "validate/layer.hpp"
+#include "validate/pair_checks.hpp"
+#include "validate/tensor_lists.hpp"
 
 namespace raggedmm {
 namespace {
-
-using Maybe = std::optional<Argument>;
-
-void require_dense_int32(const Argument& tensor) {
-  tensor.require_dtype({DType::kInt32});
-  const bool is_empty = tensor.begin() == tensor.end();
-  const bool is_dense = (tensor.extent(-1) == 1 || tensor.stride(-1) == 1) &&
-                        (tensor->rank == 1 || tensor.extent(0) == 1 || tensor.stride(0) == tensor.extent(1));
-  RAGGEDMM_REQUIRE(is_empty || is_dense, "%s has strides %s, expected those of a dense row-major tensor",
-                   tensor.name().data(), tensor.strides_text().data());
-}
 
 // The tensors that all three calls take, checked against each other.
 struct Pairs {
@@ -32,11 +23,11 @@ struct Pairs {
         row_of_pair("row_of_pair", args.row_of_pair, 2, 2),
         memory(own_memory) {
     require_operand(tokens);
-    require_dense_int32(row_of_pair);
+    require_dense(row_of_pair, DType::kInt32);
     require_ids(row_of_pair, tokens);
     rows.require_dtype({tokens.dtype()});
     rows.require_device_of(tokens);
-    rows.require_shape({routing().pairs(), tokens.extent(1)});
+    rows.require_shape({rows.extent(0), tokens.extent(1)});
     if (args.router_weights == nullptr) return;
     weights.emplace("router_weights", args.router_weights, 2, 2);
     require_router_weights(*weights, tokens);
@@ -44,7 +35,7 @@ struct Pairs {
   }
 
   [[nodiscard]] Routing routing() const {
-    return {tokens.extent(0), row_of_pair.extent(1), static_cast<int32_t*>(row_of_pair.data())};
+    return {tokens.extent(0), row_of_pair.extent(1), rows.extent(0), static_cast<int32_t*>(row_of_pair.data())};
   }
   [[nodiscard]] PairValues scale() const { return weights ? pair_values_of(*weights) : PairValues{}; }
 
@@ -71,15 +62,26 @@ SortStep dispatch_step(const raggedmm_routing_args& args, CallMemory& memory) {
     const Argument offs("offs", args.offs, 1, 1);
     require_ids(ids, pairs.tokens);
     pairs.row_of_pair.require_shape({ids.extent(0), ids.extent(1)});
-    require_dense_int32(offs);
+    require_dense(offs, DType::kInt32);
     offs.require_device_of(pairs.tokens);
     require_group_count(offs.extent(0), "experts");
-    pairs.require_apart({pairs.rows, pairs.row_of_pair, offs}, {pairs.tokens, pairs.weights, ids});
-    step.gather.routing.ids = pair_values_of(ids);
-    step.gather.routing.experts = offs.extent(0);
+    Routing& routing = step.gather.routing;
+    routing.ids = pair_values_of(ids);
+    routing.experts = offs.extent(0);
+    const Maybe map = read_expert_map(args.expert_map, pairs.tokens, routing);
+    pairs.require_apart({pairs.rows, pairs.row_of_pair, offs}, {pairs.tokens, pairs.weights, ids, map});
+    step.slab_rows = checked_count("slab_rows", args.slab_rows);
+    if (step.slab_rows > 0) {
+      pairs.rows.require_shape({int64_t{step.slab_rows} * routing.experts, pairs.tokens.extent(1)});
+      checked_count("the number of rows and pairs together", int64_t{routing.rows} + routing.pairs());
+    } else {
+      pairs.rows.require_shape({std::min(routing.rows, routing.pairs()), pairs.tokens.extent(1)});
+    }
     step.ends = static_cast<int32_t*>(offs.data());
   } else {
     RAGGEDMM_REQUIRE(args.offs == nullptr, "offs is given without topk_ids, expected both or neither");
+    RAGGEDMM_REQUIRE(args.expert_map == nullptr && args.slab_rows == 0,
+                     "expert_map or slab_rows is given without topk_ids, expected neither");
     pairs.require_apart({pairs.rows}, {pairs.tokens, pairs.weights, pairs.row_of_pair});
   }
   return step;

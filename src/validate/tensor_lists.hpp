@@ -94,4 +94,35 @@ class Outputs {
   std::pmr::vector<Entry> entries_;
 };
 
+// A call's outputs, and those of its inputs that are met before all outputs are known.
+class Accesses {
+ public:
+  explicit Accesses(CallMemory& memory) : outputs_(memory), inputs_(&memory.arena) {
+    constexpr size_t kUsualInputs = 8;
+    inputs_.reserve(kUsualInputs);
+  }
+
+  Outputs& outputs() { return outputs_; }
+
+  // These return their argument.
+  Argument read(const Argument& input) { return inputs_.emplace_back(input); }
+  std::optional<Argument> read(const std::optional<Argument>& input) {
+    if (input) inputs_.push_back(*input);
+    return input;
+  }
+  Argument write(const Argument& output) {
+    outputs_.add(output);
+    return output;
+  }
+
+  void require_apart() {
+    outputs_.require_apart_from_each_other();
+    for (const Argument& input : inputs_) outputs_.require_apart_from(input);
+  }
+
+ private:
+  Outputs outputs_;
+  std::pmr::vector<Argument> inputs_;
+};
+
 }  // namespace raggedmm

@@ -4,7 +4,7 @@ import pytest
 import torch
 from harness import NAN, Guarded, assert_same, exact
 from raggedmm import _native
-from raggedmm._moe.routing import combine, dispatch
+from raggedmm._moe.dispatch import combine, dispatch
 
 
 @pytest.mark.parametrize("experts", [1, 8, 512, 1023, 1024, 3000])

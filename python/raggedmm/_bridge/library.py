@@ -71,7 +71,8 @@ def raise_device_errors() -> None:
     """Waits for every GPU that raggedmm has used, then raises and clears what its kernels found wrong.
 
     Raises:
-        RuntimeError: Since the last check, a kernel clamped offsets or counts that did not fit, or was given
-            a global scale that is not positive and finite.
+        RuntimeError: Since the last check, a kernel clamped offsets or counts that did not fit, met an id
+            outside `expert_map` or more pairs than `capacity`, or was given a global scale that is not
+            positive and finite.
     """
     _native.raise_device_errors()

@@ -39,6 +39,7 @@ below_autograd = _find("torch:_C._AutoDispatchBelowAutograd")
 is_plain_backward = _find("torch:autograd._is_checkpoint_valid")  # not grad(), nor backward(inputs=...)
 increment_versions = _find("torch:_C._increment_version")
 register_pytree = _find("torch.utils._pytree:register_pytree_node")
+register_named_tuple = _find("torch.utils._pytree:_register_namedtuple")
 AttributeKey = _find("torch.utils._pytree:GetAttrKey")
 DispatchMode = _find("torch.utils._python_dispatch:TorchDispatchMode")
 

@@ -35,6 +35,12 @@ class Slots:
         self.sizes_slots = tuple(name for name, kind in self.kinds if kind == SIZES)
         self.schema = ", ".join(_SCHEMAS.get(kind, kind + " {0}").format(name) for name, kind in self.kinds)
 
+    def __or__(self, other: "Slots") -> "Slots":
+        return Slots(**dict(self.kinds) | dict(other.kinds))
+
+    def without(self, *names: str) -> "Slots":
+        return Slots(**{name: kind for name, kind in self.kinds if name not in names})
+
     def schema_that_changes_buffers(self) -> str:
         schema = self.schema
         for index, name in enumerate(name for name, kind in self.kinds if kind == BUFFER):

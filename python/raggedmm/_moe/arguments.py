@@ -1,5 +1,6 @@
 """Python's own checks of the layer's arguments. The C library checks how they fit each other."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -15,14 +16,16 @@ from raggedmm._bridge.checks import (
     check_memory,
     check_type,
 )
+from raggedmm._bridge.operators import needs_autograd
 from raggedmm._bridge.tuning import plain_form
 from raggedmm._gemm.buffers import DelayedGradients
 from raggedmm._gemm.dtensor import is_dtensor
-from raggedmm._gemm.operands import Operand, as_operand, is_in_fp32, under_autocast
+from raggedmm._gemm.operands import Operand, as_operand, is_in_fp32, is_quantized, under_autocast
 from raggedmm._gemm.slots import Call
 from raggedmm._moe.buffers import separate_buffers
 from raggedmm._moe.lora import LoRA, separate_adapters
 from raggedmm._moe.passes import BIASES, LAYER, WEIGHTS
+from raggedmm._moe.workspace import WorkspaceQuery
 from raggedmm._native import MAX_EXTENT
 from raggedmm._quant.formats import format_named
 from raggedmm._quant.tensor import QuantizedTensor
@@ -63,13 +66,13 @@ def separate_up(call: Call) -> None:
 
 def check(call: Call, training: Training) -> None:
     """What Python must know to be right. It leaves each value as the binding and the operators take it."""
-    check_tensor("x", call["x"], 2)
+    _check_x(call)
     if "topk_ids" in call:
         check_ids(call["topk_ids"])
-    else:
+    elif "router" not in call:
         call["offs"], call["counts"] = as_sizes("offs", call["offs"]), as_sizes("counts", call["counts"])
     router, rank = ("topk_weights", 2) if "topk_ids" in call else ("row_weights", 1)
-    if call[router] is not None:
+    if call.get(router) is not None:
         check_tensor(router, call[router], rank)
     has_up = call.get("up") is not None
     for weights, bias in zip(WEIGHTS, BIASES, strict=True):
@@ -77,21 +80,62 @@ def check(call: Call, training: Training) -> None:
             name = "gate" if weights == "gate_up" and has_up else weights
             call[weights], call[bias] = _as_weights(name, call[weights]), _as_bias(name + "_bias", call[bias])
     _check_options(call)
+    _check_extras(call)
     if torch_private.is_autocasting():
         _autocast(call, router)
     separate_adapters(call, *training[:2])
     for name, tensors in LAYER.named_tensors(call):
         refuse_dtensor(name, tensors[0])
     separate_buffers(call, *training[2:])
+    if is_quantized(call["x"]):
+        refuse_gradients("x is quantized", LAYER.split(call)[0])
+    if call["out"] is not None:
+        refuse_gradients("out is given", [*LAYER.split(call)[0], call["out"]])
+
+
+def refuse_gradients(reason: str, tensors: list[Tensor]) -> None:
+    if needs_autograd(tensors):
+        raise ValueError(f"{reason} and an argument requires grad, expected torch.no_grad() or detached tensors")
+
+
+def _check_x(call: Call) -> None:
+    x = call["x"]
+    if not isinstance(x, QuantizedTensor):
+        check_tensor("x", x, 2)
+    elif len(as_operand("x", x).shape) != 2:
+        raise ValueError(f"x has shape {list(x.shape)}, expected 2 dimensions")
+
+
+def _check_extras(call: Call) -> None:
+    """What engines ask for."""
+    for name, rank in (("addend", 2), ("out", 2), ("expert_map", 1)):
+        if call.get(name) is not None:
+            check_tensor(name, call[name], rank)
+            refuse_dtensor(name, call[name])
+    if call["workspace"] is not None and not isinstance(call["workspace"], WorkspaceQuery):
+        check_type("workspace", call["workspace"], Tensor)
+    if (expert_map := call.get("expert_map")) is not None and expert_map.dtype in (torch.int32, torch.int64):
+        call["expert_map"] = expert_map.int().contiguous()
+    if call["capacity"] is not None:
+        call["capacity"] = as_count("capacity", call["capacity"])
+
+
+def as_count(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} is {type(value).__name__}, expected an int")
+    count: int = value if isinstance(value, int | torch.SymInt) else operator.index(value)
+    if not 1 <= count <= MAX_EXTENT:
+        raise ValueError(f"{name} is {count}, expected 1 to {MAX_EXTENT}")
+    return count
 
 
 def _autocast(call: Call, router: str) -> None:
     """FP32 weights stay as they are, so that they get their gradients unrounded."""
-    for name in ("x", *BIASES):
+    for name in ("x", "addend", *BIASES):
         call[name] = under_autocast(call.get(name))
-    call[router] = autocast_unless_fp32(call[router])
+    call[router] = autocast_unless_fp32(call.get(router))
     x = call["x"]
-    is_cast = not x.is_meta and torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float32
+    is_cast = isinstance(x, Tensor) and not x.is_meta and torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float32
     for name in WEIGHTS:
         if is_cast and is_in_fp32(call.get(name)) and x.dtype == torch.get_autocast_dtype(x.device.type):
             call["cast_to"] = x.dtype

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from raggedmm._bridge import torch_private
-from raggedmm._bridge.operators import differentiates, needs_function, refuse_second_derivative
+from raggedmm._bridge.operators import differentiates, needs_autograd, needs_function, refuse_second_derivative
 from raggedmm._gemm.buffers import hold_buffers
 from raggedmm._gemm.operands import unstacked
 from raggedmm._gemm.slots import Call, join
@@ -14,9 +14,15 @@ from raggedmm._moe import passes
 from raggedmm._moe.buffers import asked_buffer, delayed_backward
 from raggedmm._moe.passes import BUFFERS, LAYER, WEIGHTS
 
+_ADDENDS = ("addend", "shared_output", "shared_weights")
+
 
 def differentiable_layer(call: Call) -> Tensor:
-    if not needs_function(LAYER.split(call)[0]):
+    tensors = LAYER.split(call)[0]
+    if (call.get("out") is not None or call.get("workspace") is not None) and not needs_autograd(tensors):
+        return passes.forward_into(call, LAYER, passes.layer_into)
+    call["workspace"] = None
+    if not needs_function(tensors):
         return passes.forward(call, False)[0]
     return recorded_layer(call, None)[0]
 
@@ -41,6 +47,10 @@ class _Layer(torch.autograd.Function):
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
         *tensors, (call, skeleton, results) = inputs
         out, preactivations = passes.forward(call, True) if results is None else results
+        if call.get("addend") is not None:
+            # Its gradient needs nothing of it, so its memory may go.
+            place = next(each[1] for each in skeleton[1] if each[0] == "addend")
+            tensors[place] = [None]
         ctx.save_for_backward(preactivations, *tensors)
         ctx.skeleton = skeleton
         ctx.has_buffers = not call.keys().isdisjoint(BUFFERS)
@@ -61,6 +71,9 @@ class _Layer(torch.autograd.Function):
         preactivations, *tensors = ctx.saved_tensors
         wanted = [each for each in ctx.skeleton[1] if True in needs[each[1]]]
         call, run = join(tensors, ctx.skeleton), passes.backward
+        for name, place, form in [each for each in wanted if each[0] in _ADDENDS]:
+            gradients[place] = [_addend_gradient(call, name, grad)]
+            wanted.remove((name, place, form))
         if ctx.has_buffers:
             call |= {slot: asked_buffer(call, name) for name, slot in zip(WEIGHTS, BUFFERS, strict=True)}
             wanted = [each for each in wanted if call.get(f"{each[0]}_buffer") is None]
@@ -70,6 +83,18 @@ class _Layer(torch.autograd.Function):
         for (_name, place, form), gradient in zip(wanted, found, strict=True):
             gradients[place] = unstacked(gradient, needs[place]) if form == "list" else [gradient]
         return tuple(gradients)
+
+
+def _addend_gradient(call: Call, name: str, grad: Tensor) -> Tensor:
+    weights = call.get("shared_weights")
+    if name == "addend" or weights is None:
+        return grad
+    if name == "shared_output":
+        scaled: Tensor = (grad * weights[:, None]).to(grad.dtype)
+        return scaled
+    own_rows = torch.arange(len(grad), dtype=torch.int32, device=grad.device)[:, None]
+    dots: Tensor = torch.ops.raggedmm.dot_pairs.default(grad, call["shared_output"], own_rows, torch.float32)
+    return dots[:, 0]
 
 
 def _wants_fp32(weights: Any) -> bool:

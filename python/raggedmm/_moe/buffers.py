@@ -15,7 +15,8 @@ from raggedmm._gemm.operands import Operand, is_quantized, items_of, shape_of
 from raggedmm._gemm.slots import Call
 from raggedmm._moe import passes
 from raggedmm._moe.passes import BUFFERS, LAYER, WEIGHTS
-from raggedmm._moe.routing import dispatch
+from raggedmm._moe.dispatch import dispatch
+from raggedmm._moe.slabs import with_ids_for_slabs
 
 _NAMES = {
     False: ("grad_buffers[0]", "", "grad_buffers[1]"),
@@ -139,7 +140,9 @@ def delayed_backward(
     ]
     found = passes.backward(call | dict.fromkeys(BUFFERS), grad, preactivations, wanted + kept, in_fp32)
     operands = dict(zip(kept, found[len(wanted) :], strict=True))
+    call = with_ids_for_slabs(call)
     x, ids, experts = call["x"], call.get("topk_ids"), shape_of(call["down"])[0]
+    limits = {name: call.get(name) for name in ("expert_map", "capacity")}
     router = (
         call.get("topk_weights" if ids is not None else "row_weights") if call["weight_on_input"] else None
     )
@@ -152,7 +155,7 @@ def delayed_backward(
     def rows_of(tokens: Tensor, scale: Tensor | None) -> Tensor:
         if ids is None:
             return tokens if scale is None else (tokens * scale.float()[:, None]).to(tokens.dtype)
-        rows, _, shared["offs"] = dispatch(tokens, ids, scale, experts)
+        rows, _, shared["offs"] = dispatch(tokens, ids, scale, experts, **limits)
         return rows
 
     def add_products() -> None:
@@ -165,5 +168,5 @@ def delayed_backward(
             if up is not None:
                 add_product(up, grad_pre[:, passes.aligned(shape_of(up)[1]) :], rows, shared)
 
-    now_or_later(call["delay"], add_products, (x, grad, ids, router, *shared.values()))
+    now_or_later(call["delay"], add_products, (x, grad, ids, router, limits["expert_map"], *shared.values()))
     return found[: len(wanted)]

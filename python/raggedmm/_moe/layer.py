@@ -7,6 +7,7 @@ from torch.compiler import is_compiling
 
 from raggedmm import _native
 from raggedmm._bridge.checks import LIST_TYPES
+from raggedmm._bridge.operators import mark_changed
 from raggedmm._bridge.tuning import Tuning
 from raggedmm._gemm.buffers import DelayedGradients
 from raggedmm._gemm.operands import guard_cut_gradients
@@ -26,12 +27,15 @@ from raggedmm._moe.arguments import (
 )
 from raggedmm._moe.autograd import differentiable_layer, recorded_layer
 from raggedmm._moe.lora import LoRA, with_plain_adapters
-from raggedmm._moe.passes import WEIGHTS
+from raggedmm._moe.passes import WEIGHTS, new_out
+from raggedmm._moe.slabs import flatten_slabs
 from raggedmm._moe.unfused import unfused_layer
+from raggedmm._moe.workspace import WorkspaceQuery
+from raggedmm._quant.tensor import QuantizedTensor
 
 
 def moe_experts(
-    x: Tensor,
+    x: Tensor | QuantizedTensor,
     topk_ids: Tensor,
     topk_weights: Tensor | None,
     gate_up: OneOrTwo,
@@ -50,6 +54,11 @@ def moe_experts(
     down_lora: LoRA | None = None,
     grad_buffers: Buffers | None = None,
     delay: DelayedGradients | None = None,
+    out: Tensor | None = None,
+    workspace: Tensor | None = None,
+    addend: Tensor | None = None,
+    expert_map: Tensor | None = None,
+    capacity: int | None = None,
 ) -> Tensor:
     """Sends each token to its experts, and returns the weighted sum of their outputs: [T, H].
 
@@ -58,7 +67,8 @@ def moe_experts(
     unless `activation_format` is "fp8_tensor" or "nvfp4", which take a scale from the whole batch.
 
     Args:
-        x: [T, H], in BF16, FP16 or FP32.
+        x: [T, H], in BF16, FP16 or FP32. Without gradients it may be a `QuantizedTensor`, whose format is then the
+            `activation_format`.
         topk_ids: [T, k], int32 or int64. An id may repeat. One outside [0, E) is skipped.
         topk_weights: [T, k], in FP32 or the dtype of x; None for ones.
         gate_up: [E, 2I, H], or a list of E matrices; or a pair (gate, up) of either, with I rows each.
@@ -82,16 +92,23 @@ def moe_experts(
             gives autograd none for it. A buffer has its weight's shape and form, and its dtype or FP32.
             None leaves that weight to autograd. A callable is asked for either in each backward pass.
         delay: Holds back the products that add to those buffers, until its `run()`.
+        out: Takes the result, without gradients. It may be x or `addend`.
+        workspace: Scratch space of at least `workspace_bytes`, for a call that records no gradient.
+        addend: [T, H]. It joins each token's FP32 sum, before the one rounding.
+        expert_map: int32. Each id's place among these experts, or -1 if another rank has it.
+        capacity: The most pairs that these experts take. Buffers then have no more rows. On a GPU, more pairs
+            make their tokens NaN, and `raise_device_errors` reports that.
 
     Raises:
         TypeError: An argument has the wrong type.
         ValueError: An argument has the wrong dtype, shape, device or value.
     """
-    return _run(
+    return run_layer(
         {
             "x": x,
             "topk_ids": topk_ids,
             "topk_weights": topk_weights,
+            "expert_map": expert_map,
             "gate_up": gate_up,
             "down": down,
             "activation": activation,
@@ -103,13 +120,17 @@ def moe_experts(
             "alpha": alpha,
             "limit": limit,
             "tuning": tuning,
+            "out": out,
+            "workspace": workspace,
+            "addend": addend,
+            "capacity": capacity,
         },
         (gate_up_lora, down_lora, grad_buffers, delay),
     )
 
 
 def grouped_mlp(
-    x: Tensor,
+    x: Tensor | QuantizedTensor,
     gate_up: OneOrTwo,
     down: Weights,
     *,
@@ -129,14 +150,18 @@ def grouped_mlp(
     down_lora: LoRA | None = None,
     grad_buffers: Buffers | None = None,
     delay: DelayedGradients | None = None,
+    out: Tensor | None = None,
+    workspace: Tensor | None = None,
+    addend: Tensor | None = None,
+    capacity: int | None = None,
 ) -> Tensor:
     """`moe_experts` for rows that are already sorted by expert. Rows that belong to no expert are zero.
 
     Args:
-        x: [rows, H].
+        x: [rows, H]; or slabs, [E, most rows, H], whose first `counts` rows are used.
         offs: Where each expert's rows end: int32, int64 or a list.
         counts: How many rows each expert has, in place of `offs`.
-        row_weights: [rows], in FP32 or the dtype of x.
+        row_weights: One for each row, in FP32 or the dtype of x.
 
     The other arguments are those of `moe_experts`.
     """
@@ -144,7 +169,7 @@ def grouped_mlp(
         raise ValueError(
             f"offs and counts are both {'missing' if offs is None else 'given'}, expected one of them"
         )
-    return _run(
+    call: Call = (
         {
             "x": x,
             "offs": offs,
@@ -161,20 +186,49 @@ def grouped_mlp(
             "alpha": alpha,
             "limit": limit,
             "tuning": tuning,
-        },
-        (gate_up_lora, down_lora, grad_buffers, delay),
+            "out": out,
+            "workspace": workspace,
+            "addend": addend,
+            "capacity": capacity,
+        }
     )
+    training = gate_up_lora, down_lora, grad_buffers, delay
+    if not isinstance(x, Tensor | QuantizedTensor) or len(x.shape) != 3:
+        return run_layer(call, training)
+    flatten_slabs(call)
+    result = run_layer(call, training)
+    return out if out is not None else result.reshape(x.shape)
 
 
-def _run(call: Call, training: Training) -> Tensor:
+def run_layer(call: Call, training: Training) -> Tensor:
     if isinstance(call["gate_up"], LIST_TYPES):
         separate_up(call)
-    # The binding serves a call that needs nothing of Python, and leaves any other untouched.
-    if training[2] is None and training[3] is None and not is_compiling():
-        whole = call if training[0] is None is training[1] else with_plain_adapters(call, *training[:2])
-        if whole is not None and (found := _native.try_layer(whole)):
-            out, preactivations = found
-            return out if preactivations is None else recorded_layer(whole, (out, preactivations))[0]
+    served = try_binding(call, training)
+    if served is not None:
+        return served
     check(call, training)
-    result = differentiable_layer(call) if isinstance(call["activation"], str) else unfused_layer(call)
+    return checked_layer(call)
+
+
+def try_binding(call: Call, training: Training) -> Tensor | None:
+    """The binding serves a call that needs nothing of Python, and leaves any other untouched."""
+    if training[2] is not None or training[3] is not None or is_compiling():
+        return None
+    whole = call if training[0] is None is training[1] else with_plain_adapters(call, *training[:2])
+    if whole is None or not (found := _native.try_layer(whole)):
+        return None
+    out, preactivations = found
+    if call["out"] is not None:
+        mark_changed([out])
+    return out if preactivations is None else recorded_layer(whole, (out, preactivations))[0]
+
+
+def checked_layer(call: Call) -> Tensor:
+    if isinstance(call["workspace"], WorkspaceQuery):
+        call["workspace"].answer(call)
+        return new_out(call)
+    if isinstance(call["activation"], str):
+        result = differentiable_layer(call)
+    else:
+        result = unfused_layer(call) if call["out"] is None else call["out"].copy_(unfused_layer(call))
     return guard_cut_gradients(result, [call.get(name) for name in WEIGHTS])

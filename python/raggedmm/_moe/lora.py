@@ -8,7 +8,7 @@ from torch import Tensor
 
 from raggedmm._bridge import torch_private
 from raggedmm._bridge.checks import autocast_unless_fp32, check_type
-from raggedmm._gemm.operands import shape_of
+from raggedmm._gemm.operands import is_quantized, shape_of
 from raggedmm._gemm.slots import Call
 from raggedmm._native import MAX_LORA_RANK
 
@@ -85,7 +85,7 @@ def _checked(call: Call, owner: str, name: str, lora: LoRA, rows: int) -> LoRA:
         )
     if b_shape != [experts, rows, a_shape[1]]:
         raise ValueError(f"{name}.b has shape {b_shape}, expected {[experts, rows, a_shape[1]]}")
-    dtype = call["x"].dtype
+    dtype = torch.bfloat16 if is_quantized(call["x"]) else call["x"].dtype
     for part, factor in (("a", lora.a), ("b", lora.b)):
         if factor.dtype not in (dtype, torch.float32):
             raise ValueError(f"{name}.{part} has dtype {factor.dtype}, expected {dtype} or torch.float32")

@@ -12,6 +12,7 @@ from raggedmm._bridge.operators import is_observed, mark_changed, register
 from raggedmm._gemm.operands import (
     Operand,
     cast,
+    is_quantized,
     items_of,
     made_readable,
     shape_of,
@@ -19,10 +20,11 @@ from raggedmm._gemm.operands import (
 )
 from raggedmm._gemm.product import refuse_further_copies
 from raggedmm._gemm.slots import BUFFER, OPERAND, SIZES, TENSOR, TUNING, Call, Slots
+from raggedmm._moe.dispatch import rows_within
 
 # Each has the name of its keyword, and of its field in the C structs. A gradient has its owner's.
 LAYER = Slots(
-    x=TENSOR,
+    x=OPERAND,
     topk_ids=TENSOR,
     offs=SIZES,
     counts=SIZES,
@@ -41,6 +43,13 @@ LAYER = Slots(
     alpha="float?",
     limit="float?",
     tuning=TUNING,
+    addend=TENSOR,
+    expert_map=TENSOR,
+    capacity="SymInt?",
+    slab_rows="SymInt?",
+    # For the block: a shared expert's result, and what scales it.
+    shared_output=TENSOR,
+    shared_weights=TENSOR,
     # The parts of each LoRA, and of grad_buffers.
     gate_up_a=TENSOR,
     gate_up_b=TENSOR,
@@ -58,6 +67,7 @@ LAYER = Slots(
     cast_to="ScalarType?",
 )
 WEIGHTS = ("gate_up", "up", "down")
+SHARED = ("shared_gate_up", "shared_up", "shared_down")  # the block's
 BIASES = ("gate_up_bias", "up_bias", "down_bias")
 BUFFERS = ("gate_up_buffer", "up_buffer", "down_buffer")
 # No slots, but a backward pass gives them if they are wanted: the operands of the weights' gradients.
@@ -72,6 +82,39 @@ def forward(call: Call, keeps_preactivations: bool) -> list[Tensor]:
         return _forward(call, keeps_preactivations)
     results: list[Tensor] = torch.ops.raggedmm.layer.default(*LAYER.arguments(call), keeps_preactivations)
     return results
+
+
+def forward_into(call: Call, slots: Slots, operator: Any) -> Tensor:
+    """For a call with the caller's `out` or `workspace`."""
+    out, workspace = call.get("out"), call.get("workspace")
+    out = new_out(call) if out is None else out
+    if is_observed([*slots.split(call)[0], out, *([] if workspace is None else [workspace])]):
+        call = call | {name: with_byte_scales(call.get(name)) for name in ("x", *WEIGHTS, *SHARED)}
+        operator(*slots.arguments(call), out, workspace)
+    else:
+        run_into(call, out, workspace)
+    return out
+
+
+def run_into(call: Call, out: Tensor, workspace: Tensor | None) -> None:
+    run_forward(call | {"out": out, "workspace": workspace})
+    mark_changed([out])
+
+
+def run_forward(call: Call) -> None:
+    """The results are among its slots."""
+    _launch(_native.layer, without_callables(call))
+
+
+def without_callables(call: Call) -> Call:
+    """The call as the library takes it in a forward pass."""
+    return call | {name: None for name in BUFFERS if callable(call.get(name))} | _cast_weights(call)
+
+
+def new_out(call: Call) -> Tensor:
+    x = call["x"]
+    out: Tensor = x.data.new_empty(x.shape, dtype=torch.bfloat16) if is_quantized(x) else x.new_empty(x.shape)
+    return out
 
 
 def backward(
@@ -107,8 +150,7 @@ def aligned(columns: int, step: int = _ALIGNED_COLUMNS) -> int:
 
 def count_rows(call: Call) -> int:
     ids = call.get("topk_ids")
-    rows: int = call["x"].shape[0] if ids is None else ids.numel()
-    return rows
+    return rows_within(call["x"].shape[0] if ids is None else ids.numel(), call.get("capacity"))
 
 
 def _first_widths(call: Call) -> list[int]:
@@ -118,7 +160,7 @@ def _first_widths(call: Call) -> list[int]:
 def _new_results(call: Call, keeps_preactivations: bool) -> list[Tensor]:
     x = call["x"]
     if not keeps_preactivations:
-        return [x.new_empty(x.shape)]
+        return [new_out(call)]
     width = sum(_first_widths(call))
     if ranks := [call[f"{name}_a"].shape[1] for name in WEIGHTS if call.get(f"{name}_a") is not None]:
         width = aligned(sum([aligned(each) for each in (width, *ranks)]), 64)  # whole lines of the cache
@@ -127,11 +169,7 @@ def _new_results(call: Call, keeps_preactivations: bool) -> list[Tensor]:
 
 def _forward(call: Call, keeps_preactivations: bool) -> list[Tensor]:
     results = _new_results(call, keeps_preactivations)
-    call = call | {name: None for name in BUFFERS if callable(call.get(name))}
-    _launch(
-        _native.layer,
-        call | _cast_weights(call) | dict(zip(("out", "preactivations"), results, strict=False)),
-    )
+    run_forward(call | dict(zip(("out", "preactivations"), results, strict=False)))
     return results
 
 
@@ -192,7 +230,7 @@ def _backward_into_operator(*arguments: Any) -> None:
 def _launch(function: Callable[..., Any], call: Call, *others: Call) -> None:
     """Copies any weights that the GPU cannot read in place."""
     if copies := function(call, *others):
-        for name, is_copied in zip(WEIGHTS, (copies[0], *copies), strict=True):
+        for name, is_copied in zip(WEIGHTS + SHARED, (copies[0], *copies) * 2, strict=True):
             if is_copied and call.get(name) is not None:
                 call[name] = made_readable(call[name])
         refuse_further_copies(function(call, *others))
@@ -203,6 +241,13 @@ register(
     f"({LAYER.schema}, bool keeps_preactivations) -> Tensor[]",
     lambda *arguments: _forward(LAYER.call(arguments), arguments[-1]),
     lambda *arguments: _new_results(LAYER.call(arguments), arguments[-1]),
+)
+INTO_SCHEMA = "Tensor(a!) out, Tensor(b!)? workspace"
+layer_into = register(
+    "layer_into",
+    f"({LAYER.schema}, {INTO_SCHEMA}) -> ()",
+    lambda *arguments: run_into(LAYER.call(arguments), *arguments[-2:]),
+    lambda *arguments: None,
 )
 _BACKWARD_SCHEMA = "Tensor grad, Tensor preactivations, str wanted"
 register(

@@ -12,12 +12,13 @@ from raggedmm._bridge.operators import refuse_second_derivative
 from raggedmm._moe.arguments import (
     OneOrTwo,
     Weights,
+    as_count,
     check_ids,
     check_tensor,
     refuse_dtensor,
 )
-from raggedmm._moe.layer import grouped_mlp
-from raggedmm._moe.routing import combine, dispatch
+from raggedmm._moe.layer import grouped_mlp, moe_experts
+from raggedmm._moe.dispatch import combine, dispatch
 from raggedmm._quant.checks import VALUE_DTYPES
 from raggedmm._quant.tensor import QuantizedTensor
 
@@ -31,18 +32,22 @@ def sharded_moe_experts(
     *,
     group: "dist.ProcessGroup | None" = None,
     weight_on_input: bool = False,
+    capacity: int | None = None,
     **keywords: Any,
 ) -> Tensor:
     """`moe_experts` for this rank's tokens, where each rank holds an equal share of the experts, in order.
 
-    Every rank of the group must make the call, and its backward pass, even with no tokens. It waits once for
-    the device, to read how many rows travel.
+    Every rank of the group must make the call, and its backward pass, even with no tokens. Without a
+    `capacity` it waits once for the device, to read how many rows travel.
 
     Args:
         topk_ids: Among the experts of all ranks.
         gate_up, down: This rank's experts.
         group: By default, all ranks.
-        keywords: Those of `moe_experts`. Biases are this rank's too.
+        capacity: The most pairs that a rank sends to any one, and the same on all. That many rows always
+            travel, so the call reads nothing on the host, and runs in a graph. On a GPU, more pairs make their
+            tokens NaN, and `raise_device_errors` reports that.
+        keywords: Those of `moe_experts` that concern the experts. Biases are this rank's too.
 
     Raises:
         TypeError: An argument has the wrong type.
@@ -53,6 +58,13 @@ def sharded_moe_experts(
         x, topk_weights = autocast(x), autocast_unless_fp32(topk_weights)
     ranks, own_experts = dist.get_world_size(group), len(down)
     input_weights, output_weights = (topk_weights, None) if weight_on_input else (None, topk_weights)
+    if capacity is not None:
+        slab_rows = as_count("capacity", capacity)
+        owners = torch.where(topk_ids >= 0, topk_ids // own_experts, -1)
+        rows, row_of_pair, _ = dispatch(x, owners, input_weights, ranks, slab_rows=slab_rows)
+        ids = _ids_of_rows(topk_ids % own_experts, row_of_pair, len(rows))
+        results = moe_experts(_Swap.apply(rows, group), _swapped(ids, group), None, gate_up, down, **keywords)
+        return combine(_Swap.apply(results, group), row_of_pair, output_weights, in_slabs=True)
 
     rows, row_of_pair, ends = dispatch(x, topk_ids, input_weights, ranks * own_experts)
     counts, sent, received = _exchange_counts(
@@ -85,10 +97,34 @@ def _check(
     refuse_dtensor("down", down)
     if len(down) == 0:
         raise ValueError("down has no experts, expected one or more on each rank")
-    if unknown := keywords.keys() & {"offs", "counts", "row_weights"}:
-        raise TypeError(f"{min(unknown)} is given, expected only the keywords of moe_experts")
+    if unknown := keywords.keys() & {"offs", "counts", "row_weights", "out", "workspace", "addend", "expert_map"}:
+        raise TypeError(f"{min(unknown)} is given, expected only the keywords of moe_experts that concern the experts")
     if not (dist.is_available() and dist.is_initialized()):
         raise ValueError("there is no process group, expected torch.distributed.init_process_group first")
+
+
+def _ids_of_rows(ids: Tensor, row_of_pair: Tensor, rows: int) -> Tensor:
+    """[rows, 1], with -1 for the unused ones. Pairs that have no row all go to one that is cut off."""
+    places = torch.where(row_of_pair >= 0, row_of_pair, rows).flatten().long()
+    return row_of_pair.new_full((rows + 1,), -1).scatter(0, places, ids.flatten().int())[:rows, None]
+
+
+def _swapped(rows: Tensor, group: "dist.ProcessGroup | None") -> Tensor:
+    """Each rank gets an equal share of the rows."""
+    result = rows.new_empty(rows.shape)
+    dist.all_to_all_single(result, rows.contiguous(), group=group)
+    return result
+
+
+class _Swap(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, group: Any) -> Tensor:
+        ctx.group = group
+        return _swapped(rows, group)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _swapped(grad, ctx.group), None
 
 
 def _exchange_counts(

@@ -14,13 +14,15 @@ from raggedmm._gemm.product import sizes_of
 from raggedmm._gemm.slots import Call
 from raggedmm._moe.buffers import asked_buffer, refuse_overlaps
 from raggedmm._moe.passes import LAYER, WEIGHTS
-from raggedmm._moe.routing import combine, dispatch
+from raggedmm._moe.dispatch import combine, dispatch
+from raggedmm._moe.slabs import with_ids_for_slabs
 
 
 def unfused_layer(call: Call) -> Tensor:
     require_one_device(LAYER.named_tensors(call))
     _check_shapes(call)
     refuse_overlaps(call)
+    call = with_ids_for_slabs(call)
     x, weight_on_input = call["x"], call["weight_on_input"]
     experts, _, features = shape_of(call["down"])
     shared = {name: call.get(name) for name in ("offs", "counts", "activation_format")}
@@ -51,16 +53,36 @@ def unfused_layer(call: Call) -> Tensor:
 
     if "topk_ids" in call:
         weights = call["topk_weights"]
-        rows, row_of_pair, ends = dispatch(x, call["topk_ids"], weights if weight_on_input else None, experts)
-        shared["offs"] = ends
-        return combine(run_experts(rows), row_of_pair, None if weight_on_input else weights)
+        limits = {name: call.get(name) for name in ("expert_map", "capacity")}
+        rows, row_of_pair, shared["offs"] = dispatch(
+            x, call["topk_ids"], weights if weight_on_input else None, experts, **limits
+        )
+        return _combine(call, run_experts(rows), row_of_pair, None if weight_on_input else weights)
     if call["row_weights"] is None:
-        return run_experts(x)
+        return _plus_addend(call, run_experts(x))
     for name in ("x", "row_weights", "offs", "counts"):
         if isinstance(call[name], Tensor):
             check_memory(name, call[name])
     scale = _weights_of_used_rows(call["row_weights"], x, sizes_of(call), call["offs"] is not None)
-    return run_experts((x * scale).to(x.dtype)) if weight_on_input else (run_experts(x) * scale).to(x.dtype)
+    return _plus_addend(call, run_experts((x * scale).to(x.dtype)) if weight_on_input else run_experts(x) * scale)
+
+
+def _plus_addend(call: Call, sums: Tensor) -> Tensor:
+    return (sums if call.get("addend") is None else sums + call["addend"]).to(call["x"].dtype)
+
+
+def _combine(call: Call, rows: Tensor, row_of_pair: Tensor, weights: Tensor | None) -> Tensor:
+    """Each addend becomes one more slot."""
+    terms = [(call.get("shared_output"), call.get("shared_weights")), (call.get("addend"), None)]
+    for values, scale in [each for each in terms if each[0] is not None]:
+        tokens, pairs = row_of_pair.shape[0], row_of_pair.numel()
+        ones = rows.new_ones((tokens, row_of_pair.shape[1] + 1), dtype=torch.float32)
+        own_rows = torch.arange(pairs, pairs + tokens, dtype=torch.int32, device=rows.device)
+        rows = torch.cat((torch.nn.functional.pad(rows, (0, 0, 0, pairs - rows.shape[0])), values))
+        row_of_pair = torch.cat((row_of_pair, own_rows[:, None]), dim=1)
+        earlier = ones[:, 1:] if weights is None else weights.float()
+        weights = torch.cat((earlier, ones[:, :1] if scale is None else scale[:, None]), dim=1)
+    return combine(rows, row_of_pair, weights)
 
 
 def _buffer_of(call: Call, name: str) -> Any:
@@ -87,6 +109,15 @@ def _weights_of_used_rows(row_weights: Tensor, x: Tensor, sizes: Any, cumulative
 
 def _check_shapes(call: Call) -> None:
     x, experts = call["x"], shape_of(call["down"])[0]
+    if is_quantized(x):
+        raise ValueError("x is quantized, expected plain values for a callable activation")
+    if call.get("capacity") is not None and "topk_ids" not in call and call.get("slab_rows") is None:
+        raise ValueError(f"capacity is {call['capacity']}, expected none for rows that are sorted")
+    for name in ("addend", "out"):
+        if (own := call.get(name)) is not None and (own.shape, own.dtype) != (x.shape, x.dtype):
+            raise ValueError(
+                f"{name} has shape {list(own.shape)} and dtype {own.dtype}, expected {list(x.shape)} and {x.dtype}"
+            )
     for name in [name for name in WEIGHTS if call.get(name) is not None]:
         if is_quantized(call[name]) and x.dtype != torch.bfloat16:
             raise ValueError(f"x has dtype {x.dtype} and {name} is quantized, expected bfloat16")

@@ -36,6 +36,11 @@ inline void store(void* data, DType dtype, int64_t offset, float value) {
   }
 }
 
+inline float rounded(float value, DType dtype) {
+  if (dtype == DType::kBFloat16) return from_bfloat16(to_bfloat16(value));
+  return dtype == DType::kFloat16 ? static_cast<_Float16>(value) : value;
+}
+
 inline float dequantized(const QuantizedMatrix& matrix, int32_t group, int32_t row, int32_t column) {
   return matrix.code_at(group, row, column) * matrix.scales.of_block(group, row, column) *
          matrix.scales.of_group(group);

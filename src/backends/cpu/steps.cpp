@@ -1,7 +1,9 @@
 #include "backends/cpu/steps.hpp"
 
 #include <algorithm>
+#include <cinttypes>
 #include <cmath>
+#include <cstring>
 #include <span>
 #include <utility>
 
@@ -19,6 +21,7 @@ float weight_of(const PairValues& weights, int32_t pair, int32_t top_k) {
 void record(const Routing& routing, int32_t pair, int32_t row, int32_t expert, bool is_skipped,
             const PairValues& weights) {
   routing.row_of_pair[pair] = is_skipped ? ~row : row;
+  if (!routing.has(row)) return;
   if (routing.expert_of_row != nullptr) routing.expert_of_row[row] = is_skipped ? 0 : expert;
   if (routing.weight_of_row != nullptr) routing.weight_of_row[row] = weight_of(weights, pair, routing.top_k);
 }
@@ -33,11 +36,6 @@ struct Math {
   static float min(float a, float b) { return a > b ? b : a; }
   static float max(float a, float b) { return a < b ? b : a; }
 };
-
-float rounded(float value, DType dtype) {
-  if (dtype == DType::kBFloat16) return from_bfloat16(to_bfloat16(value));
-  return dtype == DType::kFloat16 ? static_cast<_Float16>(value) : value;
-}
 
 template <Formula kFormula>
 void activate_row(const ActivationStep& step, int32_t row) {
@@ -62,18 +60,48 @@ void activate_row(const ActivationStep& step, int32_t row) {
   }
 }
 
+// What a GPU would report in its status word.
+void require_good_pair(const Routing& routing, int32_t pair) {
+  const uint32_t errors = routing.errors_of(pair);
+  if (errors == 0) return;
+  const int64_t given = routing.given_for(pair);
+  RAGGEDMM_REQUIRE(errors != kBadCounts, "counts[%d] is %" PRId64 ", expected 0 to %d", pair / routing.slab_tokens, given,
+                   routing.slab_tokens);
+  RAGGEDMM_REQUIRE(given >= 0 && given < routing.mapped_ids,
+                   "topk_ids[%d, %d] is %" PRId64 ", expected 0 to %d, as expert_map has %d entries",
+                   pair / routing.top_k, pair % routing.top_k, given, routing.mapped_ids - 1, routing.mapped_ids);
+  fail(RAGGEDMM_INVALID_ARGUMENT, "expert_map[%" PRId64 "] is %d, expected -1 to %d", given, routing.expert_map[given],
+       routing.experts - 1);
+}
+
+void require_room(const SortStep& step) {
+  const Routing& routing = step.gather.routing;
+  const auto pairs_of = [&](int32_t expert) {
+    int32_t count = 0;
+    for (int32_t pair = 0; pair < routing.pairs(); ++pair) count += routing.expert_of(pair) == expert ? 1 : 0;
+    return count;
+  };
+  int32_t needed = step.slab_rows > 0 ? 0 : routing.pairs() - pairs_of(routing.experts);
+  for (int32_t expert = 0; expert < routing.experts && step.slab_rows > 0; ++expert) needed = std::max(needed, pairs_of(expert));
+  const int32_t capacity = step.slab_rows > 0 ? step.slab_rows : routing.rows;
+  RAGGEDMM_REQUIRE(needed <= capacity, "capacity is %d, expected at least %d for these pairs", capacity, needed);
+}
+
 }  // namespace
 
 // A counting sort. Each expert's entry in `ends` runs from its first row to its end.
 void compute(const SortStep& step) {
   const Routing& routing = step.gather.routing;
+  for (int32_t pair = 0; pair < routing.pairs(); ++pair) require_good_pair(routing, pair);
+  require_room(step);
   const std::span next_rows(step.ends, routing.experts);
   std::ranges::fill(next_rows, 0);
   for (int32_t pair = 0; pair < routing.pairs(); ++pair) {
     if (const int32_t expert = routing.expert_of(pair); expert < routing.experts) ++next_rows[expert];
   }
   int32_t next_skipped_row = 0;
-  for (int32_t& entry : next_rows) entry = std::exchange(next_skipped_row, next_skipped_row + entry);
+  for (int32_t& entry : next_rows)
+    entry = std::exchange(next_skipped_row, next_skipped_row + (step.slab_rows > 0 ? step.slab_rows : entry));
   for (int32_t pair = 0; pair < routing.pairs(); ++pair) {
     const int32_t expert = routing.expert_of(pair);
     const bool is_skipped = expert == routing.experts;
@@ -108,6 +136,19 @@ void compute(const GatherStep& step) {
   });
 }
 
+void compute(const GatherCodesStep& step) {
+  const Routing& routing = step.routing;
+  for_each_index(routing.pairs(), step.parts[0].columns, [&](int32_t pair) {
+    const int32_t row = routing.row_of_pair[pair];
+    for (const auto& [tokens, rows, columns, size] : step.parts) {
+      for (int32_t column = 0; column < columns && routing.has(row); ++column) {
+        std::memcpy(static_cast<char*>(rows.data) + rows.offset(0, row, column) * size,
+                    static_cast<const char*>(tokens.data) + tokens.offset(0, pair / routing.top_k, column) * size, size);
+      }
+    }
+  });
+}
+
 void compute(const CombineStep& step) {
   const Routing& routing = step.routing;
   for_each_index(routing.tokens, int64_t{step.columns} * routing.top_k, [&](int32_t token) {
@@ -116,10 +157,15 @@ void compute(const CombineStep& step) {
       for (int32_t part = 0; part < step.parts; ++part) {
         for (int32_t pair = token * routing.top_k; pair < (token + 1) * routing.top_k; ++pair) {
           const int32_t row = routing.row_of_pair[pair];
+          if (row == kDroppedPair) sum = NAN;
           if (!routing.has(row)) continue;
           sum += weight_of(step.scale, pair, routing.top_k) *
                  load(step.rows.data, step.dtype, step.rows.offset(part, row, column));
         }
+      }
+      for (const auto& [values, scale] : step.addends) {
+        if (values.data != nullptr)
+          sum += weight_of(scale, token, 1) * load(values.data, step.dtype, values.offset(0, token, column));
       }
       store(step.tokens.data, step.dtype, step.tokens.offset(0, token, column), sum);
     }

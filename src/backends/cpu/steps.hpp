@@ -16,6 +16,11 @@ void compute(const DotStep& step);
 void compute(const ActivationStep& step);
 void compute(const CopyStep& step);
 
+void compute(const RouteStep& step);
+void compute(const RouterStep& step);
+void compute(const RouteGradientStep& step);
+
+void compute(const GatherCodesStep& step);
 void compute(const QuantizeStep& step);
 void compute(const DequantizeStep& step);
 void compute(const PrepareStep& step);

@@ -2,6 +2,7 @@
 
 #include <cstdio>
 #include <cstdlib>
+#include <string>
 #include <utility>
 
 #include "backends/gpu/cuda.hpp"
@@ -20,6 +21,22 @@ constinit std::array<Device, kMaxDevices> devices;
 constexpr auto kVariantKernels = []<size_t... kIndex>(std::index_sequence<kIndex...>) {
   return std::array{&variant_kernel<kIndex>...};
 }(std::make_index_sequence<kVariants.size()>());
+
+// Two threads may both set it, which does no harm.
+void allow_once(const Kernel& kernel, std::atomic<ContextId>& allowed_in, ContextId context) {
+  if (allowed_in.load(std::memory_order_acquire) == context) return;
+  check_cuda(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize, kernel.shared_bytes),
+             "cudaFuncSetAttribute");
+  allowed_in.store(context, std::memory_order_release);
+}
+
+constexpr std::array<std::pair<uint32_t, const char*>, 5> kCauses = {{
+    {kBadGlobalScale, " global_scale was bad, expected a positive number that is finite."},
+    {kBadOffsets, " offs decreased or left the tensor, expected ends that rise from 0 to its size."},
+    {kBadCounts, " counts were negative or too large, expected sizes that fit in the tensor."},
+    {kBadIds, " An id was outside expert_map, or mapped to neither an expert nor -1."},
+    {kOverflow, " capacity was too small for the pairs, and tokens that lost one are NaN."},
+}};
 
 }  // namespace
 
@@ -75,14 +92,12 @@ uint32_t* Device::error_word(ContextId context) {
 
 Kernel Device::kernel(int variant, ContextId context) {
   const Kernel kernel = kVariantKernels[variant]();
-  // Two threads may both get here, which does no harm.
-  if (context_of_kernel_[variant].load(std::memory_order_acquire) != context) {
-    check_cuda(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                    kernel.shared_bytes),
-               "cudaFuncSetAttribute");
-    context_of_kernel_[variant].store(context, std::memory_order_release);
-  }
+  allow_once(kernel, context_of_kernel_[variant], context);
   return kernel;
+}
+
+void Device::allow_shared_memory(Large which, const Kernel& kernel, ContextId context) {
+  allow_once(kernel, context_of_large_[static_cast<size_t>(which)], context);
 }
 
 uint32_t Device::take_errors(int index) {
@@ -109,16 +124,11 @@ void Device::check_errors() {
     }
   }
   if (errors == 0) return;
-  fail(RAGGEDMM_BAD_DEVICE_DATA, "a kernel on cuda:%d %s.%s%s%s", last_failed,
-       errors == kBadGlobalScale ? "wrote useless codes" : "clamped bad group sizes",
-       (errors & kBadGlobalScale) != 0 ? " global_scale was bad, expected a positive number that is finite."
-                                       : "",
-       (errors & kBadOffsets) != 0
-           ? " offs decreased or left the tensor, expected ends that rise from 0 to its size."
-           : "",
-       (errors & kBadCounts) != 0
-           ? " counts were negative or too large, expected sizes that fit in the tensor."
-           : "");
+  std::string causes;
+  for (const auto& [bit, cause] : kCauses) causes += (errors & bit) != 0 ? cause : "";
+  const char* effect = (errors & (kBadIds | kOverflow)) != 0 ? "left out some pairs" : "wrote useless codes";
+  fail(RAGGEDMM_BAD_DEVICE_DATA, "a kernel on cuda:%d %s.%s", last_failed,
+       (errors & (kBadOffsets | kBadCounts)) != 0 ? "clamped bad group sizes" : effect, causes.c_str());
 }
 
 }  // namespace raggedmm::gpu

@@ -25,10 +25,13 @@ class Device {
   // Whether it has programmatic dependent launch.
   [[nodiscard]] bool starts_kernels_early() const { return major_version_ >= 9; }
 
-  // The context of these two must be current.
+  // The context of these three must be current.
   uint32_t* error_word(ContextId context);
   // A variant's kernel, with its shared memory allowed.
   Kernel kernel(int variant, ContextId context);
+  // For the other kernels that need more than every kernel may take.
+  enum class Large : uint8_t { kRoute, kRouter, kCount };
+  void allow_shared_memory(Large which, const Kernel& kernel, ContextId context);
 
  private:
   void set_up(int index);
@@ -41,6 +44,7 @@ class Device {
   uint32_t* error_word_ = nullptr;
   ContextId context_of_error_word_ = 0;
   std::array<std::atomic<ContextId>, kVariants.size()> context_of_kernel_{};
+  std::array<std::atomic<ContextId>, static_cast<size_t>(Large::kCount)> context_of_large_{};
 };
 
 }  // namespace raggedmm::gpu

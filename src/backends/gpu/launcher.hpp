@@ -20,6 +20,9 @@ class Launcher {
   [[nodiscard]] int sm_count() const { return device_.sm_count(); }
   [[nodiscard]] uint32_t* error_word() const { return device_.error_word(guard_.context()); }
   [[nodiscard]] Kernel kernel(int variant) const { return device_.kernel(variant, guard_.context()); }
+  void allow_shared_memory(Device::Large which, const Kernel& kernel) const {
+    device_.allow_shared_memory(which, kernel, guard_.context());
+  }
 
   // A GPU spreads a grid over all of its SMs, so only a small grid leaves some free.
   [[nodiscard]] bool leaves_sms_free() const { return stream_.max_sms > 0 && stream_.max_sms < sm_count(); }

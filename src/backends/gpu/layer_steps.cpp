@@ -30,6 +30,7 @@ void enqueue(const SortStep& step, const Launcher& launcher) {
   const Routing& routing = step.gather.routing;
   const bool gathers_apart = int64_t{routing.pairs()} * step.gather.columns > kMaxGatheredElements;
   SortStep params = step;
+  params.error_word = launcher.error_word();
   if (gathers_apart) params.gather.rows = {};
   // Without a gather, a block has little to do for each pair.
   constexpr int32_t kPairsWorthABlock = 64;
@@ -37,7 +38,7 @@ void enqueue(const SortStep& step, const Launcher& launcher) {
       params.gather.rows.data != nullptr ? routing.tokens : ceil_div(routing.pairs(), kPairsWorthABlock);
   const int32_t chunks = launcher.allowed_blocks(
       step.chunk_counts != nullptr ? SortStep::kMaxChunks : std::clamp(wanted, 1, SortStep::kMaxChunks));
-  if (step.chunk_counts != nullptr)
+  if (step.chunk_counts != nullptr && !step.is_counted)
     launcher.launch({"count", moe::count_kernel(), moe::kSortThreads, moe::kSortSharedBytes}, chunks,
                     &params);
   launcher.launch({"sort", moe::sort_kernel(step.gather.dtype), moe::kSortThreads, moe::kSortSharedBytes},
@@ -57,14 +58,20 @@ void enqueue(const GatherStep& step, const Launcher& launcher) {
               int64_t{step.routing.tokens} * moe::stretches_in(step.columns, step.dtype), kWarps, launcher);
 }
 
+void enqueue(const GatherCodesStep& step, const Launcher& launcher) {
+  launch_over({"gather", moe::gather_codes_kernel(), moe::kMostThreads}, step, step.routing.pairs(), kWarps, launcher);
+}
+
 void enqueue(const CombineStep& step, const Launcher& launcher) {
   // Long stretches spread the wait for a token's rows over more loads. Short ones give a small batch more
   // warps.
   constexpr int64_t kWarpsThatFill = 4096;
   const int64_t vectors = int64_t{step.routing.tokens} * moe::stretches_in(step.columns, step.dtype, 1);
   const auto length = static_cast<int32_t>(std::clamp<int64_t>(vectors / kWarpsThatFill, 1, 4));
+  moe::CombineParams params{step, length};
+  params.step.error_word = launcher.error_word();
   launch_over({"combine", moe::combine_kernel(step.dtype), moe::kMostCombineThreads},
-              moe::CombineParams{step, length},
+params,
               int64_t{step.routing.tokens} * moe::stretches_in(step.columns, step.dtype, length), kWarps,
               launcher);
 }

@@ -1,9 +1,12 @@
 // The launch of a GEMM kernel, with its tensor maps.
+#include <cstdlib>
+
 #include "backends/gpu/cuda.hpp"
 #include "backends/gpu/steps.hpp"
 #include "backends/gpu/tensor_map_cache.hpp"
 #include "kernels/gemm/pipeline/params.hpp"
 #include "plan/operands.hpp"
+#include "plan/streaming.hpp"
 
 namespace raggedmm::gpu {
 namespace {
@@ -45,10 +48,41 @@ void set_tensor_maps(const Request& request, const Choice& choice, pipeline::Par
   }
 }
 
+streaming::Product with_maps(const ProductStep& step) {
+  streaming::Product product = streaming_product(step.request, step.choice);
+  for (const Side side : {Side::kRight, Side::kUp}) {
+    product.weights[side == Side::kUp ? 1 : 0] =
+        cached_map(weights_map_spec(product.problem, side, streaming::kStripFeatures),
+                   step.choice.right.l2_promotion_bytes, step.request.device);
+  }
+  return product;
+}
+
+// A companion goes first, as it can start before the routing is known.
+void enqueue_streaming(const ProductStep& step, const Launcher& launcher) {
+  Choice choice = step.choice;
+  streaming::Params params{.cluster_size = choice.cluster_size, .error_word = launcher.error_word()};
+  params.trigger = std::getenv("RM_TRIGGER") ? std::atoi(std::getenv("RM_TRIGGER")) : 1;
+  int32_t earlier_tiles = 0;
+  if (step.companion != nullptr) {
+    const streaming::Product& first = params.products[params.product_count++] = with_maps(*step.companion);
+    earlier_tiles = ceil_div(first.problem.shape.rows, first.tile_shape.max_rows) *
+                    ceil_div(first.problem.shape.columns, first.tile_shape.columns);
+    choice.max_blocks += std::min(earlier_tiles, 1 << 20) * choice.cluster_size;
+  }
+  const int blocks = grid_size(choice, launcher.sm_count());
+  streaming::Product& own = params.products[params.product_count++] = with_maps(step);
+  own.first_cluster = earlier_tiles % (blocks / choice.cluster_size);
+  Kernel kernel = launcher.kernel(choice.variant);
+  kernel.cluster_size = choice.cluster_size;
+  launcher.launch(kernel, blocks, &params);
+}
+
 }  // namespace
 
 void enqueue(const ProductStep& step, const Launcher& launcher) {
-  const auto& [request, choice, map_slots] = step;
+  const auto& [request, choice, map_slots, companion] = step;
+  if (kVariants[choice.variant].abilities.streams) return enqueue_streaming(step, launcher);
   const Kernel kernel = launcher.kernel(choice.variant);
   const int blocks = grid_size(choice, launcher.sm_count());
   if (kVariants[choice.variant].is_portable()) {

@@ -28,7 +28,6 @@ struct Math {
   }
 };
 
-inline constexpr int kOctet = 8;
 inline constexpr int kOctetsInPartialSum = kFeaturesInPartialSum / kOctet;
 
 template <DType kDType>

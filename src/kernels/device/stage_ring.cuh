@@ -54,6 +54,7 @@ class StageRing {
       const bool fits = end_ + bytes <= kPoolBytes;
       const uint32_t offset = fits ? end_ : 0;
       const uint32_t held = bytes + (fits ? 0 : kPoolBytes - end_);
+#pragma unroll 1
       for (free_bytes_ -= static_cast<int32_t>(held); free_bytes_ < 0; ++oldest_.count) {
         Slot& oldest = slots_[oldest_.slot()];
         free_bytes_ += static_cast<int32_t>(oldest.bytes_held[index_]);

@@ -8,6 +8,7 @@
 #include "core/request.hpp"
 #include "kernels/gemm/pipeline/geometry.hpp"
 #include "kernels/gemm/portable/geometry.hpp"
+#include "kernels/gemm/sm90/streaming/geometry.hpp"
 
 namespace raggedmm {
 
@@ -37,6 +38,7 @@ enum class Extra : uint8_t {
   kAnyOutput,  // FP32, accumulated, or in any strides
   kLowRank,    // a low-rank term joins its sums
   kScale,      // of its sums
+  kRoughEdges,  // an odd number of columns, or rows of `left` that end inside 16 bytes
   // The rest concern a fused activation.
   kGather,
   kBias,
@@ -61,33 +63,35 @@ struct Abilities {
   DType dtype;
   EnumSet<GemmLayout> layouts;
   EnumSet<pipeline::Method> methods;
-  Fusion fusion = Fusion::kNone;
-  Format out_format = Format::kNone;
+  EnumSet<Fusion> fusions = {Fusion::kNone};
+  EnumSet<Format> out_formats = {Format::kNone};
   int32_t feature_step = 1;
   EnumSet<Extra> extras;
-  // Among variants that serve, these two tell which is the faster.
+  // Among variants that serve, these tell which is the faster.
   int cluster_size = 1;
   bool is_tall = false;  // it is the one for large groups
+  bool streams = false;  // it is the one for groups of few rows
+  int blocks_per_sm = 1;
 
   [[nodiscard]] constexpr bool serve(const Needs& needs) const {
     return layouts.has(needs.layout) && methods.has(needs.method) && backend == needs.backend &&
-           dtype == needs.dtype && fusion == needs.fusion && out_format == needs.out_format &&
+           dtype == needs.dtype && fusions.has(needs.fusion) && out_formats.has(needs.out_format) &&
            extras.has_all(needs.extras) && needs.features % feature_step == 0;
   }
 };
 
 constexpr Abilities abilities_of(const pipeline::Geometry& own) {
   using enum Extra;
-  constexpr int32_t kOctet = 8;  // what a thread of an epilogue warp takes at once
-  // An epilogue warp then takes the map updater's place, and the scale loader knows one matrix.
+  // An epilogue warp then takes the map updater's place.
   const bool expands_and_fuses = own.expands() && own.fusion != Fusion::kNone;
   return {.backend = own.is_blackwell ? Backend::kSm100 : Backend::kSm90,
           .dtype = own.dtype,
           .layouts = {layout_of(own.left, own.right, own.ragged_depth)},
           .methods = {own.is_tall() ? pipeline::Method::kFp8 : own.method},
-          .fusion = own.fusion,
-          .out_format = own.quantizes_result() ? Format::kFp8Block1x128 : Format::kNone,
-          .feature_step = own.quantizes_result() ? pipeline::kMmaRows : kOctet,
+          .fusions = {own.fusion},
+          .out_formats = {own.quantizes_result() ? Format::kFp8Block1x128 : Format::kNone},
+          // A strip has one scale of square blocks.
+.feature_step = own.quantizes_result() || own.method == pipeline::Method::kExpandBytes ? pipeline::kMmaRows : kOctet,
           .extras = EnumSet<Extra>()
                         .add(kLists, !expands_and_fuses)
                         .add(kAnyOutput, !own.is_tall() && !own.expands_across())
@@ -96,10 +100,12 @@ constexpr Abilities abilities_of(const pipeline::Geometry& own) {
                         .add(kGather, own.can_gather())
                         .add(kBias, !own.is_tall())
                         .add(kPreactivations, !own.is_tall())
-                        .add(kGateBesideUp, !expands_and_fuses)
+                        .add(kRoughEdges)
+.add(kGateBesideUp)
                         .add(kOneMatrix, !own.is_tall()),
           .cluster_size = own.cluster_size,
-          .is_tall = own.is_tall()};
+          .is_tall = own.is_tall(),
+.blocks_per_sm = own.blocks_per_sm()};
 }
 
 constexpr Abilities abilities_of(const portable::Geometry& own) {
@@ -113,8 +119,22 @@ constexpr Abilities abilities_of(const portable::Geometry& own) {
                          .add(kTt, takes_any_layout)
                          .add(kWgrad, takes_any_layout),
           .methods = own.expands ? EnumSet{kFp8, kExpandBytes, kExpandNibbles} : EnumSet{kPlain},
-          .extras = {Extra::kLists, Extra::kAnyOutput},
-          .is_tall = !own.is_short()};
+          .extras = {Extra::kLists, Extra::kAnyOutput, Extra::kRoughEdges},
+          .is_tall = !own.is_short(),
+.blocks_per_sm = portable::kBlocksPerSm};
+}
+
+constexpr Abilities abilities_of(const streaming::Geometry& own) {
+  using enum Extra;
+  return {.backend = Backend::kSm90,
+          .dtype = own.dtype,
+          .layouts = {GemmLayout::kNt},
+          .methods = {own.method},
+          .fusions = {Fusion::kNone, Fusion::kActivation},
+          .out_formats = EnumSet{Format::kNone}.add(Format::kFp8Block1x128, own.method == pipeline::Method::kFp8),
+          .extras = {kGather, kBias, kPreactivations, kGateBesideUp, kOneMatrix},
+          .streams = true,
+.blocks_per_sm = streaming::kBlocksPerSm};
 }
 
 }  // namespace raggedmm

@@ -8,11 +8,12 @@
 
 namespace raggedmm {
 
-// It has one of the two geometries.
+// It has one of the three geometries.
 struct Variant {
   const char* name;
   pipeline::Geometry geometry;
   portable::Geometry portable;
+  streaming::Geometry streaming;
   Abilities abilities;
 
   constexpr Variant(const char* own_name, pipeline::Geometry own, portable::Geometry other = {})
@@ -20,6 +21,8 @@ struct Variant {
         geometry(own),
         portable(other),
         abilities(other.max_rows > 0 ? abilities_of(other) : abilities_of(own)) {}
+  constexpr Variant(const char* own_name, streaming::Geometry own)
+      : name(own_name), streaming(own), abilities(abilities_of(own)) {}
 
   [[nodiscard]] constexpr bool is_portable() const { return abilities.backend == Backend::kPortable; }
 };
@@ -32,6 +35,7 @@ inline constexpr std::array kVariants = [] {
   using enum Fusion;
   using enum pipeline::Major;
   using enum pipeline::Method;
+  using Streaming = streaming::Geometry;
   return std::array{
       Variant{"sm90_bf16_nt_single", {kBFloat16, kK, kK, false, 1}},
       Variant{"sm90_bf16_nt_pair", {kBFloat16, kK, kK, false, 2}},
@@ -108,6 +112,12 @@ inline constexpr std::array kVariants = [] {
       Variant{"sm90_w4a16_activation_pair", {kBFloat16, kK, kK, false, 2, kActivation, kExpandNibbles}},
       Variant{"sm90_w8a16_nn_pair", {kBFloat16, kK, kMN, false, 2, kNone, kExpandBytes}},
       Variant{"sm90_w4a16_nn_pair", {kBFloat16, kK, kMN, false, 2, kNone, kExpandNibbles}},
+      Variant{"sm90_bf16_streaming", Streaming{kBFloat16, kPlain}},
+      Variant{"sm90_fp16_streaming", Streaming{kFloat16, kPlain}},
+      Variant{"sm90_fp8_streaming", Streaming{kBFloat16, kFp8}},
+      Variant{"sm90_w8a16_streaming", Streaming{kBFloat16, kExpandBytes}},
+      Variant{"sm90_w4a16_streaming", Streaming{kBFloat16, kExpandNibbles}},
+      Variant{"sm90_w8a16_activation_pair", {kBFloat16, kK, kK, false, 2, kActivation, kExpandBytes}},
   };
 }();
 

@@ -13,6 +13,9 @@ RAGGEDMM_DEVICE float multiply_add(float a, float b, float sum) { return __fmaf_
 RAGGEDMM_DEVICE float multiply_add_within_unit(float a, float b, float sum) {
   return __saturatef(__fmaf_rn(a, b, sum));
 }
+RAGGEDMM_DEVICE float exp(float x) { return expf(x); }
+RAGGEDMM_DEVICE float log1p(float x) { return log1pf(x); }
+RAGGEDMM_DEVICE float sqrt(float x) { return sqrtf(x); }
 RAGGEDMM_DEVICE float erf(float x) { return erff(x); }
 RAGGEDMM_DEVICE float tanh(float x) { return tanhf(x); }
 

@@ -82,6 +82,7 @@ RAGGEDMM_DEVICE const uint8_t* as_plain_memory(const uint8_t* pointer) {
 }
 
 RAGGEDMM_DEVICE int32_t atomic_increment(int32_t* counter) { return atomicAdd(counter, 1); }
+RAGGEDMM_DEVICE void atomic_add(int32_t* counter, int32_t amount) { atomicAdd(counter, amount); }
 RAGGEDMM_DEVICE void atomic_or(uint32_t* word, uint32_t bits) { atomicOr(word, bits); }
 
 }  // namespace raggedmm::isa

@@ -31,6 +31,10 @@ RAGGEDMM_DEVICE int block_count() { return static_cast<int>(gridDim.x); }
 
 RAGGEDMM_DEVICE int shuffle(int value, int lane) { return __shfl_sync(kAllLanes, value, lane); }
 RAGGEDMM_DEVICE float shuffle(float value, int lane) { return __shfl_sync(kAllLanes, value, lane); }
+RAGGEDMM_DEVICE uint64_t shuffle(uint64_t value, int lane) { return __shfl_sync(kAllLanes, value, lane); }
+RAGGEDMM_DEVICE void* shuffle(void* global, int lane) {
+  return __cvta_global_to_generic(shuffle(reinterpret_cast<uint64_t>(global), lane));
+}
 RAGGEDMM_DEVICE int shuffle_up(int value, int distance) { return __shfl_up_sync(kAllLanes, value, distance); }
 RAGGEDMM_DEVICE float shuffle_xor(float value, int distance) {
   return __shfl_xor_sync(kAllLanes, value, distance);

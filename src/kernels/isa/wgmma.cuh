@@ -51,12 +51,15 @@ RAGGEDMM_DEVICE void pin(uint32_t (&a)[kCount]) {
                  : RAGGEDMM_SUMS_##N                                                                         \
                  : "l"(a), "l"(b), "n"(kAdds ? 1 : 0));
 
-#define RAGGEDMM_FROM_REGISTERS_CASE(N, A0, A1, A2, A3, B, ADDS)                                             \
+#define RAGGEDMM_FROM_REGISTERS_ASM(TYPES, TAIL, N, A0, A1, A2, A3, B, ADDS)                                 \
   if constexpr (2 * kCount == (N))                                                                           \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.bf16.bf16 {" RAGGEDMM_NAMES_##N "}, "       \
-                 "{%" #A0 ", %" #A1 ", %" #A2 ", %" #A3 "}, %" #B ", %" #ADDS ", 1, 1, 0;"                   \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N TYPES " {" RAGGEDMM_NAMES_##N "}, "                  \
+                 "{%" #A0 ", %" #A1 ", %" #A2 ", %" #A3 "}, %" #B ", %" #ADDS ", 1, 1" TAIL                  \
                  : RAGGEDMM_SUMS_##N                                                                         \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(kAdds ? 1 : 0));
+
+#define RAGGEDMM_FROM_REGISTERS_CASE(...) RAGGEDMM_FROM_REGISTERS_ASM("k16.f32.bf16.bf16", ", 0;", __VA_ARGS__)
+#define RAGGEDMM_E4M3_FROM_REGISTERS_CASE(...) RAGGEDMM_FROM_REGISTERS_ASM("k32.f32.e4m3.e4m3", ";", __VA_ARGS__)
 // clang-format on
 
 // N is twice the number of accumulators. An operand is K-major unless transposed.
@@ -78,6 +81,14 @@ RAGGEDMM_DEVICE void wgmma_from_registers(float (&d)[kCount], const uint32_t (&a
   RAGGEDMM_FOR_EACH_WGMMA_WIDTH(RAGGEDMM_FROM_REGISTERS_CASE)
 }
 
+// Register i of a holds a[16 w + l / 4 + 8 (i % 2)][16 (i / 2) + 4 (l % 4)] and the next three elements.
+template <bool kAdds, int kCount>
+RAGGEDMM_DEVICE void wgmma_e4m3(float (&d)[kCount], const uint32_t (&a)[4], uint64_t b) {
+  RAGGEDMM_FOR_EACH_WGMMA_WIDTH(RAGGEDMM_E4M3_FROM_REGISTERS_CASE)
+}
+
+#undef RAGGEDMM_E4M3_FROM_REGISTERS_CASE
+#undef RAGGEDMM_FROM_REGISTERS_ASM
 #undef RAGGEDMM_FROM_REGISTERS_CASE
 #undef RAGGEDMM_E4M3_CASE
 #undef RAGGEDMM_WGMMA_CASE

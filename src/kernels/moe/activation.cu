@@ -36,10 +36,10 @@ __global__ void __launch_bounds__(kMostThreads)
   isa::wait_for_previous_kernel();
   isa::let_next_kernel_launch();
   with_formula(step.activation.formula, [&](auto formula) {
-    const int32_t stretches = ceil_div(step.features, isa::kWarpSize * device::kOctet);
+    const int32_t stretches = ceil_div(step.features, isa::kWarpSize * kOctet);
     device::for_each_item(step.used_rows.among(step.rows), stretches, [&](int32_t row, int32_t stretch) {
       run_octet<decltype(formula)::value, kDType>(
-          step, row, (stretch * isa::kWarpSize + isa::lane_index()) * device::kOctet);
+          step, row, (stretch * isa::kWarpSize + isa::lane_index()) * kOctet);
     });
   });
 }

@@ -1,4 +1,5 @@
 // From rows back to their tokens: the weighted sum.
+#include "kernels/isa/memory.cuh"
 #include "kernels/moe/pairs.cuh"
 
 namespace raggedmm::moe {
@@ -28,24 +29,45 @@ RAGGEDMM_DEVICE void combine_vector(const CombineStep& step, int32_t token, int3
       if (step.routing.has(row))
         sums.add(scale,
                  Vector<kDType>::load(step.rows, step.rows.offset(part, row, 0), column, step.columns));
+      if (row == kDroppedPair) sums.add(float_of(kFloatNaN), {});
     }
   }
+  for (const Addend& addend : step.addends) {
+    if (addend.values.data == nullptr) continue;
+    sums.add(weight_of<kDType>(addend.scale, token, 0),
+             Vector<kDType>::load(addend.values, token * addend.values.row_stride, column, step.columns));
+  }
   sums.rounded().store(step.tokens, token * step.tokens.row_stride, column, step.columns);
+}
+
+// A row to add, unless it is null.
+struct Term {
+  void* row;
+  float scale;
+};
+
+template <DType kDType>
+RAGGEDMM_DEVICE Term term_of(const CombineStep& step, int32_t token, int index) {
+  const auto row_of = [](const Matrix& matrix, int64_t row) { return &Vector<kDType>::at(matrix, row * matrix.row_stride); };
+  const Routing& routing = step.routing;
+  if (const int later = index - step.parts * routing.top_k; later >= 0) {
+    const Addend& addend = step.addends[later == 0 && step.addends[0].values.data != nullptr ? 0 : 1];
+    return {row_of(addend.values, token), weight_of<kDType>(addend.scale, token, 0)};
+  }
+  const auto [row, scale] = slot_of<kDType>(routing, step.scale, token, index % routing.top_k);
+  if (!routing.has(row)) return {nullptr, row == kDroppedPair ? float_of(kFloatNaN) : 0};
+  return {row_of(step.rows, row + index / routing.top_k * routing.rows), scale};  // parts lie one after another
 }
 
 // For aligned rows, and a lane for each term of the sum. The terms of all the stretch's vectors make one
 // stream, of which kInFlight are loaded at once, so that a small top_k keeps as many in flight as a large
 // one.
 template <DType kDType>
-RAGGEDMM_DEVICE void combine_stretch(const CombineStep& step, int32_t token, int32_t column, int vectors) {
+RAGGEDMM_DEVICE void combine_stretch(const CombineStep& step, int32_t token, int32_t column, int vectors, int terms) {
   using Own = Vector<kDType>;
   constexpr int kInFlight = 8;
   constexpr int kWarpColumns = isa::kWarpSize * kVectorSize<kDType>;
-  const int terms = step.parts * step.routing.top_k;
-  const int part = isa::lane_index() % terms / step.routing.top_k;
-  Slot own = slot_of<kDType>(step.routing, step.scale, token, isa::lane_index() % step.routing.top_k);
-  // Parts lie one after another.
-  own = step.routing.has(own.row) ? Slot{own.row + part * step.routing.pairs(), own.scale} : Slot{-1, 0};
+  const Term own = term_of<kDType>(step, token, isa::lane_index() % terms);
   isa::wait_for_previous_kernel();
   isa::let_next_kernel_launch();
 
@@ -57,9 +79,8 @@ RAGGEDMM_DEVICE void combine_stretch(const CombineStep& step, int32_t token, int
     int32_t next_column = column;
 #pragma unroll
     for (int i = 0, next_term = term; i < kInFlight; ++i) {
-      const int32_t row = isa::shuffle(own.row, next_term);
-      loaded[i] = row >= 0 && next_column < end ? Own::at(step.rows, row * step.rows.row_stride + next_column)
-                                                : Own{};
+      const Matrix row{isa::shuffle(own.row, next_term)};
+      loaded[i] = row.data != nullptr && next_column < end ? Own::at(row, next_column) : Own{};
       if (++next_term == terms) next_term = 0, next_column += kWarpColumns;
     }
 #pragma unroll
@@ -80,20 +101,29 @@ __global__ void __launch_bounds__(kMostCombineThreads, 1)
   constexpr int kWarpColumns = isa::kWarpSize * kVectorSize<kDType>;
   const CombineStep& step = params.step;
   const int vectors = params.stretch_vectors;
-  const int64_t terms = int64_t{step.parts} * step.routing.top_k;
-  const bool is_regular = step.rows.has_aligned_rows(kDType) && step.tokens.has_aligned_rows(kDType) &&
-                          step.columns % kVectorSize<kDType> == 0 && terms > 0 && terms <= isa::kWarpSize &&
-                          terms * step.routing.tokens <= kMaxExtent;
+  int64_t terms = int64_t{step.parts} * step.routing.top_k;
+  bool is_regular = step.rows.has_aligned_rows(kDType) && step.tokens.has_aligned_rows(kDType) &&
+                    step.columns % kVectorSize<kDType> == 0 && int64_t{step.parts} * step.routing.rows <= kMaxExtent;
+  for (const Addend& addend : step.addends) {
+    terms += addend.values.data != nullptr ? 1 : 0;
+    is_regular &= addend.values.data == nullptr || addend.values.has_aligned_rows(kDType);
+  }
+  is_regular &= terms > 0 && terms <= isa::kWarpSize;
   if (!step.starts_early || !is_regular) isa::wait_for_previous_kernel();
   device::for_each_item(
       step.routing.tokens, stretches_in(step.columns, kDType, vectors), [&](int32_t token, int32_t stretch) {
         const int32_t column = stretch * vectors * kWarpColumns + isa::lane_index() * kVectorSize<kDType>;
         if (is_regular) {
-          combine_stretch<kDType>(step, token, column, vectors);
+          combine_stretch<kDType>(step, token, column, vectors, static_cast<int>(terms));
         } else {
           for (int i = 0; i < vectors; ++i) combine_vector<kDType>(step, token, column + i * kWarpColumns);
         }
       });
+  // No sort has seen these ids.
+  if (step.routing.row_of_pair != nullptr || step.routing.expert_map == nullptr) return;
+  for (int32_t pair = isa::thread_index(); pair < step.routing.pairs(); pair += isa::block_size()) {
+    if (const uint32_t errors = step.routing.errors_of(pair); errors != 0) isa::atomic_or(step.error_word, errors);
+  }
 }
 
 }  // namespace

@@ -1,8 +1,10 @@
 // The kernels for the layer's steps. Each takes its step as its one argument.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
+#include "core/route.hpp"
 #include "core/steps.hpp"
 
 namespace raggedmm::moe {
@@ -26,6 +28,20 @@ RAGGEDMM_HOST_DEVICE int32_t stretches_in(int32_t columns, DType dtype, int vect
   return ceil_div(ceil_div(columns, 32 * kVectorBytes / size_of(dtype)), vectors);
 }
 
+// A block that routes keeps a count for each expert. Each of its warps keeps a token's scores, and its experts and
+// groups as they rank.
+inline constexpr int kRouteSharedBytes = 96 * 1024;
+inline constexpr int kRouterSharedBytes = 224 * 1024;
+
+RAGGEDMM_HOST_DEVICE int32_t routing_bytes(const RouteRule& rule, int warps) {
+  const auto of_each_expert = static_cast<int32_t>(round_up(rule.experts, 2) * sizeof(float));
+  return of_each_expert + warps * (3 * of_each_expert + rule.groups * static_cast<int32_t>(sizeof(uint64_t)));
+}
+RAGGEDMM_HOST_DEVICE int routing_warps(const RouteRule& rule, int32_t bytes) {
+  const int32_t shared = routing_bytes(rule, 0);
+  return std::min((bytes - shared) / (routing_bytes(rule, 1) - shared), kSortThreads / 32);
+}
+
 struct CombineParams {
   CombineStep step;
   int32_t stretch_vectors;
@@ -36,11 +52,17 @@ struct LabelParams {
   uint32_t* error_word;
 };
 
-// A block of these two takes one chunk of the pairs.
+// A block of these three takes one chunk of the tokens.
+const void* route_kernel();
 const void* count_kernel();
 const void* sort_kernel(DType dtype);
 
+const void* clear_counts_kernel();  // one block
+const void* router_kernel();        // one cluster
+
 // These work on a grid of any size.
+const void* route_gradient_kernel();
+const void* gather_codes_kernel();
 const void* label_kernel(DType dtype);
 const void* gather_kernel(DType dtype);
 const void* combine_kernel(DType dtype);

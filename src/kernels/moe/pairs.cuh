@@ -46,6 +46,7 @@ RAGGEDMM_DEVICE Slot slot_of(const Routing& routing, const PairValues& scale, in
 RAGGEDMM_DEVICE void record(const Routing& routing, int32_t pair, int32_t row, int32_t expert,
                             bool is_skipped, float weight) {
   routing.row_of_pair[pair] = is_skipped ? ~row : row;
+  if (!routing.has(row)) return;
   if (routing.token_of_row != nullptr) routing.token_of_row[row] = pair / routing.top_k;
   if (routing.expert_of_row != nullptr) routing.expert_of_row[row] = is_skipped ? 0 : expert;
   if (routing.weight_of_row != nullptr) routing.weight_of_row[row] = weight;

@@ -170,7 +170,7 @@ __global__ void __launch_bounds__(kThreads)
   begin(step);
   const Extents& extents = step.extents;
   device::for_each_item(
-      extents.all_rows(), ceil_div(extents.columns, kStretch), [&](int32_t index, int32_t stretch) {
+      step.written_rows(), ceil_div(extents.columns, kStretch), [&](int32_t index, int32_t stretch) {
         const auto group = static_cast<int32_t>(static_cast<uint32_t>(index) / extents.rows);
         const auto place = [&](int i) {
           return Place{group, index - group * extents.rows,
@@ -231,7 +231,7 @@ __global__ void __launch_bounds__(kThreads, size_of(kDType) == 2 ? 4 : 2)
   constexpr bool kKeepsAll = has_square_blocks(kFormat) && kKept * kThreads * kPiece == kFp8Block * kFp8Block;
   begin(step);
   const Extents& extents = step.extents;
-  const int64_t blocks = int64_t{extents.groups} * blocks_in(extents.rows, block_rows(kFormat)) *
+  const int64_t blocks = int64_t{extents.groups} * blocks_in(step.leaves_blanks ? step.written_rows() : extents.rows, block_rows(kFormat)) *
                          blocks_in(extents.columns, block_columns(kFormat));
   for (int64_t index = isa::block_index(); index < blocks; index += isa::block_count()) {
     const LargeBlock<kFormat> block(extents, index);

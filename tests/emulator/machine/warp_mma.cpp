@@ -34,15 +34,17 @@ void for_each_half(std::span<Matrices* const, kLanes> lanes, bool transposes, co
   }
 }
 
-// A register has two neighbouring k. For A, the next has the row 8 below; after those comes k + 8.
+// A register has neighbouring k. For A, the next has the row 8 below; after those comes the second half of k.
 template <class RegistersOf>
 Panel panel_from_registers(Number number, int extent, const RegistersOf& registers_of) {
-  Panel panel(extent, 16);
+  Panel panel(extent, depth_of(number));
+  const int half = panel.depth / 2;
+  const int in_word = half / 4;
   const std::span values = values_of(number);
   for (int index = 0; index < extent; ++index) {
     for (int k = 0; k < panel.depth; ++k) {
-      const uint32_t word = registers_of(index % 8 * 4 + k % 8 / 2)[k / 8 * (extent / 8) + index / 8];
-      panel.at(index, k) = values[bits_at(word, k % 2 * 16, 16)];
+      const uint32_t word = registers_of(index % 8 * 4 + k % half / in_word)[k / half * (extent / 8) + index / 8];
+      panel.at(index, k) = values[bits_at(word, k % in_word * 32 / in_word, 32 / in_word)];
     }
   }
   return panel;

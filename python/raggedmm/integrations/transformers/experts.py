@@ -9,7 +9,7 @@ from torch import Tensor
 from raggedmm._bridge import torch_private
 from raggedmm._moe.layer import grouped_mlp, moe_experts
 from raggedmm._moe.lora import LoRA
-from raggedmm._moe.routing import combine, dispatch
+from raggedmm._moe.dispatch import combine, dispatch
 from raggedmm._quant.checks import block_scales_in_fp32
 from raggedmm._quant.tensor import QuantizedTensor
 from raggedmm.integrations.transformers.accumulation import buffer_keywords

@@ -23,7 +23,7 @@ struct StagedScales {
     uint32_t of[4];
   };
   // For 4-bit codes, [block][run / 4][t].of[run % 4] is the BF16 pair that multiplies two expanded codes. For
-  // others, [0][run / 2][t] has the words of the four lines as they are stored: an FP32 scale, or four of one
+  // others, [run / 2][t] has the words of the four lines as they are stored: an FP32 scale, or four of one
   // byte.
   union {
     Words factors[8][kRunsInStage / 4][4];
@@ -153,8 +153,7 @@ class AcrossScaleLoader {
   // The factors are those of NibbleExpander.
   static RAGGEDMM_DEVICE void write(const Lines<2>& lines, StagedScales& to) {
     write_factors(lines, to, [](uint32_t codes) {
-      return isa::multiply_pairs(isa::widen_e4m3_pair(codes, 0),
-                                 device::pair_of_powers(126 - missing_bits_of(Format::kNvFp4)));
+      return factors_of_e4m3(codes, 0);
     });
   }
 
@@ -166,7 +165,7 @@ class AcrossScaleLoader {
       to.are_large = are_large;
       if (are_large == 0) {
         return write_factors(lines, to, [](uint32_t codes) {
-          return ((codes & 0x00FF'00FF) << 7) + device::pair_of_powers(126 - 127);
+          return factors_of_e8m0(codes & 0x00FF'00FF);
         });
       }
       write_factors(lines, to, [](uint32_t codes) {

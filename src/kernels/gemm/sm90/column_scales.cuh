@@ -20,8 +20,9 @@ class ColumnScales {
   // Columns that are 8 apart have the same skew.
   RAGGEDMM_DEVICE void begin_tile(const Tile& tile, int32_t strip_column) {
     if (!kMayBeSkewed || !params_.are_scales_skewed) return;
-    skew_bits_ =
-        8 * skew_of(params_.scales.right.blocks.of(tile.group), tile.group, strip_column + column_of_sum(0));
+    const int strip = isa::thread_index() / isa::kWarpgroupSize;
+    skew_bits_ = 8 * skew_of(scales_of_strip<Config>(params_, strip).blocks.of(tile.group), tile.group,
+                             first_scale_row<Config>(params_, strip, strip_column) + column_of_sum(0));
     read<1>(&last_);
   }
 

@@ -111,6 +111,7 @@ struct Config : Layout<kGeometry> {
   }
 
   static RAGGEDMM_DEVICE uint32_t thread_in_strip() { return thread_in_warpgroup(); }
+  static constexpr int kLinesToSecondColumn = 8;
 
   static_assert(kPoolBytes % 1024 == 0, "the swizzle repeats every 1024 bytes");
   static_assert(kPoolBytes >= (kExpands ? 2 : 4) * stage_bytes(kMaxRows));

@@ -55,7 +55,7 @@ class EpilogueWarp {
   static constexpr bool kIsGated = kFormula.is_gated;
   static constexpr int kChunkRows = Config::k16BitStagedRows;
   static constexpr int kThreads = kWarps * isa::kWarpSize;
-  static constexpr int kOctetsInLine = kStripColumns / device::kOctet;
+  static constexpr int kOctetsInLine = kStripColumns / kOctet;
   static constexpr int kPassRows = kThreads / kOctetsInLine;
   static constexpr int kPasses = kChunkRows / kPassRows;
   static_assert(kStripColumns == kFeaturesInPartialSum);
@@ -72,7 +72,7 @@ class EpilogueWarp {
   }
 
   [[nodiscard]] RAGGEDMM_DEVICE uint32_t column_in(const Tile& tile, int strip) const {
-    return Config::strip_column(problem_, tile, strip) + octet_in_line() * device::kOctet;
+    return Config::strip_column(problem_, tile, strip) + octet_in_line() * kOctet;
   }
   [[nodiscard]] RAGGEDMM_DEVICE bool is_inside(const Tile& tile, int32_t line, int strip) const {
     return line < tile.rows && column_in(tile, strip) < static_cast<uint32_t>(tile.columns);
@@ -119,7 +119,7 @@ class EpilogueWarp {
       *at(step_.activations, row, columns[0]) = activated({pre[0], {}});
       if (has_second) *at(step_.activations, row, columns[1]) = activated({pre[1], {}});
     } else {
-      using Quad = device::Packed<Config::kDType, device::kOctet / 2>;
+      using Quad = device::Packed<Config::kDType, kOctet / 2>;
       const Pair pair{pre[0], pre[1]};
       const Octet result = activated(problem_.has_up ? pair : pair.separated());
       if (problem_.has_up) {

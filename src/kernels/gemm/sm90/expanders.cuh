@@ -1,5 +1,5 @@
-// What turns a strip's codes into the registers of an MMA's A. A thread has two of the strip's columns, 8
-// apart, and of each 16 elements of the reduction, those at 2t, 2t + 1, 2t + 8 and 2t + 9, where t is its
+// What turns a strip's codes into the registers of an MMA's A. A thread has two of the strip's columns,
+// and of each 16 elements of the reduction, those at 2t, 2t + 1, 2t + 8 and 2t + 9, where t is its
 // lane modulo 4.
 //
 // An expander is made for each stage, and expands what belongs to one panel of `left` at a time.
@@ -43,20 +43,35 @@ struct Fragments {
   }
 };
 
+// Among a strip's lines: that of the thread's first column, and the one whose address it gives to ldmatrix.
+struct OwnLines {
+  uint32_t first_column = column_of_sum(0);
+  uint32_t for_matrices = thread_in_warpgroup() / isa::kWarpSize * 16 + thread_in_warpgroup() % 16;
+};
+
 // An E4M3 scale times 2^126 would overflow, so NVFP4's sums come out this much too small.
 constexpr int missing_bits_of(Format format) { return has_e4m3_scales(format) ? 7 : 0; }
 
+// What expanded 4-bit codes are multiplied by: for the two E4M3 scales in one half of a word, and for an E8M0
+// scale of at most 1 in either half.
+RAGGEDMM_DEVICE uint32_t factors_of_e4m3(uint32_t codes, int half) {
+  return isa::multiply_pair<0>(isa::widen_e4m3_pair(codes, half),
+                               device::pair_of_powers(126 - missing_bits_of(Format::kNvFp4)));
+}
+RAGGEDMM_DEVICE uint32_t factors_of_e8m0(uint32_t halves) { return (halves << 7) + device::pair_of_powers(126 - 127); }
+
 // MXFP4 and NVFP4.
-template <class Config, Format kFormat, bool kIsPrepared>
+template <class Config, Format kFormat, bool kIsPrepared, class Source = ColumnScales<Config, !kIsPrepared>>
 class NibbleExpander {
  public:
-  using Scales = ColumnScales<Config, !kIsPrepared>;
+  using Scales = Source;
   static constexpr int kLinesInStage = lines_in_stage<Config>(kFormat);
   static constexpr bool kScalesSums = false;
   static constexpr bool kHasE4M3Scales = has_e4m3_scales(kFormat);
   static constexpr int kMissingBits = missing_bits_of(kFormat);
+  static constexpr bool kIsWorthTwoLoops = kIsPrepared && !kHasE4M3Scales;  // by are_large()
 
-  RAGGEDMM_DEVICE NibbleExpander(const uint8_t* strip, Scales& scales) : strip_(strip), source_(scales) {
+  RAGGEDMM_DEVICE NibbleExpander(const uint8_t* strip, Scales& scales, OwnLines lines = {}) : strip_(strip), source_(scales), lines_(lines) {
     load_words(0);
     load_words(1);
     scales.next(scales_);
@@ -67,6 +82,11 @@ class NibbleExpander {
       are_large_ = isa::ballot((all & 0x8080'8080) != 0) != 0;
     }
   }
+
+  // Whether any of the warp's scales in this stage is over 1.
+  [[nodiscard]] RAGGEDMM_DEVICE bool are_large() const { return are_large_; }
+  // Small ones may be taken for large: the result is the same.
+  RAGGEDMM_DEVICE void take_for_large(bool are_large) { are_large_ = are_large; }
 
   RAGGEDMM_DEVICE void expand(int panel, Fragments& fragments) {
     if (kLinesInStage > kHeldLines && panel == kHeldLines) source_.next(scales_);
@@ -79,8 +99,8 @@ class NibbleExpander {
       } stored{};
       if constexpr (!kIsPrepared)
         stored = *reinterpret_cast<const Run*>(
-            strip_ + swizzled<kLineBytes>(column_of_sum(0), (2 * panel + run) * kPreparedRunBytes) +
-            column * 8 * kLineBytes);
+            strip_ + swizzled<kLineBytes>(lines_.first_column, (2 * panel + run) * kPreparedRunBytes) +
+            column * Config::kLinesToSecondColumn * kLineBytes);
 #pragma unroll
       for (int pair = 0; pair < 4; ++pair) {
         fragments.of_step[2 * run + pair / 2][pair % 2 * 2 + column] =
@@ -99,7 +119,7 @@ class NibbleExpander {
   RAGGEDMM_DEVICE void load_words(int panel) {
     if (!kIsPrepared || panel >= Config::kLeftPanels) return;
     const uint32_t lane = isa::lane_index();
-    const uint32_t own = swizzled<kLineBytes>(thread_in_warpgroup() / isa::kWarpSize * 16 + lane % 16,
+    const uint32_t own = swizzled<kLineBytes>(lines_.for_matrices,
                                               lane / 16 * kPreparedRunBytes);
     isa::load_matrices(words_[panel % 2],
                        isa::shared_address(strip_) + (own ^ panel * 2 * kPreparedRunBytes));
@@ -108,15 +128,14 @@ class NibbleExpander {
   RAGGEDMM_DEVICE void scale(int panel, Fragments& fragments) const {
     if constexpr (kHasE4M3Scales) {
       fragments.multiply<1>([&](int column, int pair) {
-        return isa::multiply_pair<0>(isa::widen_e4m3_pair(scales_[panel % kHeldLines][column], pair),
-                                     device::pair_of_powers(126 - kMissingBits));
+        return factors_of_e4m3(scales_[panel % kHeldLines][column], pair);
       });
     } else {
       // Scales up to 1 take 2^126 into their exponent. Larger ones, which weights seldom have, need two
       // steps. Warps may differ in that, so no MMA may lie within the branch.
       fragments.multiply<2>([&](int column, int /*pair*/) {
         const uint32_t codes = are_large_ ? 0x7F7F'7F7F : scales_[panel / 2][column];
-        return (isa::bytes_as_halves(codes, panel % 2) << 7) + device::pair_of_powers(126 - 127);
+        return factors_of_e8m0(isa::bytes_as_halves(codes, panel % 2));
       });
       if (are_large_) fragments.multiply_by_e8m0(scales_[panel / 2], panel % 2);
     }
@@ -124,6 +143,7 @@ class NibbleExpander {
 
   const uint8_t* strip_;
   Scales& source_;
+  OwnLines lines_;
   // For two panels: the first run of either column, and then the second.
   uint32_t words_[2][4] = {};
   uint32_t scales_[kHeldLines][2] = {};
@@ -131,23 +151,23 @@ class NibbleExpander {
 };
 
 // MXFP8, or any format with FP32 scales.
-template <class Config, bool kIsMx>
+template <class Config, bool kIsMx, class Source = ColumnScales<Config, kIsMx>>
 class ByteExpander {
  public:
-  using Scales = ColumnScales<Config, kIsMx>;
+  using Scales = Source;
   static constexpr int kLinesInStage = 1;
   static constexpr bool kScalesSums = !kIsMx;
   static constexpr int kMissingBits = 0;
 
-  RAGGEDMM_DEVICE ByteExpander(const uint8_t* strip, Scales& scales) : strip_(strip) { scales.next(scales_); }
+  RAGGEDMM_DEVICE ByteExpander(const uint8_t* strip, Scales& scales, OwnLines lines = {}) : strip_(strip), line_(lines.first_column) { scales.next(scales_); }
 
   RAGGEDMM_DEVICE void expand(int panel, Fragments& fragments) const {
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
-      const uint32_t own = swizzled(column_of_sum(0), (4 * panel + step) * 16) + isa::lane_index() % 4 * 2;
+      const uint32_t own = swizzled(line_, (4 * panel + step) * 16) + isa::lane_index() % 4 * 2;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const int further = i % 2 * 8 * kSwizzleBytes + i / 2 * 8;
+        const int further = i % 2 * Config::kLinesToSecondColumn * kSwizzleBytes + i / 2 * 8;
         fragments.of_step[step][i] =
             isa::widen_e4m3_pair(*reinterpret_cast<const uint16_t*>(strip_ + own + further), 0);
       }
@@ -161,6 +181,7 @@ class ByteExpander {
 
  private:
   const uint8_t* strip_;
+  uint32_t line_;
   uint32_t scales_[1][2] = {};
 };
 

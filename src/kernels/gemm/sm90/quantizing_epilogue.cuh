@@ -27,7 +27,7 @@ class QuantizingEpilogue {
 #pragma unroll
       for (int i = 0; i < kOctets; ++i) {
         const auto of_strip = [&](int strip) {
-          return Octet::of([&](int j) { return sums[strip * kSumsInStrip + device::kOctet * i + j]; });
+          return Octet::of([&](int j) { return sums[strip * kSumsInStrip + kOctet * i + j]; });
         };
         values[i] = device::activate_octet<decltype(formula)::value, Config::kDType>(
             params_.step.activation, {of_strip(0), of_strip(1)});
@@ -71,7 +71,7 @@ class QuantizingEpilogue {
 
  private:
   using Octet = device::Octet<Config::kDType>;
-  static constexpr int kOctets = kSumsInStrip / device::kOctet;
+  static constexpr int kOctets = kSumsInStrip / kOctet;
 
   // A staged word has two codes from the first half of its 16, and two from the second. The strip is whole.
   RAGGEDMM_DEVICE void store_codes(int64_t first_row, int32_t rows, int32_t first_column) const {

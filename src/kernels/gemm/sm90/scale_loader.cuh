@@ -26,6 +26,17 @@ RAGGEDMM_DEVICE uint32_t skew_of(const Matrix& scales, int32_t group, uint32_t c
 }
 
 template <class Config>
+RAGGEDMM_DEVICE const Scales& scales_of_strip(const Params& params, int strip) {
+  return Config::has_up(params.problem) && strip == 1 ? params.scales.up : params.scales.right;
+}
+
+// Where a strip's first column lies among the rows of its scales.
+template <class Config>
+RAGGEDMM_DEVICE int32_t first_scale_row(const Params& params, int strip, int32_t column) {
+  return Config::has_up(params.problem) ? scales_of_strip<Config>(params, strip).first_row + column : column;
+}
+
+template <class Config>
 class ScaleLoader {
  public:
   RAGGEDMM_DEVICE ScaleLoader(const Params& params, Config::Shared& shared)
@@ -38,8 +49,9 @@ class ScaleLoader {
       const uint32_t lines =
           blocks * lines_in_stage<Config>(params_.scales.right.format) + (params_.are_scales_skewed ? 1 : 0);
       const Matrix own = params_.scales.right.blocks.of(tile.group);
+      const bool has_up_quads = !Config::has_up(params_.problem) || has_quads(params_.scales.up.blocks, sizeof(uint8_t));
       write<Config::kMethod == Method::kExpandNibbles>(
-          lines, !params_.are_scales_skewed && has_quads(own, sizeof(uint8_t)),
+          lines, !params_.are_scales_skewed && has_quads(own, sizeof(uint8_t)) && has_up_quads,
           [&](const auto& share) { copy_columns(tile, own, share); });
     } else {
       write<Config::kMethod == Method::kTallFp8>(
@@ -82,8 +94,7 @@ class ScaleLoader {
     const uint32_t strip = Share::first_row() / Share::kWords;
     const uint32_t word = Share::first_row() % Share::kWords;
     if (strip >= kStrips || word >= words) return;
-    const Scales& scales =
-        Config::has_up(params_.problem) && strip == 1 ? params_.scales.up : params_.scales.right;
+    const Scales& scales = scales_of_strip<Config>(params_, static_cast<int>(strip));
     const uint32_t column =
         scales.first_row + std::min(Config::strip_column(params_.problem, tile, strip), tile.columns - 1);
     const Matrix own = scales.blocks.of(tile.group);
@@ -95,12 +106,13 @@ class ScaleLoader {
 
   // Skewed rows come as the aligned words that hold them. What lies past a row's end becomes zero.
   template <class Share>
-  RAGGEDMM_DEVICE void copy_columns(const Tile& tile, const Matrix& own, const Share& share) const {
+  RAGGEDMM_DEVICE void copy_columns(const Tile& tile, const Matrix& of_first, const Share& share) const {
     const Format format = params_.scales.right.format;
 #pragma unroll 1
     for (int strip = 0; strip < kStrips; ++strip) {
       const int32_t first = Config::strip_column(params_.problem, tile, strip);
-      const uint32_t column = first + Share::first_row();
+      const uint32_t column = first_scale_row<Config>(params_, strip, first) + Share::first_row();
+      const Matrix own = Config::has_up(params_.problem) && strip == 1 ? params_.scales.up.blocks : of_first;
       const auto* from = static_cast<const uint8_t*>(own.data);
       int64_t pitch = own.row_stride;
       int32_t bytes = Share::kWords * sizeof(uint32_t);

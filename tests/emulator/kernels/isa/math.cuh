@@ -12,6 +12,9 @@ inline float multiply_add(float a, float b, float sum) { return std::fma(a, b, s
 inline float multiply_add_within_unit(float a, float b, float sum) {
   return std::fmin(std::fmax(std::fma(a, b, sum), 0.0F), 1.0F);
 }
+inline float exp(float x) { return std::exp(x); }
+inline float log1p(float x) { return std::log1p(x); }
+inline float sqrt(float x) { return std::sqrt(x); }
 inline float erf(float x) { return std::erf(x); }
 inline float tanh(float x) { return std::tanh(x); }
 inline float exp2(float x) { return std::exp2(x); }

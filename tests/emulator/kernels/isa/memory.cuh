@@ -43,6 +43,7 @@ inline void store_shared(SharedAddress to, uint32_t word) {
 inline const uint8_t* as_plain_memory(const uint8_t* pointer) { return pointer; }
 
 inline int32_t atomic_increment(int32_t* counter) { return (*counter)++; }
+inline void atomic_add(int32_t* counter, int32_t amount) { *counter += amount; }
 inline void atomic_or(uint32_t* word, uint32_t bits) { *word |= bits; }
 
 }  // namespace raggedmm::isa

@@ -50,6 +50,8 @@ inline uint32_t lanes_with(const char* instruction, int value, int wanted) {
 
 inline int shuffle(int value, int lane) { return gather("shfl", value)[lane & 31]; }
 inline float shuffle(float value, int lane) { return gather("shfl of a float", value)[lane & 31]; }
+inline uint64_t shuffle(uint64_t value, int lane) { return gather("shfl of 64 bits", value)[lane & 31]; }
+inline void* shuffle(void* global, int lane) { return gather("shfl of a pointer", global)[lane & 31]; }
 inline int shuffle_up(int value, int distance) {
   return shuffle(value, lane_index() - (lane_index() >= distance ? distance : 0));
 }

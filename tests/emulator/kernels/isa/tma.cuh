@@ -31,7 +31,8 @@ inline void load_clipped_box(SharedAddress to, const void* map, Coordinates<5> f
                              CachePolicy /*policy*/) {
   emulator::load_box(to, map, from.at, shared_address(&barrier), 1 << emulator::self().rank);
 }
-inline void prefetch_box(const void* /*map*/, Coordinates<5> /*from*/) {}
+template <int kRank>
+void prefetch_box(const void* /*map*/, Coordinates<kRank> /*from*/) {}
 
 inline void store_box(const void* map, Coordinates<5> to, SharedAddress from, CachePolicy /*policy*/) {
   emulator::store_box(map, to.at, from, false);

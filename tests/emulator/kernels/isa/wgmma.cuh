@@ -32,6 +32,11 @@ void wgmma_from_registers(float (&d)[kCount], const uint32_t (&a)[4], uint64_t b
   emulator::start_wgmma({emulator::Number::kBf16, d, 0, b, kAdds, false, false, a});
 }
 
+template <bool kAdds, int kCount>
+void wgmma_e4m3(float (&d)[kCount], const uint32_t (&a)[4], uint64_t b) {
+  emulator::start_wgmma({emulator::Number::kE4M3, d, 0, b, kAdds, false, false, a});
+}
+
 template <class Register, int kCount>
 void pin(Register (& /*registers*/)[kCount]) {}
 

@@ -1,0 +1,260 @@
+// The mainloops of a streaming kernel. Each sums in the order of Hopper's other kernels, and so gives their
+// bits: mma.sync rounds 16-bit products as wgmma does. It lets each warp go its own pace, and costs only the rows
+// that there are. In FP8 the two differ, so that loop takes wgmma.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/gemm/sm90/expanders.cuh"
+#include "kernels/gemm/sm90/mainloop.cuh"
+#include "kernels/gemm/sm90/streaming/config.cuh"
+#include "kernels/isa/mma.cuh"
+
+namespace raggedmm::streaming {
+
+using sm90::Fragments;
+
+// For each strip and each eight rows: the first half's sums of the thread's two rows, and then the second's.
+template <int kOwnStrips, int kEights>
+using Sums = float[kOwnStrips][kEights][4];
+
+RAGGEDMM_DEVICE int32_t feature_in_strip() { return isa::thread_index() / 4; }
+RAGGEDMM_DEVICE int32_t first_row_in_eight() { return isa::lane_index() % 4 * 2; }
+
+// A warp's MMA takes eight lines of either half. The shuffle keeps ptxas from working out every loop's
+// addresses once, before all of them, for which there are no registers.
+RAGGEDMM_DEVICE sm90::OwnLines own_lines() {
+  const auto thread = static_cast<uint32_t>(isa::shuffle(isa::thread_index(), isa::lane_index()));
+  return {thread / 4, thread / isa::kWarpSize * 8 + thread % 8 + thread / 8 % 2 * kStripFeatures};
+}
+
+// What a mainloop works on.
+struct Pass {
+  const Product& product;
+  const Tile& tile;
+  int32_t first_feature;
+};
+
+// The words of scales for the thread's two columns of one strip, in one stage.
+template <bool kMayBeSkewed>
+class StagedScales {
+ public:
+  StagedScales() = default;
+  RAGGEDMM_DEVICE StagedScales(const Pass& pass, int strip) {
+#pragma unroll
+    for (int half = 0; half < kHalves && kMayBeSkewed; ++half) {
+      const uint8_t* row = scales_of(pass.product, pass.tile, half,
+                                     pass.first_feature + strip * kStripFeatures + feature_in_strip(), false);
+      skew_bits_[half] = reinterpret_cast<uintptr_t>(row) % sizeof(uint32_t) * 8;
+    }
+  }
+
+  RAGGEDMM_DEVICE void begin_stage(const uint8_t* scales, int strip) {
+    next_ = reinterpret_cast<const Words*>(scales) + strip * kStripFeatures + feature_in_strip();
+  }
+
+  template <int kLines>
+  RAGGEDMM_DEVICE void next(uint32_t (&lines)[kLines][2]) {
+    constexpr int kPitch = kScaleLineBytes / sizeof(Words);
+#pragma unroll
+    for (auto& line : lines) {
+      const Words own = *next_;
+      next_ += kPitch;
+      const Words later = kMayBeSkewed && (skew_bits_[0] | skew_bits_[1]) != 0 ? *next_ : own;
+#pragma unroll
+      for (int half = 0; half < kHalves; ++half)
+        line[half] = isa::shift_pair_right(own.of_half[half], later.of_half[half], kMayBeSkewed ? skew_bits_[half] : 0);
+    }
+  }
+
+ private:
+  struct alignas(8) Words {
+    uint32_t of_half[kHalves];
+  };
+
+  const Words* next_ = nullptr;
+  uint32_t skew_bits_[kHalves] = {};
+};
+
+// For weights that an MMA takes as they are. A step is 32 bytes of each line.
+class Unexpanded {
+ public:
+  using Scales = StagedScales<false>;
+  static constexpr bool kScalesSums = false;
+  static constexpr int kMissingBits = 0;
+
+  RAGGEDMM_DEVICE Unexpanded(const uint8_t* strip, Scales& /*scales*/, sm90::OwnLines lines)
+ : strip_(isa::shared_address(strip)), own_(swizzled(lines.for_matrices, isa::lane_index() / 16 * 16)) {}
+
+  RAGGEDMM_DEVICE void expand(int /*panel*/, Fragments& fragments) const {
+#pragma unroll
+    for (int step = 0; step < 4; ++step) isa::load_matrices(fragments.of_step[step], strip_ + (own_ ^ step * 32));
+  }
+
+ private:
+  isa::SharedAddress strip_;
+  uint32_t own_;
+};
+
+template <class Config, class Expander, int kOwnStrips, int kEights>
+class MmaLoop {
+ public:
+  using Sums = streaming::Sums<kOwnStrips, kEights>;
+
+  static RAGGEDMM_DEVICE void multiply(const Pass& pass, const uint8_t* pool, Config::Ring::Consumer& ring,
+                                       Sums& sums) {
+    const typename Config::Stage layout(pass.product, kOwnStrips, kEights * kRowStep);
+    typename Expander::Scales scales[kStrips] = {{pass, 0}, {pass, kOwnStrips - 1}};
+    const sm90::OwnLines lines = own_lines();
+    float factors[kHalves] = {};
+    if constexpr (Expander::kMissingBits > 0) {
+#pragma unroll
+      for (int half = 0; half < kHalves; ++half) {
+        factors[half] = pass.product.left_scales.of_group(pass.tile.group) *
+                        pass.product.halves[half].scales.of_group(pass.tile.group) * (1 << Expander::kMissingBits);
+      }
+    }
+#pragma unroll 1
+    for (int32_t k = 0; k < pass.tile.depth; k += Config::kStageDepth) {
+      const uint8_t* stage = pool + ring.wait(layout.bytes);
+      const auto expander_of = [&](int strip) {
+        scales[strip].begin_stage(stage + layout.scales, strip);
+        return Expander(stage + strip * kStripBytes, scales[strip], lines);
+      };
+      if constexpr (kOwnStrips == 1) {
+        Expander expanders[] = {expander_of(0)};
+        add_stage(expanders, isa::shared_address(stage) + layout.left, sums);
+      } else {
+        Expander expanders[] = {expander_of(0), expander_of(1)};
+        add_stage(expanders, isa::shared_address(stage) + layout.left, sums);
+      }
+      isa::sync_warp();
+      ring.template release<0>();
+    }
+    if constexpr (Expander::kMissingBits > 0)
+      for_each_sum([&](int strip, int eight, int i) { sums[strip][eight][i] *= factors[i / 2]; });
+  }
+
+ private:
+  using Expanders = Expander[kOwnStrips];
+
+  template <class Visitor>
+  static RAGGEDMM_DEVICE void for_each_sum(const Visitor& visit) {
+#pragma unroll
+    for (int i = 0; i < kOwnStrips * kEights * 4; ++i) visit(i / 4 / kEights, i / 4 % kEights, i % 4);
+  }
+
+  static RAGGEDMM_DEVICE void add_stage(Expanders& expanders, isa::SharedAddress left, Sums& sums) {
+    if constexpr (Expander::kScalesSums) {
+      Sums product = {};
+      add_panels(expanders, left, product);
+      for_each_sum([&](int strip, int eight, int i) {
+        float& sum = sums[strip][eight][i];
+        sum = isa::multiply_add(product[strip][eight][i], expanders[strip].scale_of_sum(i), sum);
+      });
+    } else if constexpr (requires { requires Expander::kIsWorthTwoLoops; }) {
+      // The usual stage gets a copy without branches, whose loads, expanding and MMAs can all overlap.
+      if (expanders[0].are_large() || expanders[kOwnStrips - 1].are_large()) {
+        for (Expander& each : expanders) each.take_for_large(true);
+        add_panels(expanders, left, sums);
+      } else {
+        for (Expander& each : expanders) each.take_for_large(false);
+        add_panels(expanders, left, sums);
+      }
+    } else {
+      add_panels(expanders, left, sums);
+    }
+  }
+
+  static RAGGEDMM_DEVICE void add_panels(Expanders& expanders, isa::SharedAddress left, Sums& sums) {
+    const uint32_t own = swizzled(isa::lane_index() % 8, isa::lane_index() / 8 * 16);
+#pragma unroll
+    for (int panel = 0; panel < Config::kLeftPanels; ++panel) {
+      Fragments fragments[kOwnStrips];
+#pragma unroll
+      for (int strip = 0; strip < kOwnStrips; ++strip) expanders[strip].expand(panel, fragments[strip]);
+#pragma unroll
+      for (int step = 0; step < 4; step += 2) {
+        uint32_t rows[kEights][4];
+#pragma unroll
+        for (int eight = 0; eight < kEights; ++eight)
+          isa::load_matrices(rows[eight], left + (panel * kEights + eight) * 8 * kSwizzleBytes + (own ^ step * 32));
+#pragma unroll
+        for (int i = 0; i < 2 * kOwnStrips * kEights; ++i) {
+          const int later = i / (kOwnStrips * kEights);
+          const int strip = i / kEights % kOwnStrips;
+          isa::mma<Config::kDType>(sums[strip][i % kEights], fragments[strip].of_step[step + later],
+                                   &rows[i % kEights][2 * later]);
+        }
+      }
+    }
+  }
+};
+
+// As in fp8_mainloop.cuh, each block's product is summed on its own, and then scaled and added in FP32.
+template <class Config, int kOwnStrips, int kEights>
+class Fp8Loop {
+ public:
+  using Sums = streaming::Sums<kOwnStrips, kEights>;
+
+  static RAGGEDMM_DEVICE void multiply(const Pass& pass, const uint8_t* pool, Config::Ring::Consumer& ring,
+                                       Sums& sums) {
+    const typename Config::Stage layout(pass.product, kOwnStrips, kEights * kRowStep);
+    const sm90::OperandDescriptor<pipeline::Major::kK> rows(isa::shared_address(pool) + layout.left);
+    const bool has_squares = has_square_blocks(pass.product.problem.right_format);
+    const sm90::OwnLines lines = own_lines();
+    uint32_t of_column[kOwnStrips][1][kHalves] = {};
+#pragma unroll 1
+    for (int32_t k = 0; k < pass.tile.depth; k += Config::kStageDepth) {
+      const uint32_t offset = ring.wait(layout.bytes);
+#pragma unroll
+      for (int strip = 0; strip < kOwnStrips; ++strip) {
+        StagedScales<false> scales;
+        Fragments fragments;
+        Unexpanded(pool + offset + strip * kStripBytes, scales, lines).expand(0, fragments);
+        scales.begin_stage(pool + offset + layout.scales, strip);
+        scales.next(of_column[strip]);
+        float product[4 * kEights] = {};
+        multiply_block(product, fragments, rows, offset);
+        const auto* of_rows = reinterpret_cast<const TwoRows*>(pool + offset + layout.left_scales);
+#pragma unroll
+        for (int eight = 0; eight < kEights; ++eight) {
+          const TwoRows own = of_rows[4 * eight + isa::lane_index() % 4];
+#pragma unroll
+          for (int i = 0; i < 4; ++i) {
+            const float factor = own.scales[i % 2] * (has_squares ? float_of(of_column[strip][0][i / 2]) : 1);
+            sums[strip][eight][i] = isa::multiply_add(product[4 * eight + i], factor, sums[strip][eight][i]);
+          }
+        }
+      }
+      isa::sync_warp();
+      ring.template release<0>();
+    }
+    if (has_squares) return;
+#pragma unroll
+    for (int i = 0; i < kOwnStrips * kEights * 4; ++i)
+      sums[i / 4 / kEights][i / 4 % kEights][i % 4] *= float_of(of_column[i / 4 / kEights][0][i / 2 % 2]);
+  }
+
+ private:
+  struct alignas(8) TwoRows {
+    float scales[2];
+  };
+
+  static RAGGEDMM_DEVICE void multiply_block(float (&product)[4 * kEights], Fragments& fragments,
+                                             const sm90::OperandDescriptor<pipeline::Major::kK>& rows,
+                                             uint32_t offset) {
+    isa::pin(product);
+#pragma unroll
+    for (auto& each : fragments.of_step) isa::pin(each);
+    isa::wgmma_fence();
+    isa::wgmma_e4m3<false>(product, fragments.of_step[0], rows.at(offset, 0));
+#pragma unroll
+    for (int step = 1; step < 4; ++step) isa::wgmma_e4m3<true>(product, fragments.of_step[step], rows.at(offset, step));
+    isa::wgmma_commit();
+    isa::wgmma_wait<0>();
+    isa::pin(product);
+  }
+};
+
+}  // namespace raggedmm::streaming
