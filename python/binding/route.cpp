@@ -17,6 +17,11 @@ int32_t logits_dtype_of(Call& call) {
   return code_of(dtype);
 }
 
+int32_t required_count(Call& call, Slot slot) {
+  if (call[slot].is_none()) throw nb::type_error("a count of the router's is None, expected an int");
+  return call.count(slot);
+}
+
 double scale_of(const Call& call) {
   const nb::handle scale = call["scale"_slot];
   if (!nb::isinstance<nb::float_>(scale) && !nb::isinstance<nb::int_>(scale)) throw nb::type_error("scale is no number, expected a float");
@@ -48,11 +53,11 @@ raggedmm_route_args route_args_of(Call& call) {
           .ids = call.tensor("ids"_slot),
           .weights = call.tensor("weights"_slot),
           .counts = call.tensor("expert_counts"_slot),
-          .top_k = call.count("top_k"_slot),
+          .top_k = required_count(call, "top_k"_slot),
           .score = call.choice("score"_slot, kScoreNames),
-          .groups = call.count("groups"_slot),
-          .top_groups = call.count("top_groups"_slot),
-          .group_rank = call.count("group_rank"_slot),
+          .groups = required_count(call, "groups"_slot),
+          .top_groups = required_count(call, "top_groups"_slot),
+          .group_rank = required_count(call, "group_rank"_slot),
           .normalizes = call.flag("normalize"_slot),
           .scale = scale_of(call),
           .logits_dtype = logits_dtype_of(call)};

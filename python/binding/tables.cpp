@@ -54,7 +54,7 @@ nb::list variants() {
     rows.append(
         nb::make_tuple(name, name_of(own.backend), dtype_of(static_cast<int32_t>(own.dtype)), layouts,
                        formats_served_by(own), !own.fusions.has(Fusion::kNone),
-                       own.out_formats.has(Format::kNone) ? nb::none() : nb::cast(name_of(Format::kFp8Block1x128))));
+                       own.out_formats.has(Format::kNone) ? nb::none() : nb::cast(name_of(Format::kFp8Block1x128)), own.streams));
   }
   return rows;
 }

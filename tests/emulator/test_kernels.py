@@ -11,7 +11,7 @@ import pytest
 import raggedmm
 import torch
 from emulated import GPU, on_blackwell, on_hopper, own, variants
-from harness import FUSED_VARIANTS, PLAIN_VARIANTS, Product, assert_same, fusing
+from harness import FUSED_VARIANTS, PLAIN_VARIANTS, STREAMING_VARIANTS, Product, assert_same, fusing
 from layer_harness import Layer, assert_same_results
 from quantized_harness import PAIRS, QuantizedProduct
 from raggedmm import Tuning
@@ -33,10 +33,10 @@ UNLIKE = [name for name in PLAIN if re.search("bf16|nt_pair", name)]  # FP16 ker
 PORTABLE = variants(r"portable_(bf16|fp16|fp32)")
 FUSED = own(FUSED_VARIANTS)
 FUSED_FP8 = variants("fp8_tall_activation")
-FUSED_4_BIT = variants("w4a16_activation")
+FUSED_4_BIT = variants("w.a16_activation")
 ACROSS = variants("w.a16_nn")
 QUANTIZED = [
-    name for name in variants("") if name.split("_")[1] in SERVED and not re.search("activation|_nn", name)
+    name for name in variants("") if name.split("_")[1] in SERVED and not re.search("activation|_nn|streaming", name)
 ]
 UNFUSED = Tuning(fuse_activation=False)
 
@@ -50,7 +50,7 @@ def tunings(variant):
 
 
 def test_no_variant_escapes_these_tests():
-    tested = [*PLAIN, *PORTABLE, *FUSED, *FUSED_FP8, *FUSED_4_BIT, *QUANTIZED, *ACROSS]
+    tested = [*PLAIN, *PORTABLE, *FUSED, *FUSED_FP8, *FUSED_4_BIT, *QUANTIZED, *ACROSS, *own(STREAMING_VARIANTS)]
     assert sorted(tested) == sorted(variants(""))
 
 

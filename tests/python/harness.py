@@ -24,12 +24,13 @@ SIZE_KINDS = (
     "offs list",
     "counts list",
 )
-_TUNED = [each for each in abilities() if each.backend != "portable"]
+STREAMING_VARIANTS = [each.name for each in abilities() if each.streams]
+_TUNED = [each for each in abilities() if each.backend != "portable" and not each.streams]
 PLAIN_VARIANTS = [each.name for each in _TUNED if not each.formats and not each.is_fused]
 FUSED_VARIANTS = [each.name for each in _TUNED if not each.formats and each.is_fused]
 QUANTIZED_VARIANTS = [each.name for each in _TUNED if each.formats and "nt" in each.layouts]
 ACROSS_VARIANTS = [each.name for each in abilities() if each.formats and "nn" in each.layouts]
-PORTABLE_VARIANTS = [each.name for each in abilities() if each not in _TUNED and each.dtype != torch.float32]
+PORTABLE_VARIANTS = [each.name for each in abilities() if each.backend == "portable" and each.dtype != torch.float32]
 NAN = float("nan")
 _GUARD = 256
 
@@ -203,6 +204,10 @@ def fusing(*expected):
     products = [each.kernel for each in launches if each.kernel in raggedmm.variants()]
     assert products
     fused = {word for name in products for word in name.split("_")} & {"activation", "gradient"}
+    # A streaming kernel has one name either way, so the forward pass must show what it did.
+    forward = itertools.takewhile(lambda name: name != "combine", (each.kernel for each in launches))
+    if products[0] in STREAMING_VARIANTS and "activation" not in forward:
+        fused.add("activation")
     assert fused == (set(expected) if raggedmm.backend(0) == "sm90" else set()), products
 
 

@@ -75,8 +75,8 @@ def test_every_fusion_gives_the_same_bits(activation):
 )
 @pytest.mark.sm90
 def test_which_kernels_a_call_takes(fields):
-    layout = "nn" if "layout" in fields else "nt"
-    fused = [f"sm90_bf16_{layout}_activation_single", f"sm90_bf16_{layout}_single", "combine"]
+    transposed = ["sm90_bf16_nn_activation_single", "sm90_bf16_nn_single"]
+    fused = [*(transposed if "layout" in fields else ["sm90_bf16_streaming"] * 2), "combine"]
     for tokens, kernels in [(1, fused), (16, ["sort", *fused])]:
         layer = Layer(tokens, top_k=4, experts=64, routing="skewed", **fields)
         function, keywords = layer.arguments(layer.leaves(layer.values()[0], "cuda"))

@@ -1,6 +1,7 @@
 """Expert parallelism, against the layer in one process."""
 
 import datetime
+import functools
 import os
 import re
 import subprocess
@@ -64,10 +65,38 @@ def check_case(fields, starts, device):
         }
 
     expected = own(results(raggedmm.moe_experts, values, ids, grad, fields, device))
-    actual = results(raggedmm.sharded_moe_experts, own(values), ids[tokens], grad[tokens], fields, device)
-    assert_same(actual["out"], expected["out"])
-    for name in expected:
-        assert_rows_close(actual[name], expected[name], TOLERANCES[BF16], name)
+    for capacity in (None, 270):
+        sharded = functools.partial(raggedmm.sharded_moe_experts, capacity=capacity)
+        actual = results(sharded, own(values), ids[tokens], grad[tokens], fields, device)
+        assert_same(actual["out"], expected["out"])
+        for name in expected:
+            assert_rows_close(actual[name], expected[name], TOLERANCES[BF16], name)
+
+
+def check_a_capacity_in_a_graph_and_its_overflow(device):
+    torch.manual_seed(0)
+    ranks = dist.get_world_size()
+    x, ids = torch.randn(6, 8, device=device), torch.arange(6, device=device)[:, None] % (2 * ranks)
+    weights = [torch.randn(2, rows, 8, device=device) for rows in (16, 8)]
+    sharded = functools.partial(raggedmm.sharded_moe_experts, x, ids, None, *weights)
+    if ranks < 4:
+        assert_same(torch.compile(sharded, fullgraph=True, backend="aot_eager")(capacity=6), sharded())
+    if device == "cpu":
+        with pytest.raises(ValueError, match="capacity is 1, expected at least"):
+            sharded(capacity=1)
+        return
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = sharded(capacity=5)
+    ids[2] = -1
+    graph.replay()
+    assert_same(captured, sharded())
+    raggedmm.raise_device_errors()
+    ids[2] = 0
+    graph.replay()
+    assert captured.isnan().all(1).tolist() == [False] * 5 + [True]
+    with pytest.raises(RuntimeError, match="capacity was too small"):
+        raggedmm.raise_device_errors()
 
 
 def check_quantized_weights_in_a_subgroup(device):
@@ -115,6 +144,7 @@ def run_rank(rank, ranks, device, store):
         check_case(fields, starts, device)
     check_quantized_weights_in_a_subgroup(device)
     check_parameter_lists(device)
+    check_a_capacity_in_a_graph_and_its_overflow(device)
     if ranks > 1:
         check_that_every_rank_hears_of_a_disagreement()
     dist.barrier()

@@ -12,6 +12,7 @@ from harness import (
     PLAIN_VARIANTS,
     PORTABLE_VARIANTS,
     QUANTIZED_VARIANTS,
+    STREAMING_VARIANTS,
     Product,
     assert_same,
     placed,
@@ -123,6 +124,7 @@ def test_no_variant_escapes_these_tests():
         *FUSED_VARIANTS,
         *QUANTIZED_VARIANTS,
         *ACROSS_VARIANTS,
+        *STREAMING_VARIANTS,
         *PORTABLE_VARIANTS,
         "portable_fp32",
     }

@@ -190,7 +190,10 @@ def _in_steps(call: Call) -> list[Tensor]:
     if call["shared_gate"] is not None:
         layer["shared_weights"] = _route_by(call, call["shared_gate"], _GATE_RULE)[1][:, 0]
     if call.get("shared_down") is not None:
-        layer["shared_output"] = checked_layer(_shared_call(call))
+        try:
+            layer["shared_output"] = checked_layer(_shared_call(call))
+        except ValueError as error:
+            raise ValueError(f"shared {error}") from None
     return [checked_layer(layer | {"topk_ids": routed[0], "topk_weights": routed[1]}), *routed]
 
 

@@ -15,6 +15,9 @@ from rich.progress import track
 import raggedmm
 from raggedmm.bench import (
     alternatives,
+    block,
+    block_operands,
+    block_report,
     contenders,
     host_cost,
     layer_contenders,
@@ -27,7 +30,7 @@ from raggedmm.bench import (
 )
 from raggedmm.bench.layer_measure import compare_fusions, measure_layer
 from raggedmm.bench.measure import WrongResultError, measure, summarise
-from raggedmm.bench.timing import measure_rates
+from raggedmm.bench.timing import Rates, measure_rates
 from raggedmm.bench.workloads import (
     LAYER_WORKS,
     REGIME_TOKENS,
@@ -60,8 +63,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source = shapes.add_mutually_exclusive_group()
     source.add_argument(
         "--suite",
-        choices=("standard", "other", "layer", *_COMPARISONS),
-        help="six real layers' products; six more; the first six whole; or what the name says",
+        choices=("standard", "other", "layer", "block", *_COMPARISONS),
+        help="six real layers' products; six more; the first six whole; four served blocks at every batch size; or what the name says",
     )
     source.add_argument("--quick", action="store_true", help="three layers of the standard suite")
     source.add_argument("--workloads", type=Path, metavar="FILE", help="JSON: see docs/performance.md")
@@ -77,7 +80,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     shapes.add_argument("--sizes", type=int, nargs="+", metavar="ROWS", help="each group's rows, for --shape")
     shapes.add_argument(
-        "--tokens", type=_positive, help="for --layer or --suite other (default: 8192, 512 and 16)"
+        "--tokens", type=_positive, help="for --layer or --suite other (default: 8192, 512 and 16), or --suite block"
     )
     shapes.add_argument("--skew", type=float, help="of their routing: 0 is uniform (default: 0.5)")
     parser.add_argument("--regime", choices=(*REGIME_TOKENS, SINGLE), action="append", help="keep only these")
@@ -105,9 +108,8 @@ def run(options: argparse.Namespace) -> int:
         "versions": {"raggedmm": raggedmm.__version__} | contenders.peer_versions(device),
     }
     try:
-        (_run_comparisons if options.suite in _COMPARISONS else _run_products)(
-            options, device, setting, console
-        )
+        runs = dict.fromkeys(_COMPARISONS, _run_comparisons) | {"block": _run_blocks}
+        runs.get(options.suite, _run_products)(options, device, setting, console)
     except WrongResultError as error:
         console.print(f"raggedmm: error: {error}")
         return 1
@@ -137,9 +139,7 @@ def _run_products(
         peers |= dict.fromkeys(layer_contenders.peers(device))
     title = f"{options.dtype.upper()} {' and '.join(subjects)} on {setting['device']}"
     console.print(
-        f"{title}, beside {', '.join(peers) or 'no peer: install Transformers'}\n"
-        f"The floor is set by {rates.flops_per_second / 1e12:.3g} TFLOP/s dense "
-        f"and {rates.bytes_per_second / 1e12:.3g} TB/s read.\n"
+        f"{title}, beside {', '.join(peers) or 'no peer: install Transformers'}\n{_floor_in_words(rates)}"
     )
     results = []
     for case in track(cases, "Checking and timing", console=Console(stderr=True), transient=True):
@@ -168,6 +168,36 @@ def _run_comparisons(
     report.print_comparisons(console, f"{title}, on {setting['device']}", comparisons)
     if options.json:
         report.write_comparisons(options.json, setting, comparisons)
+
+
+def _run_blocks(
+    options: argparse.Namespace, device: torch.device, setting: dict[str, Any], console: Console
+) -> None:
+    if any((options.sizes, options.skew is not None, options.regime, options.work, options.dtype != "bf16")):
+        raise ValueError("--suite block has its own cases, in BF16, expected only --tokens to choose among them")
+    on_gpu = device.type == "cuda"
+    blocks = block_operands.SERVED if on_gpu else (block_operands.SMALL,)
+    sizes = (options.tokens,) if options.tokens else block.TOKENS[: None if on_gpu else 3]
+    for layer in (each.layer for each in blocks):
+        pairs = sizes[-1] * layer.top_k
+        limits.require_room(layer.name, {"--tokens times top-k": pairs}, 2 * pairs * layer.hidden, device)
+    rates = measure_rates(torch.bfloat16, device)
+    title = f"MoE blocks on {setting['device']}"
+    console.print(f"{title}\n{_floor_in_words(rates)}")
+    measured = block.sweep(blocks, sizes, device, rates, options.rounds)
+    points = list(track(measured, "Checking and timing", console=Console(stderr=True), transient=True))
+    block_report.print_tables(console, points)
+    if options.json:
+        block_report.write_json(options.json, setting | dataclasses.asdict(rates), points)
+    if options.chart:
+        block_report.write_chart(options.chart, title, points)
+
+
+def _floor_in_words(rates: Rates) -> str:
+    return (
+        f"The floor is set by {rates.flops_per_second / 1e12:.3g} TFLOP/s dense "
+        f"and {rates.bytes_per_second / 1e12:.3g} TB/s read.\n"
+    )
 
 
 def _positive(text: str) -> int:

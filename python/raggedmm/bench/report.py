@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,8 @@ from raggedmm.bench.contenders import OURS
 from raggedmm.bench.measure import Comparison, Result, Summary, summarise
 from raggedmm.bench.workloads import LayerCase
 
+COLOURS = ("#d1495b", "#30638e", "#8d99ae", "#00798c", "#7fc2c9")
+
 
 def new_console(*, stderr: bool = False) -> Console:
     """Users' names are printed as they are."""
@@ -23,7 +25,7 @@ def new_console(*, stderr: bool = False) -> Console:
 def print_tables(console: Console, results: Sequence[Result]) -> None:
     summaries = summarise(results)
     for summary in summaries:
-        table = _table(_title(summary), "Case", "Time, us", "TFLOP/s", "Of floor", "Best peer", "Ratio")
+        table = new_table(_title(summary), "Case", "Time, us", "TFLOP/s", "Of floor", "Best peer", "Ratio")
         for result in results:
             if (result.case.work, result.case.regime) == (summary.work, summary.regime):
                 seconds = result.seconds[OURS]
@@ -37,7 +39,7 @@ def print_tables(console: Console, results: Sequence[Result]) -> None:
                 )
         console.print(table)
 
-    table = _table("Geometric means", "Work", "Cases", "Of floor", "Ratio to best peer", "Worst case")
+    table = new_table("Geometric means", "Work", "Cases", "Of floor", "Ratio to best peer", "Worst case")
     for summary in summaries:
         share = f"{summary.share_of_floor[OURS]:.0%}"
         table.add_row(
@@ -55,7 +57,7 @@ def _print_layer_tables(console: Console, results: Sequence[Result]) -> None:
         dict.fromkeys(name for summary in summaries for name in summary.share_of_floor if name != OURS)
     )
     if peers:
-        table = _table("Ratio to each peer", "Work", *peers)
+        table = new_table("Ratio to each peer", "Work", *peers)
         for summary in summaries:
             shares = summary.share_of_floor
             table.add_row(
@@ -66,7 +68,7 @@ def _print_layer_tables(console: Console, results: Sequence[Result]) -> None:
     steps = [result for result in results if result.kept_bytes]
     if steps:
         names = list(dict.fromkeys(name for step in steps for name in step.kept_bytes))
-        table = _table("Kept for backward, MiB", "Case", *names)
+        table = new_table("Kept for backward, MiB", "Case", *names)
         for step in steps:
             kept = step.kept_bytes
             table.add_row(
@@ -77,7 +79,7 @@ def _print_layer_tables(console: Console, results: Sequence[Result]) -> None:
 
 
 def print_comparisons(console: Console, title: str, comparisons: Sequence[Comparison]) -> None:
-    table = _table(title, "Case", "Time, us", "Peer", "Its time, us", "Ours / its")
+    table = new_table(title, "Case", "Time, us", "Peer", "Its time, us", "Ours / its")
     for comparison in (each for each in comparisons if each.seconds):
         ours = comparison.seconds[OURS]
         peers = [
@@ -89,7 +91,7 @@ def print_comparisons(console: Console, title: str, comparisons: Sequence[Compar
             table.add_row(comparison.name, f"{ours * 1e6:,.1f}", *peer)
     console.print(table)
     if peaks := [each for each in comparisons if each.peak_bytes]:
-        table = _table("Peak memory, MiB", "Case", *peaks[0].peak_bytes)
+        table = new_table("Peak memory, MiB", "Case", *peaks[0].peak_bytes)
         for each in peaks:
             table.add_row(each.name, *(f"{size / 2**20:,.0f}" for size in each.peak_bytes.values()))
         console.print(table)
@@ -113,10 +115,14 @@ def write_json(path: Path, setting: dict[str, Any], results: Sequence[Result]) -
 
 def write_chart(path: Path, title: str, summaries: Sequence[Summary]) -> None:
     """Bars of each contender's share of the floor."""
+    save_chart(path, lambda: _bars(title, summaries))
+
+
+def save_chart(path: Path, draw: Callable[[], Any]) -> None:
     import matplotlib  # optional, and slow to import
 
     with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False, "svg.fonttype": "none"}):
-        _bars(title, summaries).savefig(path, dpi=110)
+        draw().savefig(path, dpi=110)
 
 
 def _bars(title: str, summaries: Sequence[Summary]) -> Any:
@@ -126,8 +132,7 @@ def _bars(title: str, summaries: Sequence[Summary]) -> Any:
     axes = figure.subplots()
     names = list(dict.fromkeys(name for summary in summaries for name in summary.share_of_floor))
     width = 0.86 / len(names)
-    colours = ("#d1495b", "#30638e", "#8d99ae", "#00798c", "#7fc2c9")
-    for name, colour in zip(names, colours, strict=False):
+    for name, colour in zip(names, COLOURS, strict=False):
         places, shares = [], []
         for position, summary in enumerate(summaries):
             present = list(summary.share_of_floor)
@@ -142,7 +147,7 @@ def _bars(title: str, summaries: Sequence[Summary]) -> Any:
     return figure
 
 
-def _table(title: str, first: str, *others: str) -> Table:
+def new_table(title: str, first: str, *others: str) -> Table:
     table = Table(
         Column(first, overflow="fold"),
         title=title,

@@ -41,6 +41,7 @@ def checks(backend: str) -> Iterator[Check]:
         yield "quantize gives the CPU's bytes", _quantizing
     yield "the layer", functools.partial(_layer, torch.bfloat16, None)
     yield "the FP8 layer", functools.partial(_quantized_layer, "fp8_1x128", "fp8_128x128", None)
+    yield "the block", _block
 
 
 def _check_variant(variant: Abilities, device: torch.device) -> None:
@@ -53,7 +54,12 @@ def _check_variant(variant: Abilities, device: torch.device) -> None:
 
 
 def _run(variant: Abilities, tuning: raggedmm.Tuning, device: torch.device) -> None:
-    if variant.formats and variant.is_fused:
+    if variant.streams and not variant.formats:
+        _layer(variant.dtype, tuning, device)
+    elif variant.streams:
+        _quantized_products(variant.formats, True, tuning, device)
+        _quantized_layer(*variant.formats[-1 if variant.formats[-1][0] is None else 0], tuning, device)
+    elif variant.formats and variant.is_fused:
         for rows, weights in variant.formats:
             if rows == variant.out_format:
                 _quantized_layer(rows, weights, tuning, device)
@@ -162,7 +168,7 @@ def _quantized_layer(
     ids, (x, weights, *stored) = _layer_inputs(torch.bfloat16)
     gate_up, down = (raggedmm.quantize(each, of_weights) for each in stored)
     first = gate_up.dequantize(torch.float32)
-    if of_rows is None:  # the fused kernel for such weights takes them interleaved
+    if of_rows is None:  # as gpt-oss has them
         first = torch.cat((first[:, 0::2], first[:, 1::2]), dim=1)
     expected = reference.layer(x, ids, weights, first, down.dequantize(torch.float32))
     result = raggedmm.moe_experts(
@@ -176,6 +182,23 @@ def _quantized_layer(
         tuning=tuning,
     )
     require_close("the result", result, expected, 2**-3 if of_rows else 2**-6)  # FP8 inputs keep only 4 bits
+
+
+def _block(device: torch.device) -> None:
+    """A few tokens take other kernels than many, which must give the same bits."""
+    _, (x, _, gate_up, down) = _layer_inputs(torch.bfloat16)
+    router = exact(len(down), x.shape[1]) / 16
+    own_x, *weights = (each.to(device, torch.bfloat16) for each in (x, router, gate_up, down))
+    block = functools.partial(raggedmm.moe_block, top_k=2, shared=(weights[1][0], weights[2][0]))
+    result, logits, (ids, shares, _) = block(own_x, *weights, return_routing=True)
+    require_close("the logits", logits, x @ router.mT, 2**-16)
+    best = logits.cpu().softmax(1).topk(2)
+    require_close("the ids", ids, best.indices)
+    require_close("the weights", shares, best.values / best.values.sum(1, keepdim=True), 2**-16)
+    with_shared = [torch.nn.functional.pad(each.cpu(), (0, 1), value=last) for each, last in ((ids, 0), (shares, 1))]
+    require_close("the result", result, reference.layer(x, *with_shared, gate_up, down), 2**-6)
+    for tokens in (1, 9):
+        require_close(f"a batch of {tokens}", block(own_x[:tokens], *weights), result[:tokens].cpu())
 
 
 def _quantizing(device: torch.device) -> None:
