@@ -26,6 +26,8 @@ def _discover():
 
 # Each family is named after its experts class, and maps to the module that defines it.
 FAMILIES = _discover()
+# Its experts do not take experts_implementation, but its block can be fused.
+_MODULES = FAMILIES | {"Llama4Text": "transformers.models.llama4.modeling_llama4"}
 
 # The newest release whose families have their settings here, and their gates in transformers_harness.py.
 IS_LATER_RELEASE = Version(transformers.__version__) > Version("5.27.1")
@@ -106,14 +108,14 @@ def tiny_model(family, **settings):
     try:
         model = _built(family, settings)
         model(input_ids=torch.ones(1, 4, dtype=torch.int64), use_cache=False)
-        assert _experts_modules(model)
+        assert _experts_modules(model) or family not in FAMILIES
     except Exception as error:  # raggedmm has no part in this
         pytest.skip(f"{family} needs settings of its own: {error!r}")
     return model
 
 
 def _built(family, settings):
-    module = importlib.import_module(FAMILIES[family])
+    module = importlib.import_module(_MODULES[family])
     names = [
         name for ending in ("ForCausalLM", "TextModel") for name in module.__all__ if name.endswith(ending)
     ]

@@ -38,6 +38,7 @@ any_requires_grad = _find("torch:_C._any_requires_grad")
 below_autograd = _find("torch:_C._AutoDispatchBelowAutograd")
 is_plain_backward = _find("torch:autograd._is_checkpoint_valid")  # not grad(), nor backward(inputs=...)
 increment_versions = _find("torch:_C._increment_version")
+has_global_hooks = _find("torch.nn.modules.module:_has_any_global_hook")
 register_pytree = _find("torch.utils._pytree:register_pytree_node")
 register_named_tuple = _find("torch.utils._pytree:_register_namedtuple")
 AttributeKey = _find("torch.utils._pytree:GetAttrKey")
@@ -108,8 +109,16 @@ def run_forward_pre_hooks(module: nn.Module) -> None:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    forward_hooks = len(module._forward_hooks) + len(module._forward_pre_hooks)
-    return forward_hooks + len(module._backward_hooks) + len(module._backward_pre_hooks) > 0
+    return count_hooks(module) > 0
+
+
+def forward_hooks(module: nn.Module) -> list[Any]:
+    return list(module._forward_hooks.values())
+
+
+def count_hooks(module: nn.Module) -> int:
+    of_forward = len(module._forward_hooks) + len(module._forward_pre_hooks)
+    return of_forward + len(module._backward_hooks) + len(module._backward_pre_hooks)
 
 
 class DtypeKeepingModule(nn.Module):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from raggedmm._moe.lora import LoRA
+from raggedmm.integrations.transformers.adapters import adapter_keyword, wrapper_forwards
 from raggedmm.integrations.transformers.modules import projections_of, runs_on_raggedmm
 from raggedmm.integrations.transformers.quantized import codes_of, restore_values, shape_of_values
 
@@ -31,6 +31,7 @@ def register_peft() -> None:
         return
     for name, own in (("forward", _forward), ("get_param", _get_param), ("merge", _merge)):
         setattr(ParamWrapper, name, _for_our_experts(own, getattr(ParamWrapper, name)))
+    wrapper_forwards[ParamWrapper] = ParamWrapper.forward
 
 
 def _for_our_experts(own: Callable[..., Any], stock: Callable[..., Any]) -> Callable[..., Any]:
@@ -46,29 +47,11 @@ def _for_our_experts(own: Callable[..., Any], stock: Callable[..., Any]) -> Call
 
 def _forward(stock: Callable[..., Any], wrapper: Any, *arguments: Any, **keywords: Any) -> Any:
     """Wrappers nest, one for each weight, and each hands its adapter inwards."""
-    active = [name for name in wrapper.active_adapters if name in wrapper.lora_A]
-    if wrapper.disable_adapters or wrapper.merged or not active or keywords.get("adapter_names") is not None:
+    adapter = adapter_keyword(wrapper)
+    if not adapter or keywords.get("adapter_names") is not None:
         return stock(wrapper, *arguments, **keywords)
     keywords.pop("adapter_names", None)
-    keyword = "down_lora" if wrapper.parameter_name == "down_proj" else "gate_up_lora"
-    keywords[keyword] = _joined([_adapter_of(wrapper, name) for name in active])
-    return wrapper.base_layer(*arguments, **keywords)
-
-
-def _adapter_of(wrapper: Any, name: str) -> LoRA:
-    """An expert owns a block of A's rows, and every E-th column of B."""
-    a, b, experts = wrapper.lora_A[name].weight, wrapper.lora_B[name].weight, wrapper.num_experts
-    return LoRA(
-        a.unflatten(0, (experts, -1)), b.unflatten(1, (-1, experts)).permute(2, 0, 1), wrapper.scaling[name]
-    )
-
-
-def _joined(adapters: list[LoRA]) -> LoRA:
-    if len(adapters) == 1:
-        return adapters[0]
-    return LoRA(
-        torch.cat([each.a for each in adapters], 1), torch.cat([each.b * each.scale for each in adapters], 2)
-    )
+    return wrapper.base_layer(*arguments, **keywords | adapter)
 
 
 def _get_param(stock: Callable[..., Tensor], wrapper: Any) -> Tensor:

@@ -1,6 +1,7 @@
 """raggedmm inside Hugging Face Transformers."""
 
 from raggedmm.integrations.transformers.accumulation import accumulate_in_place
+from raggedmm.integrations.transformers.blocks import FusedBlocks, fuse_blocks, unfuse_blocks
 from raggedmm.integrations.transformers.quantized import quantize_experts
 
-__all__ = ["accumulate_in_place", "quantize_experts"]
+__all__ = ["FusedBlocks", "accumulate_in_place", "fuse_blocks", "quantize_experts", "unfuse_blocks"]

@@ -1,18 +1,20 @@
 """moe_experts as an experts implementation of Hugging Face Transformers."""
 
 import inspect
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from raggedmm._bridge import torch_private
+from raggedmm._moe.dispatch import combine, dispatch
 from raggedmm._moe.layer import grouped_mlp, moe_experts
 from raggedmm._moe.lora import LoRA
-from raggedmm._moe.dispatch import combine, dispatch
 from raggedmm._quant.checks import block_scales_in_fp32
 from raggedmm._quant.tensor import QuantizedTensor
 from raggedmm.integrations.transformers.accumulation import buffer_keywords
+from raggedmm.integrations.transformers.fingerprints import closure_of
 from raggedmm.integrations.transformers.gates import gated_keywords, prepare_for_compile, ungated_keywords
 from raggedmm.integrations.transformers.modules import projections_of
 from raggedmm.integrations.transformers.options import (
@@ -38,6 +40,15 @@ def _tensor_names(*suffixes: str) -> dict[bool, tuple[str, ...]]:
 _WEIGHTS = _tensor_names()
 _WEIGHTS_AND_BIASES = _tensor_names("_bias")
 _WEIGHTS_AND_SCALES = _tensor_names("_scale_inv", "_activation_scale")
+
+
+class Layer(NamedTuple):
+    """An experts module as the arguments of `moe_experts`, and the dtype that it computes in."""
+
+    dtype: torch.dtype
+    gate_up: Any
+    down: Any
+    keywords: dict[str, Any]
 
 
 def register_transformers() -> None:
@@ -66,9 +77,40 @@ def register_transformers() -> None:
     ALL_FP8_EXPERTS_FUNCTIONS.register("raggedmm", _fp8_experts_forward)
 
 
+def is_for_fp8(dispatcher: Callable[..., Any]) -> bool | None:
+    """Which of our two functions the `forward` of an experts class calls. None if it is neither."""
+    chosen = closure_of(dispatcher).get("experts_interface", {}).get("raggedmm")
+    return {_experts_forward: False, _fp8_experts_forward: True}.get(chosen)
+
+
+def layer_of(experts: Any, is_fp8: bool, adapters: dict[str, LoRA]) -> Layer:
+    layer = _fp8_layer(experts) if is_fp8 else _plain_layer(experts)
+    refuse_unknown_options(experts)
+    for name, given in adapters.items():
+        a, b, scale = given
+        layer.keywords[name] = LoRA(fp32_unless(layer.dtype, a), fp32_unless(layer.dtype, b), scale)
+    return layer
+
+
+def product_dtype(tensor: Tensor) -> torch.dtype:
+    if torch_private.is_autocasting() and torch.is_autocast_enabled(tensor.device.type):
+        return torch.get_autocast_dtype(tensor.device.type)
+    return tensor.dtype
+
+
 def _experts_forward(
     experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, **adapters: LoRA
 ) -> Tensor:
+    return _run(experts, layer_of(experts, False, adapters), hidden_states, top_k_index, top_k_weights)
+
+
+def _fp8_experts_forward(
+    experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, **adapters: LoRA
+) -> Tensor:
+    return _run(experts, layer_of(experts, True, adapters), hidden_states, top_k_index, top_k_weights)
+
+
+def _plain_layer(experts: Any) -> Layer:
     has_gate = experts.has_gate
     refuse_unknown_tensors(experts, (_WEIGHTS_AND_BIASES if experts.has_bias else _WEIGHTS)[has_gate])
     gate_up, down = experts.gate_up_proj if has_gate else experts.up_proj, experts.down_proj
@@ -78,17 +120,14 @@ def _experts_forward(
     else:
         if experts.is_transposed:
             gate_up, down = gate_up.mT, down.mT
-        dtype = down.dtype
-        if torch_private.is_autocasting() and torch.is_autocast_enabled(down.device.type):
-            dtype = torch.get_autocast_dtype(down.device.type)
+        dtype = product_dtype(down)
 
     keywords = (gated_keywords(experts) if has_gate else ungated_keywords(experts)) | buffer_keywords(experts)
     if experts.has_bias:
         gate_up_bias = experts.gate_up_proj_bias if has_gate else experts.up_proj_bias
-        keywords["gate_up_bias"] = _fp32_unless(dtype, gate_up_bias)
-        keywords["down_bias"] = _fp32_unless(dtype, experts.down_proj_bias)
-
-    return _run(experts, dtype, hidden_states, top_k_index, top_k_weights, gate_up, down, keywords | adapters)
+        keywords["gate_up_bias"] = fp32_unless(dtype, gate_up_bias)
+        keywords["down_bias"] = fp32_unless(dtype, experts.down_proj_bias)
+    return Layer(dtype, gate_up, down, keywords)
 
 
 def _bf16_or_codes(experts: Any, name: str) -> Tensor | QuantizedTensor:
@@ -98,9 +137,7 @@ def _bf16_or_codes(experts: Any, name: str) -> Tensor | QuantizedTensor:
     return weights.mT if experts.is_transposed else weights
 
 
-def _fp8_experts_forward(
-    experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, **adapters: LoRA
-) -> Tensor:
+def _fp8_layer(experts: Any) -> Layer:
     """Activations are quantized where the checkpoint asks for dynamic scales, and otherwise stay BF16."""
     has_gate = experts.has_gate
     refuse_unknown_tensors(experts, _WEIGHTS_AND_SCALES[has_gate])
@@ -114,30 +151,15 @@ def _fp8_experts_forward(
     if experts.activation_scheme == "dynamic" and first[0].format == down.format and not is_narrow:
         keywords["activation_format"] = _ACTIVATION_FORMATS.get(down.format)
     gate_up = first if len(first) == 2 else first[0]
-    return _run(
-        experts, torch.bfloat16, hidden_states, top_k_index, top_k_weights, gate_up, down, keywords | adapters
-    )
+    return Layer(torch.bfloat16, gate_up, down, keywords)
 
 
-def _run(
-    experts: Any,
-    dtype: torch.dtype,
-    hidden_states: Tensor,
-    ids: Tensor,
-    weights: Tensor,
-    gate_up: Any,
-    down: Any,
-    keywords: dict[str, Any],
-) -> Tensor:
+def _run(experts: Any, layer: Layer, hidden_states: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     """Expert parallelism marks another rank's slot with the number of local experts: a skipped id."""
-    refuse_unknown_options(experts)
-    for name in ("gate_up_lora", "down_lora"):
-        if name in keywords:
-            a, b, scale = keywords[name]
-            keywords[name] = LoRA(_fp32_unless(dtype, a), _fp32_unless(dtype, b), scale)
-    x, weights = _cast(dtype, hidden_states), _fp32_unless(dtype, weights)
+    dtype, gate_up, down, keywords = layer
+    x, weights = cast(dtype, hidden_states), fp32_unless(dtype, weights)
     if not getattr(experts, "has_post_expert_norm", False):
-        return _cast(hidden_states.dtype, moe_experts(x, ids, weights, gate_up, down, **keywords))
+        return cast(hidden_states.dtype, moe_experts(x, ids, weights, gate_up, down, **keywords))
 
     if not hasattr(experts, "_apply_post_expert_norm"):
         refuse(experts, "has_post_expert_norm=True", "a method _apply_post_expert_norm with it")
@@ -146,7 +168,7 @@ def _run(
     rows = experts._apply_post_expert_norm(
         grouped_mlp(rows, gate_up, down, offs=ends, **keywords), expert_of_row.clamp(max=len(down) - 1)
     )
-    return _cast(hidden_states.dtype, combine(_cast(dtype, rows), row_of_pair, weights))
+    return cast(hidden_states.dtype, combine(cast(dtype, rows), row_of_pair, weights))
 
 
 def _quantized_weights(experts: Any, name: str) -> tuple[QuantizedTensor, ...]:
@@ -191,9 +213,9 @@ def _quantized_weights(experts: Any, name: str) -> tuple[QuantizedTensor, ...]:
     return (QuantizedTensor(data, scale, "fp8_128x128"),)
 
 
-def _cast(dtype: torch.dtype, tensor: Tensor) -> Tensor:
+def cast(dtype: torch.dtype, tensor: Tensor) -> Tensor:
     return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
-def _fp32_unless(dtype: torch.dtype, tensor: Tensor) -> Tensor:
-    return tensor if tensor.dtype == dtype else _cast(torch.float32, tensor)
+def fp32_unless(dtype: torch.dtype, tensor: Tensor) -> Tensor:
+    return tensor if tensor.dtype == dtype else cast(torch.float32, tensor)

@@ -53,6 +53,12 @@ def gated_keywords(experts: Any) -> dict[str, Any]:
     return keywords
 
 
+def keywords_of_activation(act_fn: Any, is_gated: bool) -> dict[str, Any]:
+    """For a module that has no `_apply_gate`. The activation is None if the kernels lack it."""
+    name = _activation_name(act_fn)
+    return {"activation": _GATED_FORMS.get(name) if is_gated else name or None}
+
+
 def _activation_name(act_fn: Any) -> str:
     """One of "silu", "gelu", "gelu_tanh" and "relu2", or else empty."""
     if isinstance(act_fn, nn.Module):
