@@ -533,7 +533,7 @@ def test_generate_with_a_static_cache(device, calls):
     def logits(model):
         result = model.generate(
             token_ids(device)[:1],
-            max_new_tokens=3,
+            max_new_tokens=2,  # Each further step would recompile, as `calls` grows.
             cache_implementation="static",
             compile_config=compiling,
             disable_compile=model is eager,
@@ -549,5 +549,5 @@ def test_generate_with_a_static_cache(device, calls):
     )
     compiling._compile_all_devices = True  # It would otherwise compile only on a GPU.
     assert_rows_close(logits(require_fused(new_model("DeepseekV3", device))), logits(eager), 1e-3)
-    assert ["return_routing" in each for each in calls] == 3 * [False]
+    assert ["return_routing" in each for each in calls] == [False, False]
     assert ["raggedmm.block" in each for each in graphs] == [True]
