@@ -16,6 +16,7 @@ using Tensor = raggedmm_tensor;
 using Tuning = raggedmm_tuning;
 using GroupedMmArgs = raggedmm_grouped_mm_args;
 using GroupedMmListArgs = raggedmm_grouped_mm_list_args;
+using RouteArgs = raggedmm_route_args;
 using Lora = raggedmm_lora;
 using Experts = raggedmm_experts;
 using LayerArgs = raggedmm_layer_args;
@@ -84,7 +85,14 @@ inline Plan plan_grouped_mm_list(const GroupedMmListArgs& args) {
 }
 inline void grouped_mm_list(const GroupedMmListArgs& args) { detail::run(raggedmm_grouped_mm_list, args); }
 
-// An Experts, which these two only point to, needs its own struct_size.
+inline Plan plan_route(const RouteArgs& args) { return detail::plan(raggedmm_route_plan, args); }
+inline void route(const RouteArgs& args) { detail::run(raggedmm_route, args); }
+inline void route_backward(RouteArgs args, const Tensor& grad_weights, const Tensor& grad_logits) {
+  args.struct_size = sizeof args;
+  throw_on_failure(raggedmm_route_backward(&args, &grad_weights, &grad_logits));
+}
+
+// An Experts or a RouteArgs, which these only point to, needs its own struct_size.
 inline Plan plan_layer(LayerArgs args, std::optional<LayerGradients> gradients = std::nullopt) {
   args.struct_size = sizeof args;
   if (gradients) gradients->struct_size = sizeof *gradients;
@@ -100,6 +108,14 @@ inline void layer_backward(LayerArgs args, LayerGradients gradients) {
   throw_on_failure(raggedmm_layer_backward(&args, &gradients));
 }
 
+inline size_t layer_workspace_bytes(LayerArgs args) {
+  args.struct_size = sizeof args;
+  size_t bytes = 0;
+  throw_on_failure(raggedmm_layer_workspace_bytes(&args, &bytes));
+  return bytes;
+}
+
+inline void moe_block(const LayerArgs& args) { detail::run(raggedmm_moe_block, args); }
 inline void moe_experts(const LayerArgs& args) { detail::run(raggedmm_moe_experts, args); }
 inline void grouped_mlp(const LayerArgs& args) { detail::run(raggedmm_grouped_mlp, args); }
 

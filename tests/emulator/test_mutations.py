@@ -11,9 +11,10 @@ import torch
 from emulated import on_blackwell, on_hopper
 from harness import Product
 from mutation import ROOT, compile_variant
-from quantized_harness import QuantizedProduct
+from quantized_harness import FP8_PAIRS, QuantizedProduct
 from raggedmm import Tuning
 from test_lists import check_problems
+from test_streaming import check_fusion
 
 LIBRARY = ctypes.CDLL(None)
 COMPILER = [
@@ -51,6 +52,10 @@ def scaled(tuning):
     QuantizedProduct((format, format), (3, 0, 150), n=136, k=1312, layout="padded", tuning=tuning).check(
         "cpu"
     )
+
+
+def quantizing_layer(tuning):
+    check_fusion(tuning.variant, FP8_PAIRS[0], False, "cpu", [{"tokens": 3, "experts": 1}])
 
 
 def weight_gradient(tuning):
@@ -178,6 +183,13 @@ MUTANTS = [
         one_wide_problem_and_many_narrow,
         "not released and acquired",
         [("raggedmm/tensor_map.cuh", "isa::acquire_tensor_map(slot_);", "")],
+    ),
+    hopper(
+        "no wait for the other blocks' maxima",
+        "fp8_streaming",
+        quantizing_layer,
+        f"{WRONG}|nobody waited|exited",
+        [("kernels/gemm/sm90/streaming/epilogue.cuh", "isa::wait(have_come, exchanges_.parity());", "")],
     ),
     blackwell(
         "a false commit predicate",

@@ -5,7 +5,7 @@ if(NOT TARGET GTest::gmock)
 endif()
 
 add_executable(host_tests
-  backend_test.cpp c_interface_test.cpp choice_test.cpp fuzz_test.cpp layer_test.cpp memory_test.cpp older_caller_test.cpp
+  backend_test.cpp block_test.cpp c_interface_test.cpp choice_test.cpp fuzz_test.cpp layer_test.cpp memory_test.cpp older_caller_test.cpp
   quantized_test.cpp schedule_test.cpp tensor_map_test.cpp)
 target_compile_options(host_tests PRIVATE ${warnings} $<$<CONFIG:Release>:-Og>)  # they take longer to optimise than to run
 target_link_libraries(host_tests PRIVATE raggedmm raggedmm_host GTest::gmock GTest::gtest_main)

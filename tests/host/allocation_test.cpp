@@ -55,6 +55,11 @@ template const void* portable::write_bytes_kernel<portable::kSmallCapacity>();
 template const void* portable::write_bytes_kernel<portable::kMediumCapacity>();
 template const void* portable::write_bytes_kernel<portable::kLargeCapacity>();
 
+const void* moe::route_kernel() { return nullptr; }
+const void* moe::router_kernel() { return nullptr; }
+const void* moe::route_gradient_kernel() { return nullptr; }
+const void* moe::clear_counts_kernel() { return nullptr; }
+const void* moe::gather_codes_kernel() { return nullptr; }
 const void* moe::count_kernel() { return nullptr; }
 const void* moe::sort_kernel(DType /*dtype*/) { return nullptr; }
 const void* moe::label_kernel(DType /*dtype*/) { return nullptr; }
@@ -94,6 +99,8 @@ uint32_t* Device::error_word(ContextId /*context*/) { return error_word_; }
 Kernel Device::kernel(int /*variant*/, ContextId /*context*/) {
   return {.threads = sm_count_};
 }  // NOLINT(readability-make-member-function-const)
+// NOLINTNEXTLINE(readability-convert-member-functions-to-static)
+void Device::allow_shared_memory(Large /*which*/, const Kernel& /*kernel*/, ContextId /*context*/) {}
 void Device::check_errors() {}
 
 }  // namespace gpu
@@ -192,6 +199,13 @@ TEST(Allocations, NoneForTheLayerWhoseSortClearsTheTileCounters) {
   EXPECT_EQ(when_warm([&] { moe_experts(decode.args); }), (Counts{0, 4}));
   EXPECT_EQ(when_warm([&] { moe_experts(train.args); }), (Counts{0, 5}));
   EXPECT_EQ(when_warm([&] { layer_backward(train.args, train.gradients); }), (Counts{0, 10}));
+}
+
+TEST(Allocations, NoneForTheBlockWhoseSharedExpertTakesNoLaunch) {
+  for (const int64_t tokens : {1, 16}) {
+    const BlockCall call(tokens, 8, 256, 7168, 256);
+    EXPECT_EQ(when_warm([&] { moe_block(call.args); }), (Counts{0, 4}));
+  }
 }
 
 TEST(Allocations, NoneForValuesWhichTakeAsFewLaunchesAsFit) {

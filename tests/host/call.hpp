@@ -106,4 +106,24 @@ struct LayerCall {
   LayerCall& operator=(const LayerCall&) = delete;
 };
 
+// The same behind a router that writes its ids, and beside a gated shared expert.
+struct BlockCall : LayerCall {
+  Tensor router, shared_gate_up, shared_down, shared_gate;
+  RouteArgs route{.struct_size = sizeof(RouteArgs), .router = &router, .ids = &ids, .scale = 1};
+  Experts shared{sizeof(Experts), &shared_gate_up, nullptr, &shared_down};
+
+  BlockCall(int64_t tokens, int64_t top_k, int64_t count, int64_t hidden, int64_t features)
+      : LayerCall(tokens, top_k, count, hidden, features),
+        router(gpu_tensor(12, {count, hidden})),
+        shared_gate_up(gpu_tensor(13, {1, 2 * features, hidden})),
+        shared_down(gpu_tensor(14, {1, hidden, features})),
+        shared_gate(gpu_tensor(15, {1, hidden})) {
+    route.top_k = static_cast<int32_t>(top_k);
+    args.topk_ids = args.router_weights = args.preactivations = nullptr;
+    args.route = &route;
+    args.shared = &shared;
+    args.shared_gate = &shared_gate;
+  }
+};
+
 }  // namespace raggedmm

@@ -31,7 +31,7 @@ std::string variant_for(const Call& call) { return kVariants.at(choice_for(call)
 TEST(Choice, FollowsTheSizes) {
   const Call decode = Call::forward(128, 128, 2048, 768);
   const Call train = Call::forward(128, 65536, 2048, 768);
-  EXPECT_EQ(variant_for(decode), "sm90_bf16_nt_single");
+  EXPECT_EQ(variant_for(decode), "sm90_bf16_streaming");
   EXPECT_EQ(variant_for(train), "sm90_bf16_nt_pair");
   EXPECT_EQ(variant_for(Call::forward(128, 65536, 128, 768)), "sm90_bf16_nt_single");
   EXPECT_EQ(variant_for(Call::weight_gradient(128, 65536, 2048, 768)), "sm90_bf16_wgrad_pair");
@@ -67,7 +67,7 @@ TEST(Choice, ReachesEveryVariantAndNeverExceedsACapOnSms) {
   }
   EXPECT_EQ(reached.size(), std::ranges::count_if(kVariants, [](const Variant& each) {
               if (each.is_portable()) return each.portable.is_fp32();
-              return each.geometry.fusion == Fusion::kNone &&
+              return !each.abilities.streams && each.geometry.fusion == Fusion::kNone &&
                      each.geometry.method == pipeline::Method::kPlain;
             }));
 }

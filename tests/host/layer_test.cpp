@@ -31,7 +31,7 @@ TEST(Layer, RefusesMalformedArguments) {
       {[](auto& call) { call.args.gate_up_order = -1; }, "gate_up_order is -1, expected 0 to 2"},
       {[](auto& call) { call.args.limit = -1; }, "limit is -1, expected a positive number"},
       {[](auto& call) { call.experts.up_bias = &call.x; }, "up_bias is given without up"},
-      {[](auto& call) { call.out.data = call.x.data; }, "overlaps x"},
+      {[](auto& call) { call.out.data = static_cast<char*>(call.x.data) + 16; }, "overlaps x"},
       {[](auto& call) { call.pre.data = call.down.data; }, "overlaps down"},
       {[](auto& call) { call.pre.shape[0] = 100; }, "preactivations has shape [100, 64], expected [200, 64]"},
       {[](auto& call) { call.tuning.variant = "fast"; },
@@ -122,7 +122,7 @@ TEST(Layer, NamesWeightsThatNeedACopy) {
 
 TEST(Layer, ReachesEveryFusedVariant) {
   std::set<std::string> reached;
-  for (const int64_t tokens : {1, 8192}) {
+  for (const int64_t tokens : {1, 512, 8192}) {
     for (const int32_t dtype : {RAGGEDMM_BFLOAT16, RAGGEDMM_FLOAT16}) {
       for (const bool is_transposed : {false, true}) {
         LayerCall call(tokens, 2, 8, 1024, 1024);
@@ -139,7 +139,7 @@ TEST(Layer, ReachesEveryFusedVariant) {
     }
   }
   for (const Variant& variant : kVariants)
-    EXPECT_EQ(reached.contains(variant.name), variant.abilities.fusion != Fusion::kNone &&
+    EXPECT_EQ(reached.contains(variant.name), (variant.abilities.streams || !variant.abilities.fusions.has(Fusion::kNone)) &&
                                                   variant.abilities.methods.has(pipeline::Method::kPlain))
         << variant.name;
 }

@@ -53,8 +53,12 @@ TEST(Expand, GivesEveryPairOfCodesWhateverItsNeighbours) {
 TEST(Quantized, ReachesEveryUnfusedVariant) {
   std::set<std::string> reached;
   for (const int64_t rows : {4, 200, 8192}) {
-    for (const raggedmm_format format : {RAGGEDMM_FP8_128X128, RAGGEDMM_MXFP8, RAGGEDMM_MXFP4})
-      reached.insert(plan_grouped_mm(QuantizedCall(rows, format).all).variant);
+    for (const raggedmm_format format : {RAGGEDMM_FP8_128X128, RAGGEDMM_MXFP8, RAGGEDMM_MXFP4}) {
+      QuantizedCall call(rows, format);
+      reached.insert(plan_grouped_mm(call.all).variant);
+      call.out.dtype = RAGGEDMM_FLOAT32;
+      reached.insert(plan_grouped_mm(call.all).variant);
+    }
     for (const Format format : {Format::kMxFp8, Format::kMxFp4, Format::kNvFp4}) {
       Request request = request_of(QuantizedCall(rows, RAGGEDMM_FP8_128X128).all);
       request.backend = Backend::kSm100;
@@ -72,7 +76,7 @@ TEST(Quantized, ReachesEveryUnfusedVariant) {
   }
   for (const Variant& variant : kVariants) {
     const bool is_expected =
-        variant.geometry.method != pipeline::Method::kPlain && variant.geometry.fusion == Fusion::kNone;
+        !variant.is_portable() && !variant.abilities.methods.has(pipeline::Method::kPlain) && variant.abilities.fusions.has(Fusion::kNone);
     EXPECT_EQ(reached.contains(variant.name), is_expected) << variant.name;
   }
 }

@@ -15,6 +15,7 @@ PACKAGE = ROOT / "python/raggedmm"
 
 # What each folder may include, beside itself, `core` and the public headers. A kernel's .cuh is for kernels.
 GEMM = ["kernels/isa", "kernels/device", "kernels/gemm/pipeline", "kernels/gemm", "kernels"]
+STREAMING = "kernels/gemm/sm90/streaming"
 INCLUDES = {
     "core": [],
     "validate": [],
@@ -26,9 +27,10 @@ INCLUDES = {
     "kernels/gemm/pipeline": ["kernels/isa", "kernels/device"],
     "kernels/gemm/portable": GEMM,
     "kernels/gemm/sm90": GEMM,
+    STREAMING: [*GEMM, "kernels/gemm/sm90"],
     "kernels/gemm/sm100": GEMM,
-    "kernels/gemm": ["kernels/gemm/pipeline", "kernels/gemm/portable"],
-    "plan": ["kernels/gemm", "kernels/gemm/pipeline"],
+    "kernels/gemm": ["kernels/gemm/pipeline", "kernels/gemm/portable", STREAMING],
+    "plan": ["kernels/gemm", "kernels/gemm/pipeline", STREAMING],
     "backends/cpu": ["backends"],
     "backends/gpu": ["backends", "plan", *GEMM[2:], "kernels/moe", "kernels/quantize"],
     "backends": ["validate", "plan", "backends/cpu", "backends/gpu"],

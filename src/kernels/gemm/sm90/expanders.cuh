@@ -69,7 +69,8 @@ class NibbleExpander {
   static constexpr bool kScalesSums = false;
   static constexpr bool kHasE4M3Scales = has_e4m3_scales(kFormat);
   static constexpr int kMissingBits = missing_bits_of(kFormat);
-  static constexpr bool kIsWorthTwoLoops = kIsPrepared && !kHasE4M3Scales;  // by are_large()
+  static constexpr bool kMayBeLarge = !kHasE4M3Scales;
+  static constexpr bool kIsLight = kIsPrepared;  // in instructions and in registers
 
   RAGGEDMM_DEVICE NibbleExpander(const uint8_t* strip, Scales& scales, OwnLines lines = {}) : strip_(strip), source_(scales), lines_(lines) {
     load_words(0);
@@ -158,6 +159,8 @@ class ByteExpander {
   static constexpr int kLinesInStage = 1;
   static constexpr bool kScalesSums = !kIsMx;
   static constexpr int kMissingBits = 0;
+  static constexpr bool kMayBeLarge = false;
+  static constexpr bool kIsLight = false;
 
   RAGGEDMM_DEVICE ByteExpander(const uint8_t* strip, Scales& scales, OwnLines lines = {}) : strip_(strip), line_(lines.first_column) { scales.next(scales_); }
 

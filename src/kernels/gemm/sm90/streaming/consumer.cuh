@@ -66,7 +66,7 @@ class Consumer {
       if constexpr (Config::kIsFp8) {
         Fp8Loop<Config, kOwnStrips, kEights>::multiply(pass, pool_, ring_, sums);
       } else {
-        MmaLoop<Config, Expander, kOwnStrips, kEights>::multiply(pass, pool_, ring_, sums);
+        MmaLoop<Config, Expander, kOwnStrips, kEights>(pass).multiply(pool_, ring_, sums);
       }
     }
     rounded.take(sums);

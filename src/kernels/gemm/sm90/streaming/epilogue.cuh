@@ -21,29 +21,27 @@ class Rounded {
     Two at[kStrips][2];
   };
 
-  // The bias is loaded before the mainloop, which hides the latency.
-  explicit RAGGEDMM_DEVICE Rounded(const Pass& pass) : bias_type_(nullptr, pass.product.problem.bias_dtype) {
-    for (uint32_t& bits : bias_) bits = bias_type_.minus_zero();
+  // The bias is loaded before the mainloop, which hides the latency. A feature's four lanes take one value each.
+  explicit RAGGEDMM_DEVICE Rounded(const Pass& pass) : bias_type_(nullptr, pass.product.problem.bias_dtype), bias_(bias_type_.minus_zero()) {
     if (!pass.product.has_bias || pass.tile.is_blank != 0) return;
-#pragma unroll
-    for (int i = 0; i < kStrips * kHalves; ++i) {
-      const Matrix& bias = pass.product.halves[i % kHalves].bias;
-      const int32_t feature = pass.first_feature + i / kHalves * kStripFeatures + feature_in_strip();
-      if (bias.data == nullptr) continue;
-      bias_[i] = device::Elements<Config::kDType>(bias.data, pass.product.problem.bias_dtype)
-                     .load_bits(bias.offset(pass.tile.group, 0, std::min(feature, pass.tile.columns - 1)));
-    }
+    const Matrix& bias = pass.product.halves[isa::lane_index() % kHalves].bias;
+    const int32_t feature = pass.first_feature + isa::lane_index() / kHalves % kStrips * kStripFeatures + feature_in_strip();
+    if (bias.data == nullptr) return;
+    bias_ = device::Elements<Config::kDType>(bias.data, pass.product.problem.bias_dtype)
+                .load_bits(bias.offset(pass.tile.group, 0, std::min(feature, pass.tile.columns - 1)));
   }
 
   template <int kOwnStrips, int kEights>
   RAGGEDMM_DEVICE void take(const Sums<kOwnStrips, kEights>& sums) {
+    for (Eight& each : eights_) each = {};
 #pragma unroll
-    for (int i = 0; i < kStrips * kMaxRows / kRowStep * 2; ++i) {
-      const int strip = i / 2 % kStrips;
-      const int eight = i / 2 / kStrips;
-      eights_[eight].at[strip][i % 2] = strip >= kOwnStrips || eight >= kEights ? Two{} : Two::of([&](int half) {
-        return sums[strip][eight][2 * half + i % 2] + bias_type_.widen(bias_[strip * kHalves + half]);
-      });
+    for (int strip = 0; strip < kOwnStrips; ++strip) {
+      const int first_lane = isa::lane_index() / 4 * 4 + strip * kHalves;
+      const float own = bias_type_.widen(bias_);
+      const float bias[] = {isa::shuffle(own, first_lane), isa::shuffle(own, first_lane + 1)};
+#pragma unroll
+      for (int i = 0; i < 2 * kEights; ++i)
+        eights_[i / 2].at[strip][i % 2] = Two::of([&](int half) { return sums[strip][i / 2][2 * half + i % 2] + bias[half]; });
     }
   }
 
@@ -57,7 +55,7 @@ class Rounded {
 
  private:
   device::Elements<Config::kDType> bias_type_;
-  uint32_t bias_[kStrips * kHalves];
+  uint32_t bias_;
   Eight eights_[kMaxRows / kRowStep];
 };
 

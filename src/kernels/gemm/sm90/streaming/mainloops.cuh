@@ -4,6 +4,7 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
 
 #include "kernels/gemm/sm90/expanders.cuh"
 #include "kernels/gemm/sm90/mainloop.cuh"
@@ -82,6 +83,8 @@ class Unexpanded {
   using Scales = StagedScales<false>;
   static constexpr bool kScalesSums = false;
   static constexpr int kMissingBits = 0;
+  static constexpr bool kMayBeLarge = false;
+  static constexpr bool kIsLight = false;  // the fast way would gain nothing, and spill
 
   RAGGEDMM_DEVICE Unexpanded(const uint8_t* strip, Scales& /*scales*/, sm90::OwnLines lines)
  : strip_(isa::shared_address(strip)), own_(swizzled(lines.for_matrices, isa::lane_index() / 16 * 16)) {}
@@ -101,78 +104,91 @@ class MmaLoop {
  public:
   using Sums = streaming::Sums<kOwnStrips, kEights>;
 
-  static RAGGEDMM_DEVICE void multiply(const Pass& pass, const uint8_t* pool, Config::Ring::Consumer& ring,
-                                       Sums& sums) {
-    const typename Config::Stage layout(pass.product, kOwnStrips, kEights * kRowStep);
-    typename Expander::Scales scales[kStrips] = {{pass, 0}, {pass, kOwnStrips - 1}};
-    const sm90::OwnLines lines = own_lines();
-    float factors[kHalves] = {};
-    if constexpr (Expander::kMissingBits > 0) {
-#pragma unroll
-      for (int half = 0; half < kHalves; ++half) {
-        factors[half] = pass.product.left_scales.of_group(pass.tile.group) *
-                        pass.product.halves[half].scales.of_group(pass.tile.group) * (1 << Expander::kMissingBits);
-      }
-    }
+  explicit RAGGEDMM_DEVICE MmaLoop(const Pass& pass)
+      : pass_(pass), layout_(pass.product, kOwnStrips, kEights * kRowStep), lines_(own_lines()), scales_{{pass, 0}, {pass, kOwnStrips - 1}} {}
+
+  RAGGEDMM_DEVICE void multiply(const uint8_t* pool, Config::Ring::Consumer& ring, Sums& sums) {
+    const float factor = missing_factor();
 #pragma unroll 1
-    for (int32_t k = 0; k < pass.tile.depth; k += Config::kStageDepth) {
-      const uint8_t* stage = pool + ring.wait(layout.bytes);
-      const auto expander_of = [&](int strip) {
-        scales[strip].begin_stage(stage + layout.scales, strip);
-        return Expander(stage + strip * kStripBytes, scales[strip], lines);
-      };
-      if constexpr (kOwnStrips == 1) {
-        Expander expanders[] = {expander_of(0)};
-        add_stage(expanders, isa::shared_address(stage) + layout.left, sums);
-      } else {
-        Expander expanders[] = {expander_of(0), expander_of(1)};
-        add_stage(expanders, isa::shared_address(stage) + layout.left, sums);
-      }
+    for (int32_t k = 0; k < pass_.tile.depth; k += Config::kStageDepth) {
+      add_stage(pool + ring.wait(layout_.bytes), sums);
       isa::sync_warp();
       ring.template release<0>();
     }
-    if constexpr (Expander::kMissingBits > 0)
-      for_each_sum([&](int strip, int eight, int i) { sums[strip][eight][i] *= factors[i / 2]; });
-  }
-
- private:
-  using Expanders = Expander[kOwnStrips];
-
-  template <class Visitor>
-  static RAGGEDMM_DEVICE void for_each_sum(const Visitor& visit) {
+    if constexpr (Expander::kMissingBits > 0) {
+      const float of_half[] = {isa::shuffle(factor, 0), isa::shuffle(factor, 1)};
 #pragma unroll
-    for (int i = 0; i < kOwnStrips * kEights * 4; ++i) visit(i / 4 / kEights, i / 4 % kEights, i % 4);
-  }
-
-  static RAGGEDMM_DEVICE void add_stage(Expanders& expanders, isa::SharedAddress left, Sums& sums) {
-    if constexpr (Expander::kScalesSums) {
-      Sums product = {};
-      add_panels(expanders, left, product);
-      for_each_sum([&](int strip, int eight, int i) {
-        float& sum = sums[strip][eight][i];
-        sum = isa::multiply_add(product[strip][eight][i], expanders[strip].scale_of_sum(i), sum);
-      });
-    } else if constexpr (requires { requires Expander::kIsWorthTwoLoops; }) {
-      // The usual stage gets a copy without branches, whose loads, expanding and MMAs can all overlap.
-      if (expanders[0].are_large() || expanders[kOwnStrips - 1].are_large()) {
-        for (Expander& each : expanders) each.take_for_large(true);
-        add_panels(expanders, left, sums);
-      } else {
-        for (Expander& each : expanders) each.take_for_large(false);
-        add_panels(expanders, left, sums);
-      }
-    } else {
-      add_panels(expanders, left, sums);
+      for (int i = 0; i < kOwnStrips * kEights * 4; ++i) sums[i / 4 / kEights][i / 4 % kEights][i % 4] *= of_half[i / 2 % 2];
     }
   }
 
-  static RAGGEDMM_DEVICE void add_panels(Expanders& expanders, isa::SharedAddress left, Sums& sums) {
+ private:
+  using StripSums = float[kEights][4];
+
+  // NVFP4's, for the lane's half. It is loaded first to hide its latency.
+  [[nodiscard]] RAGGEDMM_DEVICE float missing_factor() const {
+    if constexpr (Expander::kMissingBits == 0) return 1;
+    const Product& product = pass_.product;
+    return product.left_scales.of_group(pass_.tile.group) *
+           product.halves[isa::lane_index() % kHalves].scales.of_group(pass_.tile.group) * (1 << Expander::kMissingBits);
+  }
+
+  RAGGEDMM_DEVICE Expander expander_of(const uint8_t* stage, int strip, Expander::Scales& scales) const {
+    scales.begin_stage(stage + layout_.scales, strip);
+    return Expander(stage + strip * kStripBytes, scales, lines_);
+  }
+
+  RAGGEDMM_DEVICE void add_stage(const uint8_t* stage, Sums& sums) {
+    const isa::SharedAddress left = isa::shared_address(stage) + layout_.left;
+    if constexpr (Expander::kIsLight) {
+      if (add_together(std::make_integer_sequence<int, kOwnStrips>(), stage, left, sums)) return;
+    }
+    if constexpr (!Expander::kIsLight || Expander::kMayBeLarge) {
+      // The strips trade registers, so that one copy of the code serves both.
+#pragma unroll 1
+      for (int strip = 0; strip < kOwnStrips; ++strip) {
+        Expander expander = expander_of(stage, strip, scales_[0]);
+        if constexpr (Expander::kIsLight) expander.take_for_large(true);
+        add_one(expander, left, sums[0]);
+        std::swap(scales_[0], scales_[kOwnStrips - 1]);
+#pragma unroll
+        for (int i = 0; i < 4 * kEights; ++i) std::swap(sums[0][i / 4][i % 4], sums[kOwnStrips - 1][i / 4][i % 4]);
+      }
+    }
+  }
+
+  // The fast way: with no branch among its MMAs, and one load of the rows for all strips. It declines large scales.
+  template <int... kStrip>
+  RAGGEDMM_DEVICE bool add_together(std::integer_sequence<int, kStrip...> /*strips*/, const uint8_t* stage, isa::SharedAddress left, Sums& sums) {
+    Expander expanders[] = {expander_of(stage, kStrip, scales_[kStrip])...};
+    if constexpr (Expander::kMayBeLarge) {
+      if ((expanders[kStrip].are_large() || ...)) return false;
+      (expanders[kStrip].take_for_large(false), ...);
+    }
+    add_panels<kOwnStrips>(expanders, left, sums);
+    return true;
+  }
+
+  static RAGGEDMM_DEVICE void add_one(Expander& expander, isa::SharedAddress left, StripSums& sums) {
+    if constexpr (Expander::kScalesSums) {
+      StripSums product = {};
+      add_panels<1>(&expander, left, &product);
+#pragma unroll
+      for (int i = 0; i < 4 * kEights; ++i)
+        sums[i / 4][i % 4] = isa::multiply_add(product[i / 4][i % 4], expander.scale_of_sum(i), sums[i / 4][i % 4]);
+    } else {
+      add_panels<1>(&expander, left, &sums);
+    }
+  }
+
+  template <int kCount>
+  static RAGGEDMM_DEVICE void add_panels(Expander* expanders, isa::SharedAddress left, StripSums* sums) {
     const uint32_t own = swizzled(isa::lane_index() % 8, isa::lane_index() / 8 * 16);
 #pragma unroll
     for (int panel = 0; panel < Config::kLeftPanels; ++panel) {
-      Fragments fragments[kOwnStrips];
+      Fragments fragments[kCount];
 #pragma unroll
-      for (int strip = 0; strip < kOwnStrips; ++strip) expanders[strip].expand(panel, fragments[strip]);
+      for (int strip = 0; strip < kCount; ++strip) expanders[strip].expand(panel, fragments[strip]);
 #pragma unroll
       for (int step = 0; step < 4; step += 2) {
         uint32_t rows[kEights][4];
@@ -180,15 +196,20 @@ class MmaLoop {
         for (int eight = 0; eight < kEights; ++eight)
           isa::load_matrices(rows[eight], left + (panel * kEights + eight) * 8 * kSwizzleBytes + (own ^ step * 32));
 #pragma unroll
-        for (int i = 0; i < 2 * kOwnStrips * kEights; ++i) {
-          const int later = i / (kOwnStrips * kEights);
-          const int strip = i / kEights % kOwnStrips;
+        for (int i = 0; i < 2 * kCount * kEights; ++i) {
+          const int later = i / (kCount * kEights);
+          const int strip = i / kEights % kCount;
           isa::mma<Config::kDType>(sums[strip][i % kEights], fragments[strip].of_step[step + later],
                                    &rows[i % kEights][2 * later]);
         }
       }
     }
   }
+
+  const Pass& pass_;
+  Config::Stage layout_;
+  sm90::OwnLines lines_;
+  Expander::Scales scales_[kStrips];
 };
 
 // As in fp8_mainloop.cuh, each block's product is summed on its own, and then scaled and added in FP32.
