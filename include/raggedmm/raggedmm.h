@@ -202,25 +202,25 @@ enum raggedmm_score { RAGGEDMM_SOFTMAX = 0, RAGGEDMM_SIGMOID = 1, RAGGEDMM_SQRT_
 
 #define RAGGEDMM_MAX_ROUTED_EXPERTS 4096
 
-/* Experts are ranked by score plus choice_bias, and a tie goes to the lower index. Logits and both biases may have
- * any floating-point dtype. */
+/* Experts are ranked by score plus choice_bias, and a tie goes to the lower index. Logits and both biases may
+ * have any floating-point dtype. */
 typedef struct raggedmm_route_args {
   size_t struct_size;
-  const raggedmm_tensor* logits; /* [T, E]. With a router, it is NULL or is written, in logits_dtype */
-  const raggedmm_tensor* x;      /* [T, H]. These three are NULL, or give the logits */
-  const raggedmm_tensor* router; /* [E, H], in the dtype of x */
+  const raggedmm_tensor* logits;      /* [T, E]. With a router, it is NULL or is written, in logits_dtype */
+  const raggedmm_tensor* x;           /* [T, H]. These three are NULL, or give the logits */
+  const raggedmm_tensor* router;      /* [E, H], in the dtype of x */
   const raggedmm_tensor* router_bias; /* [E], or NULL */
   const raggedmm_tensor* choice_bias; /* [E], or NULL */
   const raggedmm_tensor* ids;         /* [T, top_k], dense int32, from best to worst */
   const raggedmm_tensor* weights;     /* [T, top_k], dense FP32 */
   const raggedmm_tensor* counts;      /* [E], dense int32, or NULL */
   int32_t top_k;
-  int32_t score;      /* raggedmm_score */
-  int32_t groups;     /* by default 1 */
-  int32_t top_groups; /* by default 1: how many groups take part */
-  int32_t group_rank; /* by default 2: a group ranks by the sum of this many of its best */
-  int32_t normalizes; /* not zero: a token's weights are divided by their sum plus 1e-20 */
-  double scale;       /* of the weights; it has no default */
+  int32_t score;        /* raggedmm_score */
+  int32_t groups;       /* by default 1 */
+  int32_t top_groups;   /* by default 1: how many groups take part */
+  int32_t group_rank;   /* by default 2: a group ranks by the sum of this many of its best */
+  int32_t normalizes;   /* not zero: a token's weights are divided by their sum plus 1e-20 */
+  double scale;         /* of the weights; it has no default */
   int64_t logits_dtype; /* the raggedmm_dtype that a router's logits are rounded to; by default FP32 */
   void* workspace;
   size_t workspace_bytes;
@@ -230,8 +230,8 @@ typedef struct raggedmm_route_args {
 RAGGEDMM_API raggedmm_status raggedmm_route_plan(const raggedmm_route_args* args, raggedmm_plan* plan);
 RAGGEDMM_API raggedmm_status raggedmm_route(const raggedmm_route_args* args);
 
-/* From the FP32 gradient of the weights, writes that of the logits. Of the tensors in `args`, it reads the logits
- * and the ids. */
+/* From the FP32 gradient of the weights, writes that of the logits. Of the tensors in `args`, it reads the
+ * logits and the ids. */
 RAGGEDMM_API raggedmm_status raggedmm_route_backward(const raggedmm_route_args* args,
                                                      const raggedmm_tensor* grad_weights,
                                                      const raggedmm_tensor* grad_logits);
@@ -319,22 +319,23 @@ typedef struct raggedmm_layer_args {
   /* NULL, or buffers that a backward pass adds the weights' gradients to. Each has its weights' shape and
    * form, and their dtype or FP32. It holds no bias, scales or adapter. A forward pass only checks them. */
   const raggedmm_experts* grad_buffers;
-  /* Each is NULL, or joins the FP32 sum of a token's experts: shared_output, [T, H], times shared_weights, an FP32
-   * [T] or NULL for ones; and then addend, [T, H]. A backward pass ignores them. */
+  /* Each is NULL, or joins the FP32 sum of a token's experts: shared_output, [T, H], times shared_weights, an
+   * FP32 [T] or NULL for ones; and then addend, [T, H]. A backward pass ignores them. */
   const raggedmm_tensor* shared_output;
   const raggedmm_tensor* shared_weights;
   const raggedmm_tensor* addend;
   const raggedmm_tensor* expert_map; /* NULL, or dense int32: each id's expert, or -1 for none */
-  /* Not zero: there are rows for only this many pairs, here and in preactivations. More are reported, and their
-   * tokens become NaN. */
+  /* Not zero: there are rows for only this many pairs, here and in preactivations. More are reported, and
+   * their tokens become NaN. */
   int64_t capacity;
   int64_t slab_rows;               /* not zero, with counts: expert e's rows start at e * slab_rows */
   const raggedmm_scales* x_scales; /* or NULL. With them x holds codes, and the rest is BF16 */
-  /* The rest is for raggedmm_moe_block. Its route's x, workspace and stream are ignored, and its ids and weights may
-   * be NULL. */
+  /* The rest is for raggedmm_moe_block. Its route's x, workspace and stream are ignored, and its ids and
+   * weights may be NULL. */
   const raggedmm_route_args* route;
-  const raggedmm_experts* shared;     /* NULL, or one expert of any width that takes every token */
-  const raggedmm_tensor* shared_gate; /* NULL, or [1, H]: the sigmoid of its product with x scales that expert */
+  const raggedmm_experts* shared; /* NULL, or one expert of any width that takes every token */
+  const raggedmm_tensor*
+      shared_gate; /* NULL, or [1, H]: the sigmoid of its product with x scales that expert */
 } raggedmm_layer_args;
 
 /* Each gradient has the shape of what it belongs to, and its dtype or, for the experts', FP32. One that is
@@ -383,7 +384,8 @@ typedef struct raggedmm_routing_args {
   void* stream;
   /* These two are for raggedmm_dispatch with topk_ids, too. */
   const raggedmm_tensor* expert_map; /* or NULL */
-  int64_t slab_rows; /* not zero: expert e has this many rows, from e * slab_rows. Unused ones are not written */
+  int64_t
+      slab_rows; /* not zero: expert e has this many rows, from e * slab_rows. Unused ones are not written */
 } raggedmm_routing_args;
 
 /* Writes rows: each pair's token times its weight, and zeros for a skipped pair. With topk_ids, it first

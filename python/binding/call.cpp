@@ -135,8 +135,13 @@ Operand Call::stack(Slot slot) {
   Operand own = operand(slot);
   if (own.tensors == nullptr || own.rank() != 2) return own;
   const auto stacked = [&](const raggedmm_tensor& matrix) {
-    return keep(raggedmm_tensor{matrix.data, matrix.dtype, matrix.memory, matrix.device, matrix.rank + 1,
-                                {1, matrix.shape[0], matrix.shape[1]}, {1, matrix.strides[0], matrix.strides[1]}});
+    return keep(raggedmm_tensor{matrix.data,
+                                matrix.dtype,
+                                matrix.memory,
+                                matrix.device,
+                                matrix.rank + 1,
+                                {1, matrix.shape[0], matrix.shape[1]},
+                                {1, matrix.strides[0], matrix.strides[1]}});
   };
   own.tensors = stacked(*own.tensors);
   if (own.scales == nullptr) return own;

@@ -135,7 +135,8 @@ void read_workspace(Call& call, raggedmm_layer_args& args, size_t needed) {
   args.workspace_bytes = elements * size_of(static_cast<DType>(workspace.dtype));
   std::string fault;
   if (args.workspace_bytes < needed)
-    fault = "has " + std::to_string(args.workspace_bytes) + " bytes, expected at least " + std::to_string(needed);
+    fault =
+        "has " + std::to_string(args.workspace_bytes) + " bytes, expected at least " + std::to_string(needed);
   if (workspace.memory != args.x->memory || workspace.device != args.x->device)
     fault = "is on " + device_text(workspace) + ", expected " + device_text(*args.x) + ", where x is";
   if (!fault.empty()) throw nb::value_error(("workspace " + fault).c_str());
@@ -197,7 +198,9 @@ nb::object try_layer(const nb::dict& slots) {
     const int64_t top_k = args.topk_ids != nullptr ? args.topk_ids->shape[1] : 1;
     const bool is_recorded = call.needs_gradient();
     const bool has_out = args.out != nullptr;
-    if (std::max(x.shape[0], top_k) > RAGGEDMM_MAX_EXTENT || (is_recorded && (has_out || args.route != nullptr))) return nb::none();
+    if (std::max(x.shape[0], top_k) > RAGGEDMM_MAX_EXTENT ||
+        (is_recorded && (has_out || args.route != nullptr)))
+      return nb::none();
     const int64_t rows = std::min(x.shape[0] * top_k, args.capacity > 0 ? args.capacity : INT64_MAX);
     raggedmm_tensor out = unallocated_out(args);
     raggedmm_tensor pre = unallocated(x, x.dtype, {rows, kept_width(experts)});

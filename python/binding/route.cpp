@@ -24,7 +24,8 @@ int32_t required_count(Call& call, Slot slot) {
 
 double scale_of(const Call& call) {
   const nb::handle scale = call["scale"_slot];
-  if (!nb::isinstance<nb::float_>(scale) && !nb::isinstance<nb::int_>(scale)) throw nb::type_error("scale is no number, expected a float");
+  if (!nb::isinstance<nb::float_>(scale) && !nb::isinstance<nb::int_>(scale))
+    throw nb::type_error("scale is no number, expected a float");
   return nb::cast<double>(scale);
 }
 
@@ -32,14 +33,16 @@ void route(const nb::dict& slots) {
   Call call(slots);
   raggedmm_route_args args = route_args_of(call);
   args.x = call.tensor("x"_slot);
-  plan_and_run(args, raggedmm_route_plan, raggedmm_route, args.x != nullptr ? *args.x : call.required_tensor("logits"_slot));
+  plan_and_run(args, raggedmm_route_plan, raggedmm_route,
+               args.x != nullptr ? *args.x : call.required_tensor("logits"_slot));
 }
 
 void route_backward(const nb::dict& slots) {
   Call call(slots);
   raggedmm_route_args args = route_args_of(call);
   args.stream = stream_of(call.required_tensor("logits"_slot));
-  call_unlocked(raggedmm_route_backward, &args, call.tensor("grad_weights"_slot), call.tensor("grad_logits"_slot));
+  call_unlocked(raggedmm_route_backward, &args, call.tensor("grad_weights"_slot),
+                call.tensor("grad_logits"_slot));
 }
 
 }  // namespace

@@ -106,7 +106,8 @@ raggedmm_status raggedmm_moe_experts(const raggedmm_layer_args* args) {
 
 raggedmm_status raggedmm_grouped_mlp(const raggedmm_layer_args* args) {
   return run_call(args, [](const auto& whole, Executor& executor) {
-    RAGGEDMM_REQUIRE(whole.topk_ids == nullptr && whole.route == nullptr, "%s is given, expected offs or counts", whole.route != nullptr ? "route" : "topk_ids");
+    RAGGEDMM_REQUIRE(whole.topk_ids == nullptr && whole.route == nullptr,
+                     "%s is given, expected offs or counts", whole.route != nullptr ? "route" : "topk_ids");
     describe_layer(whole, nullptr, executor);
   });
 }

@@ -48,8 +48,8 @@ class Executor {
   void add(const Own& step) {
     steps_.emplace_back(step);
   }
-  // These two give the step its scratch space. A sort also clears counters for the products that follow, and leaves
-  // what it can to a router before it.
+  // These two give the step its scratch space. A sort also clears counters for the products that follow, and
+  // leaves what it can to a router before it.
   void add(SortStep step);
   void add(QuantizeStep step);
   [[nodiscard]] Unreadable multiply(const Request& request);

@@ -31,9 +31,9 @@ struct LoadStep {
   void* destination;
 };
 
-using Step =
-    std::variant<ProductStep, LoadStep, SortStep, LabelStep, GatherStep, CombineStep, DotStep, ActivationStep,
-                 CopyStep, RouteStep, RouterStep, RouteGradientStep, GatherCodesStep, QuantizeStep, DequantizeStep, PrepareStep, SwizzleStep, TransformStep>;
+using Step = std::variant<ProductStep, LoadStep, SortStep, LabelStep, GatherStep, CombineStep, DotStep,
+                          ActivationStep, CopyStep, RouteStep, RouterStep, RouteGradientStep, GatherCodesStep,
+                          QuantizeStep, DequantizeStep, PrepareStep, SwizzleStep, TransformStep>;
 using Steps = std::pmr::list<Step>;
 
 struct Stream {

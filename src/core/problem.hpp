@@ -80,7 +80,8 @@ struct GroupSizes {
   int32_t mapped_ids = 0;
   // Two forms for a product that leaves its blanks, has few rows, and should not look through every group.
   // Either has one value for each row. With `groups`, they are offsets, and those are their groups. With
-  // `are_ids`, each is its own row's group, or no group; `groups` may then map the first `mapped_ids` to those.
+  // `are_ids`, each is its own row's group, or no group; `groups` may then map the first `mapped_ids` to
+  // those.
   const int32_t* groups = nullptr;
   bool are_ids = false;
 

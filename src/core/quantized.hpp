@@ -79,7 +79,7 @@ struct QuantizeStep {
   QuantizedMatrix result;  // with dense rows of codes
   bool floors = false;     // MX scales
   bool is_global_scale_given = false;
-  GroupSizes counts;  // if it has data, each group's later rows count as zeros
+  GroupSizes counts;           // if it has data, each group's later rows count as zeros
   bool leaves_blanks = false;  // there is one group, and those rows need not be written
   // If it has a row_of_pair, the rows are tokens, and each one's result goes to the rows of its pairs.
   Routing routing;

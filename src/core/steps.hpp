@@ -41,7 +41,8 @@ struct Routing {
   int32_t experts = 0;
   const int32_t* expert_map = nullptr;  // or each id's expert
   int32_t mapped_ids = 0;
-  int32_t slab_tokens = 0;  // if not zero, each expert has a slab of so many, and `ids` count those that it takes
+  int32_t slab_tokens =
+      0;  // if not zero, each expert has a slab of so many, and `ids` count those that it takes
   // These have a value for each row, and are null unless a later step needs them.
   int32_t* token_of_row = nullptr;
   int32_t* expert_of_row = nullptr;  // zero if skipped
@@ -61,7 +62,9 @@ struct Routing {
     if (slab_tokens == 0 && expert_map == nullptr) return 0;
     const int64_t given = given_for(pair);
     if (slab_tokens > 0) return given >= 0 && given <= slab_tokens ? 0 : kBadCounts;
-    return given >= 0 && given < mapped_ids && expert_map[given] >= -1 && expert_map[given] < experts ? 0 : kBadIds;
+    return given >= 0 && given < mapped_ids && expert_map[given] >= -1 && expert_map[given] < experts
+               ? 0
+               : kBadIds;
   }
   // Its id, or its slab's count.
   [[nodiscard]] RAGGEDMM_HOST_DEVICE int64_t given_for(uint32_t pair) const {
@@ -145,8 +148,8 @@ struct Addend {
   PairValues scale;  // FP32, with one slot
 };
 
-// tokens[token] = the sum, in order of slot and in FP32, of scale[pair] * rows[row], and then of the addends. A
-// dropped pair makes it NaN.
+// tokens[token] = the sum, in order of slot and in FP32, of scale[pair] * rows[row], and then of the addends.
+// A dropped pair makes it NaN.
 struct CombineStep {
   Routing routing;
   Matrix rows;  // the sum of `parts` matrices, one after another

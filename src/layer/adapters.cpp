@@ -41,8 +41,8 @@ Matrix new_narrow_rows(const Pass& pass, const Adapter& adapter) {
 void scale_rows(const Pass& pass, const Adapter& adapter, const Matrix& from, const Matrix& to, float scale,
                 const float* row_weights) {
   const LayerRequest& layer = pass.layer();
-  pass.executor().add(CopyStep{1, layer.rows(), adapter.rank(), from, to, layer.dtype(), layer.dtype(),
-                               scale, row_weights, pass.used_rows()});
+  pass.executor().add(CopyStep{1, layer.rows(), adapter.rank(), from, to, layer.dtype(), layer.dtype(), scale,
+                               row_weights, pass.used_rows()});
 }
 
 // Into `narrow`, if that has data. If there are `sources`, each row is that one of `rows`.

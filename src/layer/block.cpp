@@ -36,19 +36,20 @@ void multiply_in_parts(const RouteRequest& request, Request product, const Matri
 
 // It takes every token, as one group of sorted rows.
 LayerRequest shared_expert(const LayerRequest& routed, const QuantizedMatrix& tokens, const Matrix& out) {
-  LayerRequest shared{.products = routed.products,
-                      .is_sorted = true,
-                      .top_k = 1,
-                      .hidden = routed.hidden,
-                      .features = routed.shared.features(),
-                      .x = routed.x,
-                      .out = out,
-                      .routing = {.experts = 1},
-                      .experts = routed.shared,
-                      .activation = routed.activation,
-                      .order = routed.shared.up.weights ? RAGGEDMM_GATE_FIRST : routed.order,
-                      .activation_format = routed.shared.down.is_quantized() ? routed.activation_format : Format::kNone,
-                      .fuse_activation = routed.fuse_activation};
+  LayerRequest shared{
+      .products = routed.products,
+      .is_sorted = true,
+      .top_k = 1,
+      .hidden = routed.hidden,
+      .features = routed.shared.features(),
+      .x = routed.x,
+      .out = out,
+      .routing = {.experts = 1},
+      .experts = routed.shared,
+      .activation = routed.activation,
+      .order = routed.shared.up.weights ? RAGGEDMM_GATE_FIRST : routed.order,
+      .activation_format = routed.shared.down.is_quantized() ? routed.activation_format : Format::kNone,
+      .fuse_activation = routed.fuse_activation};
   Shape& shape = shared.products.problem.shape;
   shape = {.groups = 1};
   shared.set_tokens(routed.tokens);
@@ -57,7 +58,8 @@ LayerRequest shared_expert(const LayerRequest& routed, const QuantizedMatrix& to
   const Shape& beside = routed.products.problem.shape;
   if (plan::streams_weights(beside))
     shape.likely_rows = std::min(ceil_div(plan::likely_rows(beside), std::max(beside.groups, 1)), shape.rows);
-  if (shared.activation_format != Format::kNone && tokens.codes.data != nullptr && !shared.experts.has_adapters()) {
+  if (shared.activation_format != Format::kNone && tokens.codes.data != nullptr &&
+      !shared.experts.has_adapters()) {
     shared.x = tokens.codes;
     shared.x_scales = tokens.scales;
   }
@@ -92,7 +94,8 @@ RouteStep route(RouteRequest request, const Request& products, Executor& executo
     return step;
   }
   multiply_in_parts(request, products, request.router, step.rule.experts, step.logits.matrix, executor);
-  if (request.gate.data != nullptr) multiply_in_parts(request, products, request.gate, 1, step.gate_logits, executor);
+  if (request.gate.data != nullptr)
+    multiply_in_parts(request, products, request.gate, 1, step.gate_logits, executor);
   executor.add(step);
   return step;
 }

@@ -41,8 +41,8 @@ int32_t first_gate_row(const LayerRequest& layer) {
 
 }  // namespace
 
-// The first product with the activation in its epilogue, if that can be done, and the quantizing too. It has no
-// `left` or results yet.
+// The first product with the activation in its epilogue, if that can be done, and the quantizing too. It has
+// no `left` or results yet.
 std::optional<Request> Forward::fused_product() const {
   const Projection& gate = layer_.experts.gate_up;
   const Projection& up = layer_.has_two_tensors() ? layer_.experts.up : gate;
@@ -51,7 +51,8 @@ std::optional<Request> Forward::fused_product() const {
     return std::nullopt;
   }
   // Both strips of a tile share their narrow rows, and those come from values.
-  if ((layer_.has_two_tensors() || layer_.activation_format != Format::kNone) && (gate.adapter.a || up.adapter.a))
+  if ((layer_.has_two_tensors() || layer_.activation_format != Format::kNone) &&
+      (gate.adapter.a || up.adapter.a))
     return std::nullopt;
   const bool has_up = layer_.activation.is_gated() && layer_.order != RAGGEDMM_INTERLEAVED;
   Request request = pass_.row_product(layer_.hidden, has_up ? layer_.features : layer_.first_width());
@@ -71,7 +72,8 @@ std::optional<Request> Forward::fused_product() const {
     problem.up = up.weights->matrix(pass_.arena(), true, up_row);
     problem.up_bias = bias_matrix(up, up_row, problem);
   }
-  if (layer_.activation_format != Format::kNone && layer_.activation.is_gated() && !layer_.experts.down.adapter.a) {
+  if (layer_.activation_format != Format::kNone && layer_.activation.is_gated() &&
+      !layer_.experts.down.adapter.a) {
     request.out_format = layer_.activation_format;
     if (plan::fuses(request, layer_.fuse_activation)) return request;
     request.out_format = Format::kNone;
@@ -83,10 +85,12 @@ bool Forward::gathers_in(const Request& product) const {
   const Format format = layer_.activation_format;
   const bool is_given = format == layer_.x_scales.format;
   // A tensor's scale must leave out the tokens of no expert, which only the sort knows.
-  const bool is_readable = is_given ? layer_.x.has_aligned_rows(format == Format::kNone ? layer_.dtype() : DType::kUInt8)
-                                    : !has_tensor_scale(format);
-  return !layer_.is_sorted && layer_.input_scale().data == nullptr && is_readable && !has_byte_scales(format) &&
-         layer_.hidden % kOctet == 0 && plan::gathers(product, layer_.fuse_gather);
+  const bool is_readable =
+      is_given ? layer_.x.has_aligned_rows(format == Format::kNone ? layer_.dtype() : DType::kUInt8)
+               : !has_tensor_scale(format);
+  return !layer_.is_sorted && layer_.input_scale().data == nullptr && is_readable &&
+         !has_byte_scales(format) && layer_.hidden % kOctet == 0 &&
+         plan::gathers(product, layer_.fuse_gather);
 }
 
 void Forward::set_rows(Request& product) {
@@ -117,7 +121,8 @@ void Forward::activate_in(Request product) {
     pass_.multiply(product);
     return;
   }
-  product.step.activations = activation_values_ = pass_.executor().new_matrix(layer_.rows(), layer_.features, layer_.dtype());
+  product.step.activations = activation_values_ =
+      pass_.executor().new_matrix(layer_.rows(), layer_.features, layer_.dtype());
   add_forward_term(pass_, layer_.experts.gate_up, product.problem.left, product);
   if (LowRank& term = product.low_rank; product.problem.has_up) {
     term.up = term.right.moved(layer_.dtype(), 0, layer_.features - first_gate_row(layer_));
@@ -128,9 +133,11 @@ void Forward::activate_in(Request product) {
 }
 
 void Forward::activate_apart() {
-  const Preactivations pre = layer_.pre.data != nullptr ? pass_.given_preactivations() : pass_.new_preactivations();
+  const Preactivations pre =
+      layer_.pre.data != nullptr ? pass_.given_preactivations() : pass_.new_preactivations();
   ActivationStep step = pass_.activation_step(pre.halves);
-  step.activations = activation_values_ = pass_.executor().new_matrix(layer_.rows(), layer_.features, layer_.dtype());
+  step.activations = activation_values_ =
+      pass_.executor().new_matrix(layer_.rows(), layer_.features, layer_.dtype());
   const QuantizedMatrix rows = pass_.input_rows();
   const bool needs_values = layer_.experts.gate_up.adapter.a || layer_.experts.up.adapter.a;
   const Matrix values = needs_values && rows.scales.format != Format::kNone
@@ -155,7 +162,8 @@ bool Forward::combines() const {
 void Forward::project_down() {
   const Projection& down = layer_.experts.down;
   if (!down.weights) return;
-  Request product = product_of(pass_, down, *down.weights, activations_, combines() ? pass_.scratch() : layer_.out);
+  Request product =
+      product_of(pass_, down, *down.weights, activations_, combines() ? pass_.scratch() : layer_.out);
   product.problem.leaves_blanks = combines();
   add_forward_term(pass_, down, activation_values_, product);
   pass_.multiply(product, &*down.weights);

@@ -41,7 +41,8 @@ void Pass::route(const GatherStep& gather) {
   executor_.add(sort);
   sizes_ = {.data = sort.ends, .stride = 1, .cumulative = true};
   if (sort.ends != nullptr) used_rows_.count = sort.ends + layer_.expert_count() - 1;
-  if (is_sparse) sizes_ = {.data = routing_.end_of_row, .stride = 1, .cumulative = true, .groups = routing_.expert_of_row};
+  if (is_sparse)
+    sizes_ = {.data = routing_.end_of_row, .stride = 1, .cumulative = true, .groups = routing_.expert_of_row};
 }
 
 void Pass::skip_sort() {
@@ -113,9 +114,10 @@ QuantizedMatrix Pass::gather_codes() {
   rows.scales.global = tokens.scales.global;
   if (has_one_scale(format)) rows.scales = tokens.scales;
   const int32_t scales = has_one_scale(format) ? 0 : blocks_in(layer_.hidden, block_columns(format));
-  executor_.add(GatherCodesStep{routing(),
-                                {{tokens.codes, rows.codes, code_bytes(format, layer_.hidden)},
-                                 {tokens.scales.blocks, rows.scales.blocks, scales, size_of(scale_dtype(format))}}});
+  executor_.add(
+      GatherCodesStep{routing(),
+                      {{tokens.codes, rows.codes, code_bytes(format, layer_.hidden)},
+                       {tokens.scales.blocks, rows.scales.blocks, scales, size_of(scale_dtype(format))}}});
   return rows;
 }
 
@@ -147,10 +149,18 @@ Matrix Pass::column_of(const PairValues& scale) {
   return gather({}, scale, executor_.new_matrix(layer_.rows(), 1, layer_.dtype()), 1);
 }
 
-void Pass::combine(const Matrix& tokens, const PairValues& scale, const Addend& shared_output, const Addend& addend) {
+void Pass::combine(const Matrix& tokens, const PairValues& scale, const Addend& shared_output,
+                   const Addend& addend) {
   const bool follows_a_product = is_routed_ && executor_.follows_rows();
-  executor_.add(CombineStep{routing(), scratch(), tokens, scale, layer_.dtype(), layer_.hidden, parts_,
-                            follows_a_product, {shared_output, addend}});
+  executor_.add(CombineStep{routing(),
+                            scratch(),
+                            tokens,
+                            scale,
+                            layer_.dtype(),
+                            layer_.hidden,
+                            parts_,
+                            follows_a_product,
+                            {shared_output, addend}});
 }
 
 Preactivations Pass::arrange(const Matrix& whole, int32_t up_column) const {

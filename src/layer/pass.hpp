@@ -51,7 +51,8 @@ class Pass {
   // A column with each row's scale.
   Matrix column_of(const PairValues& scale);
   // Of what a product just left in the scratch space.
-  void combine(const Matrix& tokens, const PairValues& scale, const Addend& shared_output = {}, const Addend& addend = {});
+  void combine(const Matrix& tokens, const PairValues& scale, const Addend& shared_output = {},
+               const Addend& addend = {});
 
   [[nodiscard]] Preactivations given_preactivations() const;
   // In `memory`, if that has data.

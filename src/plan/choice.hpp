@@ -29,7 +29,7 @@ struct Choice {
   bool draws_tiles = false;  // from a counter, rather than round robin
   bool are_scales_skewed = false;
   int32_t cluster_size = 1;
-  int32_t strips = 0;  // of a streaming kernel's block
+  int32_t strips = 0;      // of a streaming kernel's block
   int32_t max_blocks = 0;  // on a GPU with enough SMs
   // The workspace holds the slots of tensor maps, if there are lists, and then the launch header.
   size_t slot_bytes = 0;

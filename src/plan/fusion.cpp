@@ -65,7 +65,9 @@ bool gathers(const Request& request, raggedmm_fusion wish) {
   const Abilities* forced = forced_abilities(request, *needs);
   needs->extras.add(Extra::kGather);
   if (!has_variant(request, *needs)) return false;
-  return wish == RAGGEDMM_FUSE || (forced != nullptr ? forced->serve(*needs) : is_worth_gathering(request, *needs, *fastest_abilities(request, *needs)));
+  return wish == RAGGEDMM_FUSE ||
+         (forced != nullptr ? forced->serve(*needs)
+                            : is_worth_gathering(request, *needs, *fastest_abilities(request, *needs)));
 }
 
 }  // namespace raggedmm::plan

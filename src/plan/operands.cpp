@@ -196,7 +196,8 @@ ScaleLayout scale_layout_of(const Scales& weights, const Problem& problem) {
 }  // namespace
 
 ScaleLayout scale_layout_of(const Request& request) {
-  return std::max(scale_layout_of(request.scales.right, request.problem), scale_layout_of(request.scales.up, request.problem));
+  return std::max(scale_layout_of(request.scales.right, request.problem),
+                  scale_layout_of(request.scales.up, request.problem));
 }
 
 pipeline::StorePath store_path_of(const Problem& problem) {

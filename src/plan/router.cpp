@@ -18,7 +18,8 @@ bool fuses_router(const RouterStep& step, const Request& products) {
   const int32_t max_sms = products.tuning.max_sms;
   return products.on_gpu && products.backend == Backend::kSm90 && size_of(step.dtype) == 2 &&
          step.route.tokens <= RouterStep::kMaxTokens && step.hidden > 0 && step.hidden % kOctet == 0 &&
-         step.warps_in_block() <= kMostWarps && int64_t{step.route.rule.experts} * step.hidden <= kMostWeights &&
+         step.warps_in_block() <= kMostWarps &&
+         int64_t{step.route.rule.experts} * step.hidden <= kMostWeights &&
          (max_sms == 0 || max_sms >= RouterStep::kBlocks);
 }
 

@@ -8,8 +8,8 @@
 
 namespace raggedmm::plan {
 
-// The reduction is summed in parts, so that a few tokens can keep several SMs busy. It depends on the width alone, so
-// that a logit has the same bits in any batch.
+// The reduction is summed in parts, so that a few tokens can keep several SMs busy. It depends on the width
+// alone, so that a logit has the same bits in any batch.
 int32_t router_parts(int32_t hidden);
 
 bool fuses_router(const RouterStep& step, const Request& products);

@@ -12,7 +12,10 @@ namespace {
 
 using namespace streaming;
 
-int knob(const char* name, int otherwise) { const char* e = std::getenv(name); return e ? std::atoi(e) : otherwise; }
+int knob(const char* name, int otherwise) {
+  const char* e = std::getenv(name);
+  return e ? std::atoi(e) : otherwise;
+}
 
 Matrix every_other_column(const Matrix& matrix, DType dtype, int first) {
   Matrix half = matrix.moved(dtype, 0, first);
@@ -55,7 +58,9 @@ void choose_streaming_tiles(const Request& request, Choice& choice) {
   const double kMinTiles = knob("RM_TILES", 3200);
   const int32_t kStagesWorthATile = knob("RM_STAGES", 8);
   const Shape shape = in_features(request.problem).shape;
-  const auto passes_of = [&](int32_t features) { return likely_groups(shape) * ceil_div(shape.columns, features); };
+  const auto passes_of = [&](int32_t features) {
+    return likely_groups(shape) * ceil_div(shape.columns, features);
+  };
   const bool is_narrow = passes_of(kStrips * kStripFeatures) < kMinWidePasses &&
                          !has_mean_rows_over(shape, max_rows(1)) && request.tuning.max_sms == 0;
   choice.strips = is_narrow ? 1 : kStrips;
@@ -98,7 +103,8 @@ Product streaming_product(const Request& request, const Choice& choice) {
                   .policy = choice.right.policy,
                   .has_bias = whole.bias.data != nullptr || whole.up_bias.data != nullptr,
                   .starts_early = request.starts_early && knob("RM_EARLY", 1) != 0};
-  product.prefetches = product.starts_early && knob("RM_PREFETCH", 0) + (request.is_independent ? knob("RM_SHARED", 1) : 0) != 0;
+  product.prefetches = product.starts_early &&
+                       knob("RM_PREFETCH", 0) + (request.is_independent ? knob("RM_SHARED", 1) : 0) != 0;
   Problem& problem = product.problem;
   auto& [first, second] = product.halves;
   first = {request.scales.right, problem.bias, step.pre.gate};

@@ -48,7 +48,8 @@ EnumSet<Extra> extras_of(const Request& request) {
 
 int largest_cluster(const Abilities& abilities, const Request& request) {
   const bool shares_scales = abilities.streams && request.out_format != Format::kNone;
-  return shares_scales ? kFp8Block / (streaming::kStrips * streaming::kStripFeatures) : abilities.cluster_size;
+  return shares_scales ? kFp8Block / (streaming::kStrips * streaming::kStripFeatures)
+                       : abilities.cluster_size;
 }
 
 bool fits(const Abilities& abilities, const Request& request) {
@@ -116,7 +117,8 @@ Needs needs_of(const Request& request, pipeline::Major left, pipeline::Major rig
   Needs needs{.backend = backend_for(request),
               .dtype = problem.input_dtype,
               .layout = layout_of(left, right, problem.shape.split == Split::kDepth),
-              .method = method_of(must_expand_left(request) ? Format::kNone : problem.left_format, problem.right_format),
+              .method = method_of(must_expand_left(request) ? Format::kNone : problem.left_format,
+                                  problem.right_format),
               .fusion = request.fusion,
               .out_format = request.out_format,
               .features = request.step.features,
@@ -144,7 +146,8 @@ const Abilities* fastest_abilities(const Request& request, const Needs& needs) {
 }
 
 bool wants_streaming(const Shape& shape, const Needs& needs) {
-  if (const char* e = std::getenv("RM_STREAM")) return !has_mean_rows_over(shape, std::atoi(e)) && std::atoi(e) > 0;
+  if (const char* e = std::getenv("RM_STREAM"))
+    return !has_mean_rows_over(shape, std::atoi(e)) && std::atoi(e) > 0;
   return !has_mean_rows_over(shape, needs.method == Method::kExpandNibbles ? 32 : 16);
 }
 

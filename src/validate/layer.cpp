@@ -32,13 +32,14 @@ void require_formats(const LayerRequest& layer, const Experts& experts, Format r
     if (!each->weights) continue;
     const char* name = each->weights->name();
     require_multipliable("x", Format::kNone, layer.dtype(), name, each->scales.format());
-    require_multipliable(layer.x_scales.format != Format::kNone ? "x" : "activation_format", rows, layer.dtype(), name,
-                         each->scales.format());
+    require_multipliable(layer.x_scales.format != Format::kNone ? "x" : "activation_format", rows,
+                         layer.dtype(), name, each->scales.format());
   }
 }
 
 // Returns down.
-const Stack& require_whole(const LayerRequest& layer, const Experts& experts, ExpertsRole role, const Argument& x) {
+const Stack& require_whole(const LayerRequest& layer, const Experts& experts, ExpertsRole role,
+                           const Argument& x) {
   const auto& [gate_up, up, down] = experts;
   const bool is_shared = role == ExpertsRole::kShared;
   const char* whose = is_shared ? "shared " : "";
@@ -48,10 +49,12 @@ const Stack& require_whole(const LayerRequest& layer, const Experts& experts, Ex
                    "%sup is given, expected none for an activation that has no gate", whose);
   RAGGEDMM_REQUIRE(!up.bias || up.weights, "up_bias is given without up, expected it in gate_up_bias");
   RAGGEDMM_REQUIRE(!up.adapter.a || up.weights, "up_lora is given without up, expected it in gate_up_lora");
-  RAGGEDMM_REQUIRE(is_shared || layer.order == RAGGEDMM_GATE_FIRST || (layer.activation.is_gated() && !up.weights),
-                   "gate_up_order is not the default, expected that unless gate_up holds both halves");
+  RAGGEDMM_REQUIRE(
+      is_shared || layer.order == RAGGEDMM_GATE_FIRST || (layer.activation.is_gated() && !up.weights),
+      "gate_up_order is not the default, expected that unless gate_up holds both halves");
   require_group_count(down.weights->groups(), "experts");
-  require_formats(layer, experts, is_shared && !down.is_quantized() ? Format::kNone : layer.activation_format);
+  require_formats(layer, experts,
+                  is_shared && !down.is_quantized() ? Format::kNone : layer.activation_format);
   require_fitting(experts, role, experts, x, layer.activation.is_gated() && !up.weights);
   if (gate_up.bias && up.bias) up.bias->require_dtype({gate_up.bias->dtype()});
   return *down.weights;
@@ -59,7 +62,8 @@ const Stack& require_whole(const LayerRequest& layer, const Experts& experts, Ex
 
 void read_experts(const raggedmm_layer_args& args, const Argument& x, LayerRequest& layer) {
   layer.experts = experts_of(args.experts, ExpertsRole::kParameters);
-  layer.products.problem.shape.groups = require_whole(layer, layer.experts, ExpertsRole::kParameters, x).groups();
+  layer.products.problem.shape.groups =
+      require_whole(layer, layer.experts, ExpertsRole::kParameters, x).groups();
   layer.routing.experts = layer.expert_count();
   layer.features = layer.experts.features();
 }
@@ -69,8 +73,8 @@ Argument read_slabs(const raggedmm_layer_args& args, const Argument& x, LayerReq
                    "x comes in slabs, expected counts to say how many rows each has");
   const int32_t slab_rows = layer.routing.slab_tokens = checked_count("slab_rows", args.slab_rows);
   RAGGEDMM_REQUIRE(int64_t{slab_rows} * layer.expert_count() == x.extent(0),
-                   "x has %d rows in slabs of %d, expected a slab for each of %d experts", x.extent(0), slab_rows,
-                   layer.expert_count());
+                   "x has %d rows in slabs of %d, expected a slab for each of %d experts", x.extent(0),
+                   slab_rows, layer.expert_count());
   Shape& shape = layer.products.problem.shape;
   shape.split = Split::kSlabs;
   shape.rows = slab_rows;
@@ -92,7 +96,8 @@ Maybe read_groups(const raggedmm_layer_args& args, const Argument& x, LayerReque
   if (args.slab_rows != 0) return read_slabs(args, x, layer);
   layer.is_sorted = args.topk_ids == nullptr;
   if (layer.is_sorted) {
-    RAGGEDMM_REQUIRE(layer.capacity == 0, "capacity is %d, expected none for rows that are sorted", layer.capacity);
+    RAGGEDMM_REQUIRE(layer.capacity == 0, "capacity is %d, expected none for rows that are sorted",
+                     layer.capacity);
     layer.products.problem.shape.rows = x.extent(0);
     return read_sizes(args.offs, args.counts, x, layer.products);
   }
@@ -106,20 +111,25 @@ Maybe read_groups(const raggedmm_layer_args& args, const Argument& x, LayerReque
 }
 
 void read_block(const raggedmm_layer_args& args, const Argument& x, LayerRequest& layer, Accesses& accesses) {
-  RAGGEDMM_REQUIRE(args.shared != nullptr || args.shared_gate == nullptr, "shared_gate is given without shared, expected both");
-  RAGGEDMM_REQUIRE(args.shared == nullptr || args.route != nullptr, "shared is given without route, expected both");
+  RAGGEDMM_REQUIRE(args.shared != nullptr || args.shared_gate == nullptr,
+                   "shared_gate is given without shared, expected both");
+  RAGGEDMM_REQUIRE(args.shared == nullptr || args.route != nullptr,
+                   "shared is given without route, expected both");
   if (args.route == nullptr) return;
-  RAGGEDMM_REQUIRE(layer.x_scales.format == Format::kNone, "x is quantized, expected plain values for the router");
+  RAGGEDMM_REQUIRE(layer.x_scales.format == Format::kNone,
+                   "x is quantized, expected plain values for the router");
   RAGGEDMM_REQUIRE(args.shared == nullptr || args.shared_output == nullptr,
                    "shared and shared_output are both given, expected one of them");
   RouteRequest& route = layer.route.emplace(block_route(read_struct("route", args.route), x, accesses));
   const int32_t experts = route.step.rule.experts;
   if (layer.routing.expert_map != nullptr) {
-    RAGGEDMM_REQUIRE(layer.routing.mapped_ids == experts, "expert_map has %d entries, expected %d, one for each row of router",
+    RAGGEDMM_REQUIRE(layer.routing.mapped_ids == experts,
+                     "expert_map has %d entries, expected %d, one for each row of router",
                      layer.routing.mapped_ids, experts);
   } else {
-    RAGGEDMM_REQUIRE(layer.expert_count() == experts, "router has %d rows, expected %d, one for each expert, or an expert_map",
-                     experts, layer.expert_count());
+    RAGGEDMM_REQUIRE(layer.expert_count() == experts,
+                     "router has %d rows, expected %d, one for each expert, or an expert_map", experts,
+                     layer.expert_count());
   }
   layer.top_k = route.step.rule.top_k;
   if (args.shared == nullptr) return;
@@ -131,14 +141,16 @@ void read_block(const raggedmm_layer_args& args, const Argument& x, LayerRequest
 }
 
 // Returns the addend.
-Maybe read_addends(const raggedmm_layer_args& args, const Argument& x, LayerRequest& layer, Accesses& accesses) {
+Maybe read_addends(const raggedmm_layer_args& args, const Argument& x, LayerRequest& layer,
+                   Accesses& accesses) {
   const auto like_x = [&](const char* name, const raggedmm_tensor* tensor) {
     return matrix_like(name, tensor, layer.tokens, layer.hidden, x);
   };
   if (args.shared_output != nullptr)
     layer.shared_output.values = matrix_of(accesses.read(like_x("shared_output", args.shared_output)));
   if (const Maybe weights = maybe("shared_weights", args.shared_weights, 1)) {
-    RAGGEDMM_REQUIRE(args.shared_output != nullptr, "shared_weights is given without shared_output, expected both");
+    RAGGEDMM_REQUIRE(args.shared_output != nullptr,
+                     "shared_weights is given without shared_output, expected both");
     weights->require_shape({layer.tokens});
     weights->require_dtype({DType::kFloat32});
     weights->require_device_of(x);
@@ -151,23 +163,29 @@ Maybe read_addends(const raggedmm_layer_args& args, const Argument& x, LayerRequ
 }
 
 // Returns a stand-in for the values, which has their dtype, shape and device.
-Argument read_codes(const raggedmm_layer_args& args, const Argument& codes, LayerRequest& layer, Accesses& accesses,
-                    Arena& arena) {
+Argument read_codes(const raggedmm_layer_args& args, const Argument& codes, LayerRequest& layer,
+                    Accesses& accesses, Arena& arena) {
   require_on_a_device(codes);
-  const StackScales scales({"x_scales", "x's scale", "x's global_scale"}, args.x_scales, {"x", args.x, 0}, false);
+  const StackScales scales({"x_scales", "x's scale", "x's global_scale"}, args.x_scales, {"x", args.x, 0},
+                           false);
   scales.require_global_scale_for(1);
   scales.for_each([&](const Argument& each) { accesses.read(each); });
   accesses.read(codes);
   layer.x_scales = scales.scales(arena);
   RAGGEDMM_REQUIRE(!layer.x_scales.is_prepared, "x is prepared, expected that only of weights");
   RAGGEDMM_REQUIRE(layer.activation_format == Format::kNone || layer.activation_format == scales.format(),
-                   "activation_format is %s, expected none or that of x, %s", name_of(layer.activation_format),
-                   name_of(scales.format()));
+                   "activation_format is %s, expected none or that of x, %s",
+                   name_of(layer.activation_format), name_of(scales.format()));
   layer.activation_format = scales.format();
   alignas(16) static constexpr std::array<char, 16> kNowhere{};
   raggedmm_tensor& values = arena.new_array<raggedmm_tensor>(1).front();
-  values = {const_cast<char*>(kNowhere.data()), RAGGEDMM_BFLOAT16, codes->memory, codes->device, 2,
-            {codes.extent(0), scales.elements_in(codes.extent(1))}, {RAGGEDMM_BROADCAST, RAGGEDMM_BROADCAST}};
+  values = {const_cast<char*>(kNowhere.data()),
+            RAGGEDMM_BFLOAT16,
+            codes->memory,
+            codes->device,
+            2,
+            {codes.extent(0), scales.elements_in(codes.extent(1))},
+            {RAGGEDMM_BROADCAST, RAGGEDMM_BROADCAST}};
   return {"x", &values, 2, 2};
 }
 
@@ -217,18 +235,20 @@ LayerRequest validate(const raggedmm_layer_args& args, const raggedmm_layer_grad
       .fuse_gather = checked_enum("fuse_gather", args.fuse_gather, RAGGEDMM_DO_NOT_FUSE),
       .fuse_activation = checked_enum("fuse_activation", args.fuse_activation, RAGGEDMM_DO_NOT_FUSE)};
   Accesses accesses(memory);
-  const Argument x = args.x_scales != nullptr ? read_codes(args, given_x, layer, accesses, memory.arena) : given_x;
+  const Argument x =
+      args.x_scales != nullptr ? read_codes(args, given_x, layer, accesses, memory.arena) : given_x;
   require_operand(x);
   layer.products.problem.input_dtype = layer.products.problem.out_dtype = x.dtype();
   layer.hidden = x.extent(1);
   read_experts(args, x, layer);
   accesses.read(read_groups(args, x, layer));
-  RAGGEDMM_REQUIRE(args.expert_map == nullptr || layer.has_ids(), "expert_map is given, expected none without topk_ids");
+  RAGGEDMM_REQUIRE(args.expert_map == nullptr || layer.has_ids(),
+                   "expert_map is given, expected none without topk_ids");
   accesses.read(read_expert_map(args.expert_map, x, layer.routing));
   read_block(args, x, layer, accesses);
   layer.set_tokens(x.extent(0));
-  const Maybe weights =
-      accesses.read(router_weights_of(layer.has_ids() ? "topk_weights" : "row_weights", args.router_weights, layer, x));
+  const Maybe weights = accesses.read(
+      router_weights_of(layer.has_ids() ? "topk_weights" : "row_weights", args.router_weights, layer, x));
   if (weights) layer.router_weights = pair_values_of(*weights);
   if (args.x_scales != nullptr) require_plain_rows(args, layer);
   Maybe pre;
@@ -252,7 +272,8 @@ LayerRequest validate(const raggedmm_layer_args& args, const raggedmm_layer_grad
     RAGGEDMM_REQUIRE(
         weights || gradients->router_weights == nullptr,
         "the router weights' gradient is asked for, expected NULL, as the layer has no such tensor");
-    for (const Maybe& input : {Maybe(x), Maybe(read_gradients(*gradients, x, layer, outputs)), pre}) accesses.read(input);
+    for (const Maybe& input : {Maybe(x), Maybe(read_gradients(*gradients, x, layer, outputs)), pre})
+      accesses.read(input);
   }
   accesses.require_apart();
   for (const Experts* experts : {&layer.experts, &layer.shared})

@@ -7,12 +7,15 @@
 namespace raggedmm {
 
 // Or their gradient.
-Maybe router_weights_of(const char* name, const raggedmm_tensor* tensor, const LayerRequest& layer, const Argument& x);
+Maybe router_weights_of(const char* name, const raggedmm_tensor* tensor, const LayerRequest& layer,
+                        const Argument& x);
 
 Argument read_preactivations(const raggedmm_tensor* given, const Argument& x, LayerRequest& layer);
 
 // These add what they read to `outputs`. The second returns the one gradient that is an input.
-Experts read_outputs(const raggedmm_experts* given, ExpertsRole role, const Argument& x, const LayerRequest& layer, Outputs& outputs);
-Argument read_gradients(const raggedmm_layer_gradients& given, const Argument& x, LayerRequest& layer, Outputs& outputs);
+Experts read_outputs(const raggedmm_experts* given, ExpertsRole role, const Argument& x,
+                     const LayerRequest& layer, Outputs& outputs);
+Argument read_gradients(const raggedmm_layer_gradients& given, const Argument& x, LayerRequest& layer,
+                        Outputs& outputs);
 
 }  // namespace raggedmm

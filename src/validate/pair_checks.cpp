@@ -28,7 +28,8 @@ void require_dense(const Argument& tensor, DType dtype) {
 }
 
 int32_t checked_count(const char* name, int64_t value) {
-  RAGGEDMM_REQUIRE(value >= 0 && value <= kMaxExtent, "%s is %" PRId64 ", expected 0 to %" PRId64, name, value, kMaxExtent);
+  RAGGEDMM_REQUIRE(value >= 0 && value <= kMaxExtent, "%s is %" PRId64 ", expected 0 to %" PRId64, name,
+                   value, kMaxExtent);
   return static_cast<int32_t>(value);
 }
 
@@ -55,9 +56,10 @@ Maybe read_expert_map(const raggedmm_tensor* given, const Argument& tokens, Rout
   if (!map) return map;
   require_dense(*map, DType::kInt32);
   map->require_device_of(tokens);
-  RAGGEDMM_REQUIRE(map->extent(0) >= std::max(routing.experts, 1),
-                   "expert_map has %d entries, expected one for each expert of all ranks, and so at least this rank's %d",
-                   map->extent(0), std::max(routing.experts, 1));
+  RAGGEDMM_REQUIRE(
+      map->extent(0) >= std::max(routing.experts, 1),
+      "expert_map has %d entries, expected one for each expert of all ranks, and so at least this rank's %d",
+      map->extent(0), std::max(routing.experts, 1));
   routing.expert_map = static_cast<const int32_t*>(map->data());
   routing.mapped_ids = map->extent(0);
   return map;

@@ -13,7 +13,8 @@ namespace raggedmm {
 using Maybe = std::optional<Argument>;
 
 Maybe maybe(const char* name, const raggedmm_tensor* tensor, int rank);
-Argument matrix_like(const char* name, const raggedmm_tensor* tensor, int64_t rows, int64_t columns, const Argument& x);
+Argument matrix_like(const char* name, const raggedmm_tensor* tensor, int64_t rows, int64_t columns,
+                     const Argument& x);
 void require_dense(const Argument& tensor, DType dtype);
 // From zero to kMaxExtent.
 int32_t checked_count(const char* name, int64_t value);

@@ -21,20 +21,24 @@ RouteRule rule_of(const raggedmm_route_args& args, const Argument& experts, int 
                  .group_rank = args.group_rank == 0 ? 2 : args.group_rank,
                  .score = static_cast<Score>(checked_enum("score", args.score, RAGGEDMM_SQRT_SOFTPLUS)),
                  .normalizes = args.normalizes != 0};
-  RAGGEDMM_REQUIRE(rule.experts >= 1 && rule.experts <= RAGGEDMM_MAX_ROUTED_EXPERTS, "%s has shape %s, expected 1 to %d experts",
-                   experts.name().data(), experts.shape_text().data(), RAGGEDMM_MAX_ROUTED_EXPERTS);
-  RAGGEDMM_REQUIRE(rule.groups >= 1 && rule.experts % rule.groups == 0, "groups is %d, expected a divisor of the %d experts",
-                   rule.groups, rule.experts);
-  RAGGEDMM_REQUIRE(rule.top_groups >= 1 && rule.top_groups <= rule.groups, "top_groups is %d, expected 1 to groups, %d",
-                   rule.top_groups, rule.groups);
+  RAGGEDMM_REQUIRE(rule.experts >= 1 && rule.experts <= RAGGEDMM_MAX_ROUTED_EXPERTS,
+                   "%s has shape %s, expected 1 to %d experts", experts.name().data(),
+                   experts.shape_text().data(), RAGGEDMM_MAX_ROUTED_EXPERTS);
+  RAGGEDMM_REQUIRE(rule.groups >= 1 && rule.experts % rule.groups == 0,
+                   "groups is %d, expected a divisor of the %d experts", rule.groups, rule.experts);
+  RAGGEDMM_REQUIRE(rule.top_groups >= 1 && rule.top_groups <= rule.groups,
+                   "top_groups is %d, expected 1 to groups, %d", rule.top_groups, rule.groups);
   RAGGEDMM_REQUIRE(rule.group_rank >= 1, "group_rank is %d, expected a positive number", rule.group_rank);
   const int32_t size = rule.experts / rule.groups;
   rule.group_rank = std::min(rule.group_rank, size);
-  RAGGEDMM_REQUIRE(rule.top_k >= 1 && rule.top_k <= rule.top_groups * size, "top_k is %d, expected 1 to %d, the experts%s",
-                   rule.top_k, rule.top_groups * size, rule.groups > 1 ? " of the top_groups that are chosen" : "");
-  RAGGEDMM_REQUIRE(int64_t{tokens} * rule.top_k <= kMaxExtent, "top_k is %d for %d tokens, expected at most %" PRId64 " pairs",
-                   rule.top_k, tokens, kMaxExtent);
-  RAGGEDMM_REQUIRE(std::abs(args.scale) <= std::numeric_limits<float>::max(), "scale is %g, expected a finite number", args.scale);
+  RAGGEDMM_REQUIRE(rule.top_k >= 1 && rule.top_k <= rule.top_groups * size,
+                   "top_k is %d, expected 1 to %d, the experts%s", rule.top_k, rule.top_groups * size,
+                   rule.groups > 1 ? " of the top_groups that are chosen" : "");
+  RAGGEDMM_REQUIRE(int64_t{tokens} * rule.top_k <= kMaxExtent,
+                   "top_k is %d for %d tokens, expected at most %" PRId64 " pairs", rule.top_k, tokens,
+                   kMaxExtent);
+  RAGGEDMM_REQUIRE(std::abs(args.scale) <= std::numeric_limits<float>::max(),
+                   "scale is %g, expected a finite number", args.scale);
   rule.scale = static_cast<float>(args.scale);
   return rule;
 }
@@ -47,14 +51,16 @@ Values values_of(const Argument& tensor, std::initializer_list<int64_t> shape, c
 }
 
 template <class Element>
-Element* dense_data(const Argument& tensor, DType dtype, std::initializer_list<int64_t> shape, const Argument& first) {
+Element* dense_data(const Argument& tensor, DType dtype, std::initializer_list<int64_t> shape,
+                    const Argument& first) {
   tensor.require_shape(shape);
   require_dense(tensor, dtype);
   tensor.require_device_of(first);
   return static_cast<Element*>(tensor.data());
 }
 
-void read_choice(const raggedmm_route_args& args, const Argument& first, RouteStep& step, Accesses& accesses) {
+void read_choice(const raggedmm_route_args& args, const Argument& first, RouteStep& step,
+                 Accesses& accesses) {
   const RouteRule& rule = step.rule;
   if (const Maybe bias = accesses.read(maybe("choice_bias", args.choice_bias, 1)))
     step.choice_bias = values_of(*bias, {rule.experts}, first);
@@ -96,13 +102,15 @@ RouteRequest validate(const raggedmm_route_args& args, CallMemory& memory) {
                    args.ids == nullptr ? "ids" : "weights");
   Accesses accesses(memory);
   const bool has_router = args.x != nullptr || args.router != nullptr || args.router_bias != nullptr;
-  const Argument first = accesses.read(has_router ? Argument("x", args.x, 2, 2) : Argument("logits", args.logits, 2, 2));
+  const Argument first =
+      accesses.read(has_router ? Argument("x", args.x, 2, 2) : Argument("logits", args.logits, 2, 2));
   require_operand(first);
   RouteRequest request;
   if (has_router) {
     request = block_route(args, first, accesses);
   } else {
-    request.step = {rule_of(args, first, 1, first.extent(0)), first.extent(0), 1, {matrix_of(first), first.dtype()}};
+    request.step = {
+        rule_of(args, first, 1, first.extent(0)), first.extent(0), 1, {matrix_of(first), first.dtype()}};
     read_choice(args, first, request.step, accesses);
   }
   accesses.require_apart();
@@ -122,7 +130,8 @@ RouteGradientStep route_gradient_step(const raggedmm_route_args& args, const rag
       rule,
       tokens,
       {matrix_of(logits), logits.dtype()},
-      dense_data<int32_t>(accesses.read(Argument("ids", args.ids, 2, 2)), kInt32, {tokens, rule.top_k}, logits),
+      dense_data<int32_t>(accesses.read(Argument("ids", args.ids, 2, 2)), kInt32, {tokens, rule.top_k},
+                          logits),
       values_of(grad, {tokens, rule.top_k}, logits).matrix,
       values_of(accesses.write({"the logits' gradient", grad_logits, 2, 2}), {tokens, rule.experts}, logits)};
   accesses.require_apart();

@@ -35,7 +35,8 @@ struct Pairs {
   }
 
   [[nodiscard]] Routing routing() const {
-    return {tokens.extent(0), row_of_pair.extent(1), rows.extent(0), static_cast<int32_t*>(row_of_pair.data())};
+    return {tokens.extent(0), row_of_pair.extent(1), rows.extent(0),
+            static_cast<int32_t*>(row_of_pair.data())};
   }
   [[nodiscard]] PairValues scale() const { return weights ? pair_values_of(*weights) : PairValues{}; }
 

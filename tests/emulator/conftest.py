@@ -7,7 +7,9 @@ import zlib
 import pytest
 import raggedmm
 
-pytest.register_assert_rewrite("block_harness", "harness", "layer_harness", "quantized_harness", "training_harness")
+pytest.register_assert_rewrite(
+    "block_harness", "harness", "layer_harness", "quantized_harness", "training_harness"
+)
 
 
 def pytest_configure():

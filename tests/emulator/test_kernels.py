@@ -36,7 +36,9 @@ FUSED_FP8 = variants("fp8_tall_activation")
 FUSED_4_BIT = variants("w.a16_activation")
 ACROSS = variants("w.a16_nn")
 QUANTIZED = [
-    name for name in variants("") if name.split("_")[1] in SERVED and not re.search("activation|_nn|streaming", name)
+    name
+    for name in variants("")
+    if name.split("_")[1] in SERVED and not re.search("activation|_nn|streaming", name)
 ]
 UNFUSED = Tuning(fuse_activation=False)
 
@@ -50,7 +52,16 @@ def tunings(variant):
 
 
 def test_no_variant_escapes_these_tests():
-    tested = [*PLAIN, *PORTABLE, *FUSED, *FUSED_FP8, *FUSED_4_BIT, *QUANTIZED, *ACROSS, *own(STREAMING_VARIANTS)]
+    tested = [
+        *PLAIN,
+        *PORTABLE,
+        *FUSED,
+        *FUSED_FP8,
+        *FUSED_4_BIT,
+        *QUANTIZED,
+        *ACROSS,
+        *own(STREAMING_VARIANTS),
+    ]
     assert sorted(tested) == sorted(variants(""))
 
 

@@ -22,7 +22,8 @@ TEST(Block, RefusesMalformedArguments) {
   const std::vector<std::tuple<std::function<void(BlockCall&)>, const char*>> cases = {
       {[](auto& call) { call.args.route = nullptr; }, "route is NULL, expected a struct"},
       {[](auto& call) { call.route.struct_size = 8; }, "route->struct_size is 8, expected 136"},
-      {[](auto& call) { call.args.topk_ids = &call.ids; }, "route is given with ids, sizes or router weights"},
+      {[](auto& call) { call.args.topk_ids = &call.ids; },
+       "route is given with ids, sizes or router weights"},
       {[](auto& call) { call.route.router = nullptr; }, "router is NULL, expected a tensor"},
       {[](auto& call) { call.route.top_k = 0; }, "top_k is 0, expected 1 to 8"},
       {[](auto& call) { call.route.score = 3; }, "score is 3, expected 0 to 2"},
@@ -32,7 +33,8 @@ TEST(Block, RefusesMalformedArguments) {
       {[](auto& call) { call.route.logits_dtype = RAGGEDMM_INT32; }, "logits_dtype is 4, expected"},
       {[](auto& call) { call.ids.strides[0] = 3; }, "ids has strides [3, 1], expected those of a dense"},
       {[](auto& call) { call.ids.data = call.router.data; }, "overlaps router"},
-      {[](auto& call) { call.shared_down.shape[0] = call.shared_gate_up.shape[0] = 2; }, "shared has 2 experts"},
+      {[](auto& call) { call.shared_down.shape[0] = call.shared_gate_up.shape[0] = 2; },
+       "shared has 2 experts"},
       {[](auto& call) { call.shared.down = nullptr; }, "shared down is NULL"},
       {[](auto& call) { call.args.shared_output = &call.x; }, "shared and shared_output are both given"},
       {[](auto& call) { call.args.capacity = -1; }, "capacity is -1, expected 0 to"},
@@ -64,8 +66,14 @@ TEST(Route, ChoosesAndDifferentiatesOnTheCpu) {
   const auto row = [](auto& values, raggedmm_dtype dtype) {
     return dense_tensor(values.data(), dtype, {1, std::ssize(values)}, RAGGEDMM_CPU);
   };
-  const std::array tensors{row(logits, RAGGEDMM_FLOAT32), row(ids, RAGGEDMM_INT32), row(weights, RAGGEDMM_FLOAT32)};
-  const RouteArgs args{.logits = tensors.data(), .ids = &tensors[1], .weights = &tensors[2], .top_k = 2, .normalizes = 1, .scale = 4};
+  const std::array tensors{row(logits, RAGGEDMM_FLOAT32), row(ids, RAGGEDMM_INT32),
+                           row(weights, RAGGEDMM_FLOAT32)};
+  const RouteArgs args{.logits = tensors.data(),
+                       .ids = &tensors[1],
+                       .weights = &tensors[2],
+                       .top_k = 2,
+                       .normalizes = 1,
+                       .scale = 4};
   EXPECT_EQ(plan_route(args).workspace_bytes, 0);
   route(args);
   EXPECT_THAT(ids, ElementsAre(0, 1));

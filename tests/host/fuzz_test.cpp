@@ -164,16 +164,19 @@ TEST(Fuzz, Layers) {
 
 TEST(Fuzz, Blocks) {
   fuzz([](std::mt19937_64& random, Damage& damage, raggedmm_plan& plan) {
-    BlockCall call(any_size(random), 1 + any_size(random) % 4, any_size(random) % 5000, any_size(random) % 5000,
-                   any_size(random) % 5000);
+    BlockCall call(any_size(random), 1 + any_size(random) % 4, any_size(random) % 5000,
+                   any_size(random) % 5000, any_size(random) % 5000);
     Tensor map = gpu_tensor(16, {call.router.shape[0]}, RAGGEDMM_INT32);
     LayerArgs& args = call.args;
     args.expert_map = &map;
     args.addend = &call.grad_x;
-    damage.add(call.x, call.out, call.ids, call.router, call.shared_gate_up, call.shared_down, call.shared_gate, call.grad_x, map);
-    damage.add(args.route, args.shared, args.shared_gate, args.expert_map, args.capacity, args.slab_rows, call.shared.down);
+    damage.add(call.x, call.out, call.ids, call.router, call.shared_gate_up, call.shared_down,
+               call.shared_gate, call.grad_x, map);
+    damage.add(args.route, args.shared, args.shared_gate, args.expert_map, args.capacity, args.slab_rows,
+               call.shared.down);
     RouteArgs& route = call.route;
-    damage.add(route.struct_size, route.router, route.top_k, route.score, route.groups, route.top_groups, route.group_rank, route.logits_dtype);
+    damage.add(route.struct_size, route.router, route.top_k, route.score, route.groups, route.top_groups,
+               route.group_rank, route.logits_dtype);
     damage.apply();
     return raggedmm_layer_plan(&args, nullptr, &plan);
   });

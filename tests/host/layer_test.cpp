@@ -139,8 +139,9 @@ TEST(Layer, ReachesEveryFusedVariant) {
     }
   }
   for (const Variant& variant : kVariants)
-    EXPECT_EQ(reached.contains(variant.name), (variant.abilities.streams || !variant.abilities.fusions.has(Fusion::kNone)) &&
-                                                  variant.abilities.methods.has(pipeline::Method::kPlain))
+    EXPECT_EQ(reached.contains(variant.name),
+              (variant.abilities.streams || !variant.abilities.fusions.has(Fusion::kNone)) &&
+                  variant.abilities.methods.has(pipeline::Method::kPlain))
         << variant.name;
 }
 

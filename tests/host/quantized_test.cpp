@@ -75,8 +75,9 @@ TEST(Quantized, ReachesEveryUnfusedVariant) {
     }
   }
   for (const Variant& variant : kVariants) {
-    const bool is_expected =
-        !variant.is_portable() && !variant.abilities.methods.has(pipeline::Method::kPlain) && variant.abilities.fusions.has(Fusion::kNone);
+    const bool is_expected = !variant.is_portable() &&
+                             !variant.abilities.methods.has(pipeline::Method::kPlain) &&
+                             variant.abilities.fusions.has(Fusion::kNone);
     EXPECT_EQ(reached.contains(variant.name), is_expected) << variant.name;
   }
 }

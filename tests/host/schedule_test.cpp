@@ -166,7 +166,9 @@ TEST(Schedule, FindsFewGroupsThroughTheirRows) {
   const std::array ends = {2, 2, 3, 5, 5, 5};
   const std::array groups = {7, 7, 300, 511, 511, 0};
   const std::vector<std::array<int, 3>> expected = {{7, 0, 2}, {300, 2, 1}, {511, 3, 2}};
-  EXPECT_EQ(row_tiles_of(512, 6, {.data = ends.data(), .stride = 1, .cumulative = true, .groups = groups.data()}), expected);
+  EXPECT_EQ(
+      row_tiles_of(512, 6, {.data = ends.data(), .stride = 1, .cumulative = true, .groups = groups.data()}),
+      expected);
 }
 
 TEST(Schedule, GivesEachIdItsOwnRowAndSkipsThoseOutOfRange) {

@@ -41,7 +41,9 @@ def check_routing(logits, top_k, device, **rule):
     assert [each.dtype for each in routing] == [torch.int32, torch.float32, torch.int32]
     assert_same(routing.ids, ids)
     assert_same(routing.counts, ids.flatten().bincount(minlength=logits.shape[1]))
-    torch.testing.assert_close(routing.weights.cpu().double(), weights_of(logits, ids, **rule), rtol=1e-5, atol=1e-12, equal_nan=True)
+    torch.testing.assert_close(
+        routing.weights.cpu().double(), weights_of(logits, ids, **rule), rtol=1e-5, atol=1e-12, equal_nan=True
+    )
     return routing
 
 
@@ -62,12 +64,19 @@ class Block:
     def values(self):
         generator = torch.Generator().manual_seed(0)
         experts, hidden = self.experts, self.hidden
-        shapes = {"router": (experts, hidden), "gate_up": (experts, 2 * self.features, hidden), "down": (experts, hidden, self.features)}
+        shapes = {
+            "router": (experts, hidden),
+            "gate_up": (experts, 2 * self.features, hidden),
+            "down": (experts, hidden, self.features),
+        }
         if self.shared is not None:
             shapes |= {"shared_gate_up": (2 * self.shared, hidden), "shared_down": (hidden, self.shared)}
             shapes |= {"shared_gate": (1, hidden)} if self.has_gate else {}
         shapes |= {"router_bias": (experts,), "choice_bias": (experts,)} if self.has_biases else {}
-        values = {name: torch.randn(shape, generator=generator) * max(shape[-1], 1) ** -0.5 for name, shape in shapes.items()}
+        values = {
+            name: torch.randn(shape, generator=generator) * max(shape[-1], 1) ** -0.5
+            for name, shape in shapes.items()
+        }
         values["x"] = torch.randn(self.tokens, hidden, generator=generator)
         return {name: value.to(self.dtype) for name, value in values.items()}
 
@@ -101,7 +110,9 @@ class Block:
         poison_free_memory(device)
         out, logits, routing = raggedmm.moe_block(**self.arguments(device), return_routing=True)
         rule = {name: each for name, each in self.keywords.items() if name not in ("logits_dtype", "tuning")}
-        expected = raggedmm.route(logits, self.top_k, choice_bias=self.arguments(device).get("choice_bias"), **rule)
+        expected = raggedmm.route(
+            logits, self.top_k, choice_bias=self.arguments(device).get("choice_bias"), **rule
+        )
         for found, wanted in zip(routing, expected, strict=True):
             assert_same(found, wanted)
         assert_same(raggedmm.moe_block(**self.arguments(device)), out)
@@ -112,10 +123,14 @@ class Block:
             assert_same(own_logits, logits)
             return torch.cat((own.double(), own_logits.double()), 1).cpu()
 
-        grad = torch.randn(self.tokens, self.hidden + self.experts, generator=torch.Generator().manual_seed(1))
+        grad = torch.randn(
+            self.tokens, self.hidden + self.experts, generator=torch.Generator().manual_seed(1)
+        )
         grad, wanted = grad.to(self.dtype).double(), values.keys() - {"choice_bias"}
         exact = {name: value.double() for name, value in values.items()}
-        expected = differentiate(lambda leaves: torch.cat(self.reference(leaves, routing.ids.cpu()), 1), exact, grad, wanted)
+        expected = differentiate(
+            lambda leaves: torch.cat(self.reference(leaves, routing.ids.cpu()), 1), exact, grad, wanted
+        )
         for name, found in differentiate(ours, values, grad, wanted).items():
             assert_rows_close(found, expected[name], 2 * TOLERANCES[self.dtype], name)
 
@@ -126,8 +141,12 @@ class Block:
         for size in sizes:
             poison_free_memory(device)
             with raggedmm.record_launches() as launches:
-                own, own_logits, own_routing = raggedmm.moe_block(**arguments | {"x": arguments["x"][-size:]}, return_routing=True)
-            for found, wanted in zip((own_logits, *own_routing[:2], own), (logits, *routing[:2], out), strict=True):
+                own, own_logits, own_routing = raggedmm.moe_block(
+                    **arguments | {"x": arguments["x"][-size:]}, return_routing=True
+                )
+            for found, wanted in zip(
+                (own_logits, *own_routing[:2], own), (logits, *routing[:2], out), strict=True
+            ):
                 assert_same(found, wanted[-size:])
             assert_same(own_routing.counts, own_routing.ids.flatten().bincount(minlength=self.experts))
         return [each.kernel for each in launches]

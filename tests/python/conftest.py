@@ -6,7 +6,12 @@ import raggedmm
 import torch
 
 pytest.register_assert_rewrite(
-    "block_harness", "harness", "layer_harness", "quantized_harness", "training_harness", "transformers_harness"
+    "block_harness",
+    "harness",
+    "layer_harness",
+    "quantized_harness",
+    "training_harness",
+    "transformers_harness",
 )
 
 NO_GPU = "needs a GPU"

@@ -30,7 +30,9 @@ PLAIN_VARIANTS = [each.name for each in _TUNED if not each.formats and not each.
 FUSED_VARIANTS = [each.name for each in _TUNED if not each.formats and each.is_fused]
 QUANTIZED_VARIANTS = [each.name for each in _TUNED if each.formats and "nt" in each.layouts]
 ACROSS_VARIANTS = [each.name for each in abilities() if each.formats and "nn" in each.layouts]
-PORTABLE_VARIANTS = [each.name for each in abilities() if each.backend == "portable" and each.dtype != torch.float32]
+PORTABLE_VARIANTS = [
+    each.name for each in abilities() if each.backend == "portable" and each.dtype != torch.float32
+]
 NAN = float("nan")
 _GUARD = 256
 

@@ -24,7 +24,13 @@ FORMS = [
     {"tokens": 3, "top_k": 8, "shared": 0},
     {"tokens": 0},
 ]
-FORMATS = [(None, None), ("fp8_1x128", "fp8_128x128"), (None, "mxfp4"), (None, "fp8_row"), ("fp8_row", "fp8_row")]
+FORMATS = [
+    (None, None),
+    ("fp8_1x128", "fp8_128x128"),
+    (None, "mxfp4"),
+    (None, "fp8_row"),
+    ("fp8_row", "fp8_row"),
+]
 
 
 @pytest.mark.parametrize("fields", FORMS, ids=str)
@@ -40,16 +46,21 @@ def test_a_token_has_the_same_bits_in_any_batch(formats, device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("formats", FORMATS[:3], ids=str)
 @pytest.mark.parametrize(
-    ("experts", "top_k", "hidden"), [(128, 8, 2048), (32, 4, 2880), (256, 8, 7168), (1024, 10, 1024), (24, 24, 4128)]
+    ("experts", "top_k", "hidden"),
+    [(128, 8, 2048), (32, 4, 2880), (256, 8, 7168), (1024, 10, 1024), (24, 24, 4128)],
 )
 def test_real_widths_give_the_same_bits_in_any_batch(experts, top_k, hidden, formats):
-    block = Block(2200, experts, top_k, hidden, 128, 256, formats=formats, keywords=DEEPSEEK if top_k == 8 else {})
+    block = Block(
+        2200, experts, top_k, hidden, 128, 256, formats=formats, keywords=DEEPSEEK if top_k == 8 else {}
+    )
     block.check_any_batch("cuda", (1, 7, 16, 17, 64, 300))
 
 
 @pytest.mark.gpu
 @pytest.mark.sm90
-@pytest.mark.parametrize(("formats", "name"), list(zip(FORMATS, ("bf16", "fp8", "w4a16"), strict=False)), ids=str)
+@pytest.mark.parametrize(
+    ("formats", "name"), list(zip(FORMATS, ("bf16", "fp8", "w4a16"), strict=False)), ids=str
+)
 def test_a_few_tokens_take_one_launch_for_the_router_and_none_for_the_shared_expert(formats, name):
     expected = ["router", *["quantize"] * bool(formats[0]), *[f"sm90_{name}_streaming"] * 2, "combine"]
     for tokens in (1, 16):
@@ -108,7 +119,12 @@ def test_an_fp32_router_is_multiplied_in_fp32(device):
     arguments = Block().arguments(device)
     router = torch.randn(8, 96, device=device)
     _, logits, _ = moe_block(**arguments | {"router": router}, return_routing=True)
-    torch.testing.assert_close(logits, (arguments["x"].double() @ router.double().mT + arguments["router_bias"]).float(), rtol=0, atol=1e-4)
+    torch.testing.assert_close(
+        logits,
+        (arguments["x"].double() @ router.double().mT + arguments["router_bias"]).float(),
+        rtol=0,
+        atol=1e-4,
+    )
 
 
 def test_the_keywords_of_the_layer(device):
@@ -120,7 +136,10 @@ def test_the_keywords_of_the_layer(device):
         {"down_lora": LoRA(down[:, :4], gate_up[:, :96, :4], 0.5), "addend": x.flip(0)},
         {"activation": lambda pre: activate("geglu", *pre.chunk(2, 1))},
     ):
-        assert_same(moe_block(**arguments, **keywords), raggedmm.moe_experts(x, *routing[:2], gate_up, down, **keywords))
+        assert_same(
+            moe_block(**arguments, **keywords),
+            raggedmm.moe_experts(x, *routing[:2], gate_up, down, **keywords),
+        )
 
 
 def test_a_callable_activation_serves_the_shared_expert_too(device):
@@ -135,7 +154,9 @@ def test_ranks_share_a_block_in_place_and_in_one_workspace(tokens, device):
     expected, total = moe_block(**arguments), torch.zeros_like(arguments["x"])
     for rank in range(2):
         own = arguments | {name: arguments[name][rank::2] for name in ("gate_up", "down")}
-        own["expert_map"] = torch.tensor([expert // 2 if expert % 2 == rank else -1 for expert in range(8)], device=device)
+        own["expert_map"] = torch.tensor(
+            [expert // 2 if expert % 2 == rank else -1 for expert in range(8)], device=device
+        )
         own |= {"shared": None, "shared_gate": None} if rank else {}
         workspace = torch.empty(raggedmm.workspace_bytes(moe_block, **own), dtype=torch.uint8, device=device)
         assert moe_block(**own, addend=total, out=total, workspace=workspace) is total
@@ -170,7 +191,10 @@ def test_compile(formats, device):
     assert_same(compiled(**arguments, return_routing=True)[0], expected)
     assert_same(compiled(**arguments, out=torch.empty_like(expected)), expected)
     leaves = [arguments[name].requires_grad_() for name in ("x", "router", "shared_gate")]
-    for each in zip(*(torch.autograd.grad(own(**arguments), leaves, expected) for own in (compiled, moe_block)), strict=True):
+    for each in zip(
+        *(torch.autograd.grad(own(**arguments), leaves, expected) for own in (compiled, moe_block)),
+        strict=True,
+    ):
         assert_rows_close(*each, TOLERANCES[BF16])
 
 
@@ -198,7 +222,9 @@ def test_flops_are_counted(device):
 def test_kernels_that_start_early_see_what_earlier_ones_wrote(tokens, formats):
     """In a graph, each call's input comes from the one before, and all share one workspace."""
     arguments = Block(tokens, 64, 6, 2048, 384, 256, formats=formats).arguments("cuda")
-    workspace = torch.empty(raggedmm.workspace_bytes(moe_block, **arguments), dtype=torch.uint8, device="cuda")
+    workspace = torch.empty(
+        raggedmm.workspace_bytes(moe_block, **arguments), dtype=torch.uint8, device="cuda"
+    )
 
     def chain(**keywords):
         outs = [arguments["x"]]

@@ -10,7 +10,16 @@ from block_harness import DEEPSEEK, SCORES, check_routing, chosen_ids, weights_o
 from harness import NAN, assert_same, kernels_of, placed
 from raggedmm import balancing_loss, route, update_choice_bias
 
-SHAPES = [(0, 4, 2), (3, 1, 1), (1, 128, 8), (70, 33, 5), (5, 1024, 10), (4, 70, 70), (2, 4096, 40), (300, 8, 8)]
+SHAPES = [
+    (0, 4, 2),
+    (3, 1, 1),
+    (1, 128, 8),
+    (70, 33, 5),
+    (5, 1024, 10),
+    (4, 70, 70),
+    (2, 4096, 40),
+    (300, 8, 8),
+]
 RULES = [
     {"groups": 8, "top_groups": 4},
     {"groups": 3, "top_groups": 1, "group_rank": 1, "normalize": False},
@@ -92,7 +101,9 @@ def test_any_dtype_and_strides(dtype, device):
     logits, bias = coarse(7, 40), coarse(1, 40) / 64
     expected = route(logits.to(device), 4, choice_bias=bias[0].to(device))
     for layout in ("column", "spread"):
-        found = route(placed(logits, dtype, device, layout), 4, choice_bias=placed(bias, dtype, device, "spread")[0])
+        found = route(
+            placed(logits, dtype, device, layout), 4, choice_bias=placed(bias, dtype, device, "spread")[0]
+        )
         for each in zip(found, expected, strict=True):
             assert_same(*each)
 
@@ -106,7 +117,10 @@ def test_the_gradient(score, normalize, device):
 @pytest.mark.slow
 def test_compile(device):
     logits = coarse(9, 16).to(device, torch.bfloat16).requires_grad_()
-    found, expected = (each(logits, 3, **DEEPSEEK) for each in (torch.compile(route, fullgraph=True, backend="aot_eager"), route))
+    found, expected = (
+        each(logits, 3, **DEEPSEEK)
+        for each in (torch.compile(route, fullgraph=True, backend="aot_eager"), route)
+    )
     assert_same(found.ids, expected.ids)
     assert_same(*(torch.autograd.grad(each.weights[:, 0].sum(), logits)[0] for each in (found, expected)))
 
@@ -139,7 +153,11 @@ def test_a_graph_counts_anew_on_each_replay(tokens, kernels):
         ({"scale": NAN}, ValueError, "scale is nan, expected a finite number"),
         ({"choice_bias": torch.ones(11)}, ValueError, "choice_bias has shape [11], expected [12]"),
         ({"logits": torch.ones(12)}, ValueError, "logits has shape [12], expected 2 dimensions"),
-        ({"logits": torch.ones(3, 4097)}, ValueError, "logits has shape [3, 4097], expected 1 to 4096 experts"),
+        (
+            {"logits": torch.ones(3, 4097)},
+            ValueError,
+            "logits has shape [3, 4097], expected 1 to 4096 experts",
+        ),
         ({"logits": torch.ones(3, 12, dtype=torch.int32)}, ValueError, "logits has dtype int32"),
         ({"logits": None}, TypeError, "logits is NoneType"),
     ],
@@ -172,7 +190,9 @@ def test_updates_of_the_bias_even_out_the_load(device):
         counts = route(logits, 1, score="sigmoid", choice_bias=bias).counts
         update_choice_bias(bias, counts, rate=0.005)
     assert (counts - 100).abs().max() <= 15
-    with pytest.raises(ValueError, match=re.escape("choice_bias has dtype torch.bfloat16, expected torch.float32")):
+    with pytest.raises(
+        ValueError, match=re.escape("choice_bias has dtype torch.bfloat16, expected torch.float32")
+    ):
         raggedmm.update_choice_bias(bias.bfloat16(), counts)
     with pytest.raises(ValueError, match=re.escape("counts has shape [3], expected [4]")):
         balancing_loss(logits, counts[:3])

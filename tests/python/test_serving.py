@@ -88,13 +88,17 @@ def test_an_addend_joins_the_sum_before_it_is_rounded(fields, device):
     check_addend(fields, device)
 
 
-@pytest.mark.parametrize("fields", [{}, {"pair": (None, "mxfp4")}, {"is_list": True}, {"size_kind": "counts"}], ids=str)
+@pytest.mark.parametrize(
+    "fields", [{}, {"pair": (None, "mxfp4")}, {"is_list": True}, {"size_kind": "counts"}], ids=str
+)
 def test_one_workspace_serves_every_smaller_batch(fields, device):
     function, keywords = QuantizedLayer(**{"tokens": 90, "features": 64, "hidden": 64} | fields).call(device)
     size = workspace_bytes(function, **keywords)
     workspace = Guarded((1, size // 2 + 1), BF16, device, "misaligned")
     for tokens in (90, 41, 40, 1, 0) if "size_kind" not in fields else (90,):
-        own = keywords | {name: keywords[name][:tokens] for name in ("x", "topk_ids", "topk_weights") if name in keywords}
+        own = keywords | {
+            name: keywords[name][:tokens] for name in ("x", "topk_ids", "topk_weights") if name in keywords
+        }
         assert workspace_bytes(function, **own) <= size
         assert_same(function(**own, workspace=workspace.tensor), function(**own))
     workspace.assert_guards_intact()
@@ -104,7 +108,10 @@ def test_one_workspace_serves_every_smaller_batch(fields, device):
 @pytest.mark.gpu
 def test_with_out_and_a_workspace_nothing_is_allocated():
     function, keywords = call_of("cuda")
-    own = {"out": keywords["x"], "workspace": torch.empty(workspace_bytes(function, **keywords), dtype=torch.uint8, device="cuda")}
+    own = {
+        "out": keywords["x"],
+        "workspace": torch.empty(workspace_bytes(function, **keywords), dtype=torch.uint8, device="cuda"),
+    }
     before = torch.cuda.memory_stats()["allocation.all.allocated"]
     function(**keywords, **own)
     assert torch.cuda.memory_stats()["allocation.all.allocated"] == before
@@ -115,8 +122,14 @@ def a_share(device, **fields):
     function, keywords = call_of(device, routing="skewed", **fields)
     expert_map = torch.full((20,), -1, dtype=torch.int32, device=device)
     expert_map[torch.tensor([17, 2, 8, 3, 11])] = torch.arange(5, dtype=torch.int32, device=device)
-    ids = (torch.arange(keywords["topk_ids"].numel(), device=device).view_as(keywords["topk_ids"]) * 7 + 3) % 20
-    return function, keywords | {"topk_ids": ids, "expert_map": expert_map}, keywords | {"topk_ids": expert_map[ids]}
+    ids = (
+        torch.arange(keywords["topk_ids"].numel(), device=device).view_as(keywords["topk_ids"]) * 7 + 3
+    ) % 20
+    return (
+        function,
+        keywords | {"topk_ids": ids, "expert_map": expert_map},
+        keywords | {"topk_ids": expert_map[ids]},
+    )
 
 
 def check_share(fields, device):
@@ -128,7 +141,14 @@ def check_share(fields, device):
         assert_all_same(gradients(function, mapped | {"capacity": capacity}, names), expected)
 
 
-SHARES = [{}, {"tokens": 1, "top_k": 6}, {"tokens": 1, "top_k": 6, "layout": "column"}, {"tokens": 4}, {"is_callable": True}, {"order": "two tensors"}]
+SHARES = [
+    {},
+    {"tokens": 1, "top_k": 6},
+    {"tokens": 1, "top_k": 6, "layout": "column"},
+    {"tokens": 4},
+    {"is_callable": True},
+    {"order": "two tensors"},
+]
 
 
 @pytest.mark.parametrize("fields", [*SHARES, {"tokens": 9000, "hidden": 8, "features": 8}], ids=str)
@@ -147,7 +167,10 @@ def test_a_capacity_with_quantized_rows(pair, device):
 def test_delayed_gradients_follow_the_map_and_the_slabs(device):
     function, mapped, _ = a_share(device)
     for own, keywords in ((function, mapped | {"capacity": 30}), (grouped_mlp, slabs_of(device)[0])):
-        buffers, delay = [torch.zeros_like(keywords[name]) for name in ("gate_up", "down")], raggedmm.DelayedGradients()
+        buffers, delay = (
+            [torch.zeros_like(keywords[name]) for name in ("gate_up", "down")],
+            raggedmm.DelayedGradients(),
+        )
         gradients(own, keywords | {"grad_buffers": buffers, "delay": delay}, ["x"])
         delay.run()
         assert_all_same(buffers, gradients(own, keywords, ("gate_up", "down"))[1:])
@@ -169,10 +192,17 @@ def check_reports(device, emulated=None):
             message = f"topk_ids[0, 1] is {bad}, expected 0 to 19, as expert_map has 20 entries"
             assert_reported(lambda: function(**keywords), device, message, "outside expert_map")  # noqa: B023
         keywords["topk_ids"][0, 1], keywords["expert_map"][0] = 0, 5
-        assert_reported(lambda: function(**keywords), device, "expert_map[0] is 5, expected -1 to 4", "outside expert_map")  # noqa: B023
+        assert_reported(
+            lambda: function(**keywords), device, "expert_map[0] is 5, expected -1 to 4", "outside expert_map"
+        )  # noqa: B023
 
     function, keywords, local = a_share(emulated or device)
-    result = assert_reported(lambda: function(**keywords, capacity=23), device, "capacity is 23, expected at least 25", "capacity was too small")
+    result = assert_reported(
+        lambda: function(**keywords, capacity=23),
+        device,
+        "capacity is 23, expected at least 25",
+        "capacity was too small",
+    )
     if result is not None:
         is_lost = result.isnan().all(1)
         assert is_lost.nonzero().tolist() == (local["topk_ids"] == 4).any(1).nonzero()[-2:].tolist()
@@ -203,9 +233,16 @@ def test_rows_may_come_quantized(pair, device):
 def slabs_of(device, layer=None):
     """A call on slabs whose unused rows are NaN, the same on packed rows, and where those lie in the slabs."""
     layer = layer or Layer(size_kind="counts", routing="skewed")
-    _, packed = layer.call(device) if hasattr(layer, "call") else layer.arguments(layer.leaves(layer.values()[0], device))
+    _, packed = (
+        layer.call(device)
+        if hasattr(layer, "call")
+        else layer.arguments(layer.leaves(layer.values()[0], device))
+    )
     is_used = torch.arange(32, device=device) < torch.as_tensor(packed["counts"], device=device)[:, None]
-    slabs = {name: packed[name].new_full((5, 32, *packed[name].shape[1:]), NAN).index_put((is_used,), packed[name]) for name in ("x", "row_weights")}
+    slabs = {
+        name: packed[name].new_full((5, 32, *packed[name].shape[1:]), NAN).index_put((is_used,), packed[name])
+        for name in ("x", "row_weights")
+    }
     return packed | slabs, packed, is_used
 
 
@@ -221,13 +258,19 @@ def check_slabs(fields, device):
     assert_same(slabs["x"], by_row[0])
 
 
-@pytest.mark.parametrize("fields", [{}, {"size_kind": "counts list"}, {"size_kind": "counts int64", "weight_on_input": True}], ids=str)
+@pytest.mark.parametrize(
+    "fields",
+    [{}, {"size_kind": "counts list"}, {"size_kind": "counts int64", "weight_on_input": True}],
+    ids=str,
+)
 def test_slabs_are_their_packed_rows(fields, device):
     check_slabs(fields, device)
 
 
 def test_slabs_may_come_quantized_or_take_a_callable(device):
-    slabs, packed, is_used = slabs_of(device, QuantizedLayer(size_kind="counts", routing="skewed", activation="reglu2"))
+    slabs, packed, is_used = slabs_of(
+        device, QuantizedLayer(size_kind="counts", routing="skewed", activation="reglu2")
+    )
     expected = grouped_mlp(**packed)
     assert_same(grouped_mlp(**slabs | {"x": quantize(slabs["x"], "fp8_1x128")})[is_used], expected)
     own = grouped_mlp(**slabs | {"activation": lambda pre: activate("reglu2", *pre.float().chunk(2, 1))})
@@ -257,7 +300,9 @@ def test_compile(device):
     assert_same(keywords["x"], expected[0])
     slabs = slabs_of(device, QuantizedLayer(size_kind="counts", routing="skewed"))[0]
     slabs["x"] = quantize(slabs["x"], "fp8_1x128")
-    assert_same(torch.compile(grouped_mlp, fullgraph=True, backend="aot_eager")(**slabs), grouped_mlp(**slabs))
+    assert_same(
+        torch.compile(grouped_mlp, fullgraph=True, backend="aot_eager")(**slabs), grouped_mlp(**slabs)
+    )
 
 
 def test_bad_input_is_refused_by_name(device):
@@ -274,18 +319,42 @@ def test_bad_input_is_refused_by_name(device):
         ({"out": x.float()}, ValueError, "out has dtype float32"),
         ({"out": wide[1:], "x": wide[:-1]}, ValueError, "overlap"),
         ({"out": wide[1:], "addend": wide[:-1]}, ValueError, "overlap"),
-        ({"out": wide[1:], "x": x.clone().requires_grad_()}, ValueError, "out is given and an argument requires grad"),
+        (
+            {"out": wide[1:], "x": x.clone().requires_grad_()},
+            ValueError,
+            "out is given and an argument requires grad",
+        ),
         ({"addend": wide}, ValueError, "addend has shape [51, 160], expected [50, 160]"),
         ({"expert_map": ids[:4]}, ValueError, "expert_map has 4 entries, expected one for each expert"),
         ({"expert_map": ids.float()}, ValueError, "expert_map has dtype float32"),
         ({"expert_map": ids[None]}, ValueError, "expert_map has shape [1, 20]"),
         ({"capacity": 0}, ValueError, "capacity is 0, expected 1 to"),
         ({"capacity": 1.5}, TypeError, "capacity is float, expected an int"),
-        ({"x": codes, "activation_format": "fp8_row"}, ValueError, "activation_format is fp8_row, expected none or that of x"),
-        ({"x": quantize(x, "mxfp8"), "activation_format": None}, ValueError, "x is mxfp8 and gate_up is fp8_128x128"),
-        ({"x": codes, "weight_on_input": True}, ValueError, "x is quantized, expected plain values for weight_on_input"),
-        ({"x": codes, "activation": torch.relu}, ValueError, "x is quantized, expected plain values for a callable"),
-        ({"x": codes, "addend": x.clone().requires_grad_()}, ValueError, "x is quantized and an argument requires grad"),
+        (
+            {"x": codes, "activation_format": "fp8_row"},
+            ValueError,
+            "activation_format is fp8_row, expected none or that of x",
+        ),
+        (
+            {"x": quantize(x, "mxfp8"), "activation_format": None},
+            ValueError,
+            "x is mxfp8 and gate_up is fp8_128x128",
+        ),
+        (
+            {"x": codes, "weight_on_input": True},
+            ValueError,
+            "x is quantized, expected plain values for weight_on_input",
+        ),
+        (
+            {"x": codes, "activation": torch.relu},
+            ValueError,
+            "x is quantized, expected plain values for a callable",
+        ),
+        (
+            {"x": codes, "addend": x.clone().requires_grad_()},
+            ValueError,
+            "x is quantized and an argument requires grad",
+        ),
         ({"workspace": ids, "tuning": Tuning(max_sms=2)}, ValueError, "workspace has 80 bytes"),
     ]:
         with pytest.raises(error, match=re.escape(message)):

@@ -25,19 +25,33 @@ FORMS = [
     {"tokens": 20, "activation": "gelu"},
 ]
 SERVES = [
-    (variant, *served) for variant in STREAMING_VARIANTS for served in SERVED.get(variant.split("_")[1], [(None, False)])
+    (variant, *served)
+    for variant in STREAMING_VARIANTS
+    for served in SERVED.get(variant.split("_")[1], [(None, False)])
 ]
 every_kind = pytest.mark.parametrize(("variant", "pair", "is_prepared"), SERVES, ids=str)
 
 
 def check_products(variant, pair, is_prepared, device, depths):
     for (sizes, max_sms), is_slabs, k in zip(GRIDS * 2, (False, False, True, True), depths, strict=False):
-        fields = {"n": 200, "k": k, "tuning": Tuning(variant=variant, max_sms=max_sms), "bias_dtype": torch.float32 if max_sms else None}
+        fields = {
+            "n": 200,
+            "k": k,
+            "tuning": Tuning(variant=variant, max_sms=max_sms),
+            "bias_dtype": torch.float32 if max_sms else None,
+        }
         if pair is None:
             dtype = DTYPES[variant.split("_")[1]]
             Product("slabs" if is_slabs else "rows", sizes, spare=5, dtype=dtype, **fields).check(device)
         else:
-            QuantizedProduct(pair, sizes, is_slabs=is_slabs, is_prepared=is_prepared, layout="padded" if max_sms else "odd", **fields).check(device)
+            QuantizedProduct(
+                pair,
+                sizes,
+                is_slabs=is_slabs,
+                is_prepared=is_prepared,
+                layout="padded" if max_sms else "odd",
+                **fields,
+            ).check(device)
 
 
 def check_fusion(variant, pair, is_prepared, device, forms):
@@ -50,12 +64,17 @@ def check_fusion(variant, pair, is_prepared, device, forms):
             layer = Layer(dtype=DTYPES[kind], **fields)
             function, keywords = layer.arguments(layer.leaves(layer.values()[0], device))
         else:
-            function, keywords = QuantizedLayer(pair=pair, is_prepared=is_prepared, **{"features": 160} | fields).call(device)
+            function, keywords = QuantizedLayer(
+                pair=pair, is_prepared=is_prepared, **{"features": 160} | fields
+            ).call(device)
         poison_free_memory(device)
         assert "activation" not in kernels_of(lambda: function(**keywords | {"tuning": own}))  # noqa: B023
         assert_same(function(**keywords | {"tuning": own}), function(**keywords | {"tuning": other}))
         x = keywords["x"].requires_grad_()
-        outs = [function(**keywords | {"tuning": tuning}) for tuning in (own, dataclasses.replace(other, max_sms=own.max_sms))]
+        outs = [
+            function(**keywords | {"tuning": tuning})
+            for tuning in (own, dataclasses.replace(other, max_sms=own.max_sms))
+        ]
         assert_same_results(*({"out": out, "x": torch.autograd.grad(out.sum(), x)[0]} for out in outs))
 
 
@@ -66,12 +85,20 @@ def test_every_height_and_both_widths(variant, pair, is_prepared):
 
 @every_kind
 def test_fusing_gives_the_bits_of_the_other_kernels(variant, pair, is_prepared):
-    check_fusion(variant, pair, is_prepared, "cuda", [*FORMS, {"tokens": 40, "hidden": 2880, "features": 736}])
+    check_fusion(
+        variant, pair, is_prepared, "cuda", [*FORMS, {"tokens": 40, "hidden": 2880, "features": 736}]
+    )
 
 
 @pytest.mark.parametrize(("variant", "pair", "is_prepared"), [SERVES[0], SERVES[2]], ids=str)
 def test_every_activation(variant, pair, is_prepared):
-    check_fusion(variant, pair, is_prepared, "cuda", [{"tokens": 9} | own for name, own in ACTIVATIONS.items() if name != "callable"])
+    check_fusion(
+        variant,
+        pair,
+        is_prepared,
+        "cuda",
+        [{"tokens": 9} | own for name, own in ACTIVATIONS.items() if name != "callable"],
+    )
 
 
 def test_a_tile_may_take_several_passes():
@@ -85,9 +112,15 @@ def test_one_token_needs_no_sort_gather_or_activation(variant, pair, is_prepared
         layer = Layer(1, routing="skewed", dtype=DTYPES[variant.split("_")[1]])
         function, keywords = layer.arguments(layer.leaves(layer.values()[0], "cuda"))
     else:
-        function, keywords = QuantizedLayer(1, routing="skewed", pair=pair, is_prepared=is_prepared).call("cuda")
+        function, keywords = QuantizedLayer(1, routing="skewed", pair=pair, is_prepared=is_prepared).call(
+            "cuda"
+        )
     kernels, rows = kernels_of(lambda: function(**keywords)), pair and pair[0]
-    expected = {None: [variant], "fp8_1x128": ["quantize", variant], "fp8_row": ["quantize", variant, "quantize"]}
+    expected = {
+        None: [variant],
+        "fp8_1x128": ["quantize", variant],
+        "fp8_row": ["quantize", variant, "quantize"],
+    }
     if rows == "fp8_tensor":  # its scale comes from all rows that have an expert
         assert "activation" not in kernels
     else:

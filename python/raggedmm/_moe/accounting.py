@@ -39,9 +39,7 @@ def _list_flops(*arguments: Any, **_: Any) -> int:
 
 def _matrix_flops(call: Call, names: list[str], rows: int | None = None) -> int:
     rows = count_rows(call) if rows is None else rows
-    return sum(
-        2 * rows * math.prod(shape_of(call[name])[1:]) for name in names if call[name] is not None
-    )
+    return sum(2 * rows * math.prod(shape_of(call[name])[1:]) for name in names if call[name] is not None)
 
 
 def _with_adapter(*names: str) -> list[str]:
@@ -53,7 +51,9 @@ def _forward_flops(*arguments: Any, **_: Any) -> int:
 
 
 def _flops_of_each_token(call: Call, names: tuple[str, ...]) -> int:
-    return sum(2 * call["x"].shape[0] * math.prod(shape_of(call[name])) for name in names if call[name] is not None)
+    return sum(
+        2 * call["x"].shape[0] * math.prod(shape_of(call[name])) for name in names if call[name] is not None
+    )
 
 
 def _route_flops(*arguments: Any, **_: Any) -> int:
@@ -63,7 +63,9 @@ def _route_flops(*arguments: Any, **_: Any) -> int:
 def _block_flops(*arguments: Any, **_: Any) -> int:
     call = BLOCK.call(arguments)
     rows = rows_within(call["x"].shape[0] * call["top_k"], call["capacity"])
-    return _flops_of_each_token(call, ("router", "shared_gate", *SHARED)) + _matrix_flops(call, _with_adapter(*WEIGHTS), rows)
+    return _flops_of_each_token(call, ("router", "shared_gate", *SHARED)) + _matrix_flops(
+        call, _with_adapter(*WEIGHTS), rows
+    )
 
 
 def _backward_flops(*arguments: Any, **_: Any) -> int:

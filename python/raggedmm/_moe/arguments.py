@@ -95,7 +95,9 @@ def check(call: Call, training: Training) -> None:
 
 def refuse_gradients(reason: str, tensors: list[Tensor]) -> None:
     if needs_autograd(tensors):
-        raise ValueError(f"{reason} and an argument requires grad, expected torch.no_grad() or detached tensors")
+        raise ValueError(
+            f"{reason} and an argument requires grad, expected torch.no_grad() or detached tensors"
+        )
 
 
 def _check_x(call: Call) -> None:
@@ -135,7 +137,12 @@ def _autocast(call: Call, router: str) -> None:
         call[name] = under_autocast(call.get(name))
     call[router] = autocast_unless_fp32(call.get(router))
     x = call["x"]
-    is_cast = isinstance(x, Tensor) and not x.is_meta and torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float32
+    is_cast = (
+        isinstance(x, Tensor)
+        and not x.is_meta
+        and torch.is_autocast_enabled(x.device.type)
+        and x.dtype != torch.float32
+    )
     for name in WEIGHTS:
         if is_cast and is_in_fp32(call.get(name)) and x.dtype == torch.get_autocast_dtype(x.device.type):
             call["cast_to"] = x.dtype

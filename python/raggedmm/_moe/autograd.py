@@ -6,7 +6,12 @@ import torch
 from torch import Tensor
 
 from raggedmm._bridge import torch_private
-from raggedmm._bridge.operators import differentiates, needs_autograd, needs_function, refuse_second_derivative
+from raggedmm._bridge.operators import (
+    differentiates,
+    needs_autograd,
+    needs_function,
+    refuse_second_derivative,
+)
 from raggedmm._gemm.buffers import hold_buffers
 from raggedmm._gemm.operands import unstacked
 from raggedmm._gemm.slots import Call, join

@@ -36,7 +36,9 @@ def _shares(logits: Tensor, score: Score) -> Tensor:
 
 
 @torch.no_grad()
-def update_choice_bias(choice_bias: Tensor, counts: Tensor, *, rate: float = 1e-3, centered: bool = False) -> None:
+def update_choice_bias(
+    choice_bias: Tensor, counts: Tensor, *, rate: float = 1e-3, centered: bool = False
+) -> None:
     """Moves each expert's bias by `rate`, in place: up if it got fewer tokens than the mean, and down if more.
 
     Args:

@@ -11,10 +11,26 @@ from raggedmm._bridge.operators import differentiates, is_observed, needs_autogr
 from raggedmm._gemm.operands import Operand, as_operand, guard_cut_gradients, is_quantized, under_autocast
 from raggedmm._gemm.slots import OPERAND, TENSOR, Call, Slots
 from raggedmm._moe import passes
-from raggedmm._moe.arguments import OneOrTwo, Weights, check, check_tensor, refuse_dtensor, refuse_gradients, separate_up
+from raggedmm._moe.arguments import (
+    OneOrTwo,
+    Weights,
+    check,
+    check_tensor,
+    refuse_dtensor,
+    refuse_gradients,
+    separate_up,
+)
 from raggedmm._moe.layer import checked_layer, moe_experts, try_binding
 from raggedmm._moe.passes import LAYER, SHARED, WEIGHTS
-from raggedmm._moe.route import RESULTS, ROUTER, Routing, Score, check_route, differentiable_route, new_results
+from raggedmm._moe.route import (
+    RESULTS,
+    ROUTER,
+    Routing,
+    Score,
+    check_route,
+    differentiable_route,
+    new_results,
+)
 from raggedmm._moe.workspace import WorkspaceQuery
 from raggedmm._quant.checks import VALUE_DTYPES
 from raggedmm._quant.tensor import QuantizedTensor, from_parts, traits_of
@@ -24,22 +40,46 @@ Shared = tuple[Matrix | tuple[Matrix, Matrix], Matrix]
 
 _OWN = ROUTER | Slots(shared_gate_up=OPERAND, shared_up=OPERAND, shared_down=OPERAND, shared_gate=TENSOR)
 _FOUND = ("topk_ids", "topk_weights", "shared_output", "shared_weights")
-BLOCK = LAYER.without(*_FOUND, "offs", "counts", "row_weights", "slab_rows") | _OWN  # an operator takes 64 arguments
+BLOCK = (
+    LAYER.without(*_FOUND, "offs", "counts", "row_weights", "slab_rows") | _OWN
+)  # an operator takes 64 arguments
 _OWN_NAMES = tuple(name for name, _ in _OWN.kinds)
 _LAYER_DEFAULTS = dict(moe_experts.__kwdefaults__ or {})
 _TRAINING = ("gate_up_lora", "down_lora", "grad_buffers", "delay")
 # What a shared expert takes from the others.
 _COMMON = ("x", "activation", "alpha", "limit", "tuning")
-_GATE_RULE = {"top_k": 1, "score": "sigmoid", "groups": 1, "top_groups": 1, "group_rank": 1, "normalize": False, "scale": 1.0}
+_GATE_RULE = {
+    "top_k": 1,
+    "score": "sigmoid",
+    "groups": 1,
+    "top_groups": 1,
+    "group_rank": 1,
+    "normalize": False,
+    "scale": 1.0,
+}
 
 
 @overload
 def moe_block(
-    x: Tensor, router: Tensor, gate_up: OneOrTwo, down: Weights, *, top_k: int, return_routing: Literal[False] = False, **keywords: Any
+    x: Tensor,
+    router: Tensor,
+    gate_up: OneOrTwo,
+    down: Weights,
+    *,
+    top_k: int,
+    return_routing: Literal[False] = False,
+    **keywords: Any,
 ) -> Tensor: ...
 @overload
 def moe_block(
-    x: Tensor, router: Tensor, gate_up: OneOrTwo, down: Weights, *, top_k: int, return_routing: Literal[True], **keywords: Any
+    x: Tensor,
+    router: Tensor,
+    gate_up: OneOrTwo,
+    down: Weights,
+    *,
+    top_k: int,
+    return_routing: Literal[True],
+    **keywords: Any,
 ) -> tuple[Tensor, Tensor, Routing]: ...
 def moe_block(
     x: Tensor,
@@ -126,7 +166,9 @@ def _separate_shared(call: Call, shared: Any) -> None:
     call["shared_gate_up"], call["shared_up"] = first if is_pair else (first, None)
     for name in SHARED if is_pair else SHARED[::2]:
         if not isinstance(call[name], Tensor | QuantizedTensor):
-            raise TypeError(f"{name.replace('_', ' ', 1)} is {type(call[name]).__name__}, expected a Tensor or a QuantizedTensor")
+            raise TypeError(
+                f"{name.replace('_', ' ', 1)} is {type(call[name]).__name__}, expected a Tensor or a QuantizedTensor"
+            )
 
 
 def _check_own(call: Call) -> None:
@@ -148,9 +190,13 @@ def _check_own(call: Call) -> None:
         call |= {name: under_autocast(call.get(name)) for name in ("router", "shared_gate", *SHARED)}
     experts, expert_map = call["router"].shape[0], call["expert_map"]
     if expert_map is not None and len(expert_map) != experts:
-        raise ValueError(f"expert_map has {len(expert_map)} entries, expected {experts}, one for each row of router")
+        raise ValueError(
+            f"expert_map has {len(expert_map)} entries, expected {experts}, one for each row of router"
+        )
     if expert_map is None and len(call["down"]) != experts:
-        raise ValueError(f"router has {experts} rows, expected {len(call['down'])}, one for each expert, or an expert_map")
+        raise ValueError(
+            f"router has {experts} rows, expected {len(call['down'])}, one for each expert, or an expert_map"
+        )
     if call["out"] is not None:
         refuse_gradients("out is given", _OWN.split(call)[0])
 
@@ -171,7 +217,12 @@ def _checked_block(call: Call, returns_routing: bool) -> list[Tensor]:
     tensors, dtype = BLOCK.split(call)[0], call["x"].dtype
     has_buffers = call["out"] is not None or call["workspace"] is not None
     is_mixed = any(each is not None and each.dtype != dtype for each in (call["router"], call["shared_gate"]))
-    if is_mixed or callable(call["activation"]) or needs_autograd(tensors) or (has_buffers and returns_routing):
+    if (
+        is_mixed
+        or callable(call["activation"])
+        or needs_autograd(tensors)
+        or (has_buffers and returns_routing)
+    ):
         return _in_steps(call)
     if isinstance(call["workspace"], WorkspaceQuery):
         return [checked_layer(call)]

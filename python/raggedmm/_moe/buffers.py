@@ -14,8 +14,8 @@ from raggedmm._gemm.dtensor import is_dtensor
 from raggedmm._gemm.operands import Operand, is_quantized, items_of, shape_of
 from raggedmm._gemm.slots import Call
 from raggedmm._moe import passes
-from raggedmm._moe.passes import BUFFERS, LAYER, WEIGHTS
 from raggedmm._moe.dispatch import dispatch
+from raggedmm._moe.passes import BUFFERS, LAYER, WEIGHTS
 from raggedmm._moe.slabs import with_ids_for_slabs
 
 _NAMES = {

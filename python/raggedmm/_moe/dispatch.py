@@ -29,7 +29,9 @@ def dispatch(
     return results
 
 
-def combine(rows: Tensor, row_of_pair: Tensor, topk_weights: Tensor | None, *, in_slabs: bool = False) -> Tensor:
+def combine(
+    rows: Tensor, row_of_pair: Tensor, topk_weights: Tensor | None, *, in_slabs: bool = False
+) -> Tensor:
     result: Tensor = torch.ops.raggedmm.combine.default(rows, row_of_pair, topk_weights, in_slabs)
     return result
 
@@ -65,7 +67,9 @@ class _Dispatch(torch.autograd.Function):
 
 class _Combine(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, row_of_pair: Tensor, weights: Tensor | None, in_slabs: bool) -> Tensor:
+    def forward(
+        ctx: Any, rows: Tensor, row_of_pair: Tensor, weights: Tensor | None, in_slabs: bool
+    ) -> Tensor:
         ctx.save_for_backward(rows if ctx.needs_input_grad[2] else None, weights, row_of_pair)
         ctx.layout = rows.shape[0], in_slabs
         result: Tensor = torch.ops.raggedmm.combine.default(rows, row_of_pair, weights, in_slabs)
@@ -77,7 +81,9 @@ class _Combine(torch.autograd.Function):
         rows, weights, row_of_pair = ctx.saved_tensors
         needs_rows, _, needs_weights, _ = ctx.needs_input_grad
         return (
-            torch.ops.raggedmm.gather.default(grad, row_of_pair, weights, *ctx.layout) if needs_rows else None,
+            torch.ops.raggedmm.gather.default(grad, row_of_pair, weights, *ctx.layout)
+            if needs_rows
+            else None,
             None,
             torch.ops.raggedmm.dot_pairs.default(grad, rows, row_of_pair, weights.dtype)
             if needs_weights
@@ -94,12 +100,16 @@ def _call_of(tokens: Tensor, rows: Tensor, row_of_pair: Tensor, weights: Tensor 
     return {"x": tokens, "rows": rows, "row_of_pair": row_of_pair, "topk_weights": weights}
 
 
-def _new_rows(tokens: Tensor, row_of_pair: Tensor, weights: Tensor | None, count: int, in_slabs: bool) -> Tensor:
+def _new_rows(
+    tokens: Tensor, row_of_pair: Tensor, weights: Tensor | None, count: int, in_slabs: bool
+) -> Tensor:
     """Slabs have rows that belong to no pair, and that nothing else would write."""
     return (tokens.new_zeros if in_slabs else tokens.new_empty)((count, tokens.shape[1]))
 
 
-def _gather(tokens: Tensor, row_of_pair: Tensor, weights: Tensor | None, count: int, in_slabs: bool) -> Tensor:
+def _gather(
+    tokens: Tensor, row_of_pair: Tensor, weights: Tensor | None, count: int, in_slabs: bool
+) -> Tensor:
     rows = _new_rows(tokens, row_of_pair, weights, count, in_slabs)
     _native.dispatch(_call_of(tokens, rows, row_of_pair, weights))
     return rows
@@ -122,7 +132,9 @@ def _new_dispatched(
     return rows, row_of_pair, row_of_pair.new_empty(experts)
 
 
-def _dispatch(tokens: Tensor, topk_ids: Tensor, weights: Tensor | None, *others: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _dispatch(
+    tokens: Tensor, topk_ids: Tensor, weights: Tensor | None, *others: Any
+) -> tuple[Tensor, Tensor, Tensor]:
     rows, row_of_pair, offs = _new_dispatched(tokens, topk_ids, weights, *others)
     _, expert_map, _, slab_rows = others
     sort = {"topk_ids": topk_ids, "offs": offs, "expert_map": expert_map, "slab_rows": slab_rows}
@@ -157,9 +169,17 @@ register(
     _dispatch,
     _new_dispatched,
 )
-register("gather", "(Tensor tokens, Tensor row_of_pair, Tensor? weights, SymInt rows, bool in_slabs) -> Tensor", _gather, _new_rows)
 register(
-    "combine", "(Tensor rows, Tensor row_of_pair, Tensor? topk_weights, bool in_slabs) -> Tensor", _combine, _new_tokens
+    "gather",
+    "(Tensor tokens, Tensor row_of_pair, Tensor? weights, SymInt rows, bool in_slabs) -> Tensor",
+    _gather,
+    _new_rows,
+)
+register(
+    "combine",
+    "(Tensor rows, Tensor row_of_pair, Tensor? topk_weights, bool in_slabs) -> Tensor",
+    _combine,
+    _new_tokens,
 )
 register(
     "dot_pairs",

@@ -169,29 +169,27 @@ def grouped_mlp(
         raise ValueError(
             f"offs and counts are both {'missing' if offs is None else 'given'}, expected one of them"
         )
-    call: Call = (
-        {
-            "x": x,
-            "offs": offs,
-            "counts": counts,
-            "row_weights": row_weights,
-            "gate_up": gate_up,
-            "down": down,
-            "activation": activation,
-            "gate_up_bias": gate_up_bias,
-            "down_bias": down_bias,
-            "activation_format": activation_format,
-            "gate_up_order": gate_up_order,
-            "weight_on_input": weight_on_input,
-            "alpha": alpha,
-            "limit": limit,
-            "tuning": tuning,
-            "out": out,
-            "workspace": workspace,
-            "addend": addend,
-            "capacity": capacity,
-        }
-    )
+    call: Call = {
+        "x": x,
+        "offs": offs,
+        "counts": counts,
+        "row_weights": row_weights,
+        "gate_up": gate_up,
+        "down": down,
+        "activation": activation,
+        "gate_up_bias": gate_up_bias,
+        "down_bias": down_bias,
+        "activation_format": activation_format,
+        "gate_up_order": gate_up_order,
+        "weight_on_input": weight_on_input,
+        "alpha": alpha,
+        "limit": limit,
+        "tuning": tuning,
+        "out": out,
+        "workspace": workspace,
+        "addend": addend,
+        "capacity": capacity,
+    }
     training = gate_up_lora, down_lora, grad_buffers, delay
     if not isinstance(x, Tensor | QuantizedTensor) or len(x.shape) != 3:
         return run_layer(call, training)

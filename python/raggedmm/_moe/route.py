@@ -22,7 +22,13 @@ from raggedmm._moe.arguments import as_count, check_tensor, refuse_dtensor
 Score = Literal["softmax", "sigmoid", "sqrt_softplus"]
 
 RULE = Slots(
-    top_k="int", score="str", groups="int", top_groups="int", group_rank="int", normalize="bool", scale="float"
+    top_k="int",
+    score="str",
+    groups="int",
+    top_groups="int",
+    group_rank="int",
+    normalize="bool",
+    scale="float",
 )
 ROUTER = Slots(router=TENSOR, router_bias=TENSOR, choice_bias=TENSOR, logits_dtype="ScalarType?") | RULE
 ROUTE = Slots(logits=TENSOR, x=TENSOR) | ROUTER
@@ -99,7 +105,9 @@ def check_route(call: Call, source: str, dimension: int) -> None:
             refuse_dtensor(name, call[name])
     experts = call[source].shape[dimension]
     if not 1 <= experts <= _native.MAX_ROUTED_EXPERTS:
-        raise ValueError(f"{source} has shape {list(call[source].shape)}, expected 1 to {_native.MAX_ROUTED_EXPERTS} experts")
+        raise ValueError(
+            f"{source} has shape {list(call[source].shape)}, expected 1 to {_native.MAX_ROUTED_EXPERTS} experts"
+        )
     for name in ("top_k", "groups", "top_groups", "group_rank"):
         call[name] = as_count(name, call[name])
     if call["top_k"] > experts:
@@ -151,7 +159,9 @@ class _Route(torch.autograd.Function):
     def forward(ctx: Any, call: Call, logits: Any, x: Any, router: Any, bias: Any) -> tuple[Tensor, ...]:
         ids, weights, counts, *own_logits = _route(call)
         _, _, needs_x, needs_router, _ = ctx.needs_input_grad
-        ctx.save_for_backward(ids, *(own_logits or [logits]), x if needs_router else None, router if needs_x else None)
+        ctx.save_for_backward(
+            ids, *(own_logits or [logits]), x if needs_router else None, router if needs_x else None
+        )
         ctx.rule = RULE.arguments(call)
         ctx.dtypes = (logits if x is None else x).dtype, None if bias is None else bias.dtype
         ctx.mark_non_differentiable(ids, counts)
@@ -187,7 +197,10 @@ def _new_gradient(*arguments: Any) -> Tensor:
 
 def _gradient(*arguments: Any) -> Tensor:
     tensors = (*arguments[-3:], _new_gradient(*arguments))
-    _native.route_backward(RULE.call(arguments) | dict(zip(("logits", "ids", "grad_weights", "grad_logits"), tensors, strict=True)))
+    _native.route_backward(
+        RULE.call(arguments)
+        | dict(zip(("logits", "ids", "grad_weights", "grad_logits"), tensors, strict=True))
+    )
     return tensors[-1]
 
 
@@ -198,4 +211,9 @@ register(
     lambda *arguments: _computed(ROUTE.call(arguments)),
     lambda *arguments: new_results(ROUTE.call(arguments)),
 )
-register("route_backward", f"({RULE.schema}, Tensor logits, Tensor ids, Tensor grad) -> Tensor", _gradient, _new_gradient)
+register(
+    "route_backward",
+    f"({RULE.schema}, Tensor logits, Tensor ids, Tensor grad) -> Tensor",
+    _gradient,
+    _new_gradient,
+)

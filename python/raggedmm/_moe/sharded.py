@@ -17,8 +17,8 @@ from raggedmm._moe.arguments import (
     check_tensor,
     refuse_dtensor,
 )
-from raggedmm._moe.layer import grouped_mlp, moe_experts
 from raggedmm._moe.dispatch import combine, dispatch
+from raggedmm._moe.layer import grouped_mlp, moe_experts
 from raggedmm._quant.checks import VALUE_DTYPES
 from raggedmm._quant.tensor import QuantizedTensor
 
@@ -97,8 +97,18 @@ def _check(
     refuse_dtensor("down", down)
     if len(down) == 0:
         raise ValueError("down has no experts, expected one or more on each rank")
-    if unknown := keywords.keys() & {"offs", "counts", "row_weights", "out", "workspace", "addend", "expert_map"}:
-        raise TypeError(f"{min(unknown)} is given, expected only the keywords of moe_experts that concern the experts")
+    if unknown := keywords.keys() & {
+        "offs",
+        "counts",
+        "row_weights",
+        "out",
+        "workspace",
+        "addend",
+        "expert_map",
+    }:
+        raise TypeError(
+            f"{min(unknown)} is given, expected only the keywords of moe_experts that concern the experts"
+        )
     if not (dist.is_available() and dist.is_initialized()):
         raise ValueError("there is no process group, expected torch.distributed.init_process_group first")
 

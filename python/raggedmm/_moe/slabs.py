@@ -23,7 +23,9 @@ def flatten_slabs(call: Call) -> None:
         if list(tensor.shape) != expected:
             raise ValueError(f"{name} has shape {list(tensor.shape)}, expected {expected}")
         if name == "out" and min(shape[:2]) > 1 and tensor.stride(0) != shape[1] * tensor.stride(1):
-            raise ValueError(f"out has strides {list(tensor.stride())}, expected slabs with no gaps between them")
+            raise ValueError(
+                f"out has strides {list(tensor.stride())}, expected slabs with no gaps between them"
+            )
         call[name] = tensor.flatten(0, 1)
     call["x"] = _flat_codes(call["x"]) if is_quantized(call["x"]) else call["x"].flatten(0, 1)
     call["slab_rows"] = shape[1] or None
@@ -41,7 +43,9 @@ def with_ids_for_slabs(call: Call) -> Call:
         return call
     x, experts, weights = call["x"], shape_of(call["down"])[0], call["row_weights"]
     if x.shape[0] != experts * call["slab_rows"]:
-        raise ValueError(f"x has {x.shape[0] // call['slab_rows']} slabs, expected one for each of {experts} experts")
+        raise ValueError(
+            f"x has {x.shape[0] // call['slab_rows']} slabs, expected one for each of {experts} experts"
+        )
     # The product checks the counts, and zeroes exactly the unused rows.
     ones = x.new_ones((experts, call["slab_rows"], 1), dtype=torch.float32)
     numbers = torch.arange(1, experts + 1, dtype=torch.float32, device=x.device).view(-1, 1, 1)

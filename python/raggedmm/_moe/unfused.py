@@ -13,8 +13,8 @@ from raggedmm._gemm.operands import is_quantized, shape_of, transposed
 from raggedmm._gemm.product import sizes_of
 from raggedmm._gemm.slots import Call
 from raggedmm._moe.buffers import asked_buffer, refuse_overlaps
-from raggedmm._moe.passes import LAYER, WEIGHTS
 from raggedmm._moe.dispatch import combine, dispatch
+from raggedmm._moe.passes import LAYER, WEIGHTS
 from raggedmm._moe.slabs import with_ids_for_slabs
 
 
@@ -64,7 +64,9 @@ def unfused_layer(call: Call) -> Tensor:
         if isinstance(call[name], Tensor):
             check_memory(name, call[name])
     scale = _weights_of_used_rows(call["row_weights"], x, sizes_of(call), call["offs"] is not None)
-    return _plus_addend(call, run_experts((x * scale).to(x.dtype)) if weight_on_input else run_experts(x) * scale)
+    return _plus_addend(
+        call, run_experts((x * scale).to(x.dtype)) if weight_on_input else run_experts(x) * scale
+    )
 
 
 def _plus_addend(call: Call, sums: Tensor) -> Tensor:

@@ -68,8 +68,13 @@ class BlockWeights:
         popularity = _POPULARITY * self._normal(layer.experts, is_scaled=False)
         batches, first = [], 0
         for _ in range(min(max(4 * layer.experts // (tokens * layer.top_k), 2), _MOST_TURNS)):
-            logits = popularity - router.new_empty(tokens, layer.experts).exponential_(generator=self._generator).log()
-            is_idle = torch.ones_like(popularity, dtype=torch.int32).index_fill_(0, logits.topk(layer.top_k).indices.flatten(), 0)
+            logits = (
+                popularity
+                - router.new_empty(tokens, layer.experts).exponential_(generator=self._generator).log()
+            )
+            is_idle = torch.ones_like(popularity, dtype=torch.int32).index_fill_(
+                0, logits.topk(layer.top_k).indices.flatten(), 0
+            )
             logits = logits[:, is_idle.argsort(stable=True)].roll(first, 1)
             first += layer.experts - int(is_idle.sum())
             noise = self._normal(tokens, layer.hidden, is_scaled=False).float()
@@ -82,8 +87,16 @@ class BlockWeights:
         rows = x.float()
         layer = torch.stack(
             [
-                sum((weight * _mlp(row, *(each[expert] for each in self.experts)) for expert, weight in zip(ids, weights, strict=True)), 0 * row)
-                for row, ids, weights in zip(rows, routing.ids.tolist(), routing.weights.tolist(), strict=False)
+                sum(
+                    (
+                        weight * _mlp(row, *(each[expert] for each in self.experts))
+                        for expert, weight in zip(ids, weights, strict=True)
+                    ),
+                    0 * row,
+                )
+                for row, ids, weights in zip(
+                    rows, routing.ids.tolist(), routing.weights.tolist(), strict=False
+                )
             ]
         )
         added = self.added[0]
@@ -105,7 +118,11 @@ class BlockWeights:
     def _expert(self, features: int, *count: int) -> tuple[Any, ...]:
         hidden = self.block.layer.hidden
         both = self._normal(*count, 2 * features, hidden), self._normal(*count, hidden, features)
-        return both if self._format is None else tuple(raggedmm.quantize(each, self._format).prepare() for each in both)
+        return (
+            both
+            if self._format is None
+            else tuple(raggedmm.quantize(each, self._format).prepare() for each in both)
+        )
 
     def _normal(self, *shape: int, is_scaled: bool = True) -> Tensor:
         values = torch.empty(shape, dtype=torch.bfloat16, device=self._device)
@@ -125,7 +142,9 @@ def pytorch_router(block: Block, x: Tensor, added: dict[str, Any]) -> tuple[Tens
         ranks = by_group.masked_fill(is_dropped[:, :, None], -torch.inf).flatten(1)
     ids = ranks.topk(block.layer.top_k).indices
     weights = scores.gather(1, ids)
-    gate = functional.linear(x, added["shared_gate"]).float().sigmoid()[:, 0] if "shared_gate" in added else None
+    gate = (
+        functional.linear(x, added["shared_gate"]).float().sigmoid()[:, 0] if "shared_gate" in added else None
+    )
     return ids, rule.get("scale", 1.0) * weights / weights.sum(1, keepdim=True), gate
 
 
@@ -134,6 +153,9 @@ def _stored_bytes(weights: Tensor | QuantizedTensor) -> int:
 
 
 def _mlp(rows: Tensor, gate_up: Any, down: Any) -> Tensor:
-    first, second = (each.float() if isinstance(each, Tensor) else each.dequantize(torch.float32) for each in (gate_up, down))
+    first, second = (
+        each.float() if isinstance(each, Tensor) else each.dequantize(torch.float32)
+        for each in (gate_up, down)
+    )
     gate, up = (rows @ first.mT).chunk(2, dim=-1)
     return functional.silu(gate) * up @ second.mT

@@ -16,11 +16,16 @@ _FEW_TOKENS = 16
 
 
 def print_tables(console: Console, points: Sequence[Point]) -> None:
-    names, sizes = (list(dict.fromkeys(getattr(each, field) for each in points)) for field in ("name", "tokens"))
+    names, sizes = (
+        list(dict.fromkeys(getattr(each, field) for each in points)) for field in ("name", "tokens")
+    )
     at = {(each.format, each.tokens, each.name): each for each in points}
     table = new_table("Share of the floor: the layer, and the block", "Tokens", *FORMATS)
     for tokens in sizes:
-        shares = [[f"{mean_share(points, work, format, tokens):.0%}" for work in (LAYER, BLOCK)] for format in FORMATS]
+        shares = [
+            [f"{mean_share(points, work, format, tokens):.0%}" for work in (LAYER, BLOCK)]
+            for format in FORMATS
+        ]
         table.add_row(f"{tokens:,}", *map(", ".join, shares))
     console.print(table)
 
@@ -52,7 +57,9 @@ def print_tables(console: Console, points: Sequence[Point]) -> None:
 
 
 def write_json(path: Path, setting: dict[str, Any], points: Sequence[Point]) -> None:
-    path.write_text(json.dumps(setting | {"points": [dataclasses.asdict(each) for each in points]}, indent=1) + "\n")
+    path.write_text(
+        json.dumps(setting | {"points": [dataclasses.asdict(each) for each in points]}, indent=1) + "\n"
+    )
 
 
 def write_chart(path: Path, title: str, points: Sequence[Point]) -> None:

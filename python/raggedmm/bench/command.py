@@ -80,7 +80,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     shapes.add_argument("--sizes", type=int, nargs="+", metavar="ROWS", help="each group's rows, for --shape")
     shapes.add_argument(
-        "--tokens", type=_positive, help="for --layer or --suite other (default: 8192, 512 and 16), or --suite block"
+        "--tokens",
+        type=_positive,
+        help="for --layer or --suite other (default: 8192, 512 and 16), or --suite block",
     )
     shapes.add_argument("--skew", type=float, help="of their routing: 0 is uniform (default: 0.5)")
     parser.add_argument("--regime", choices=(*REGIME_TOKENS, SINGLE), action="append", help="keep only these")
@@ -174,7 +176,9 @@ def _run_blocks(
     options: argparse.Namespace, device: torch.device, setting: dict[str, Any], console: Console
 ) -> None:
     if any((options.sizes, options.skew is not None, options.regime, options.work, options.dtype != "bf16")):
-        raise ValueError("--suite block has its own cases, in BF16, expected only --tokens to choose among them")
+        raise ValueError(
+            "--suite block has its own cases, in BF16, expected only --tokens to choose among them"
+        )
     on_gpu = device.type == "cuda"
     blocks = block_operands.SERVED if on_gpu else (block_operands.SMALL,)
     sizes = (options.tokens,) if options.tokens else block.TOKENS[: None if on_gpu else 3]

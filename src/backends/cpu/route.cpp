@@ -30,7 +30,8 @@ float sum_of_parts(const Values& values, int32_t parts, int32_t row, int32_t col
 float at(const Values& values, int32_t row, int32_t column) { return sum_of_parts(values, 1, row, column); }
 
 void set(const Values& values, int32_t row, int32_t column, float value) {
-  if (values.matrix.data != nullptr) store(values.matrix.data, values.dtype, values.matrix.offset(0, row, column), value);
+  if (values.matrix.data != nullptr)
+    store(values.matrix.data, values.dtype, values.matrix.offset(0, row, column), value);
 }
 
 // A token's values, on the stack: an exception must not leave a parallel loop.
@@ -61,14 +62,16 @@ void drop_worse_groups(const RouteRule& rule, std::span<uint64_t> ranked) {
     groups[group] = Ranked::of(sum, group);
   }
   put_best_first(std::span(groups).first(rule.groups), rule.top_groups);
-  for (int32_t i = rule.top_groups; i < rule.groups; ++i) std::ranges::fill(members_of(Ranked::index_of(groups[i])), 0);
+  for (int32_t i = rule.top_groups; i < rule.groups; ++i)
+    std::ranges::fill(members_of(Ranked::index_of(groups[i])), 0);
 }
 
 void route_token(const RouteStep& step, int32_t token) {
   const RouteRule& rule = step.rule;
   OfEachExpert<float> scores;
   for (int32_t expert = 0; expert < rule.experts; ++expert) {
-    scores[expert] = rounded(sum_of_parts(step.logits, step.parts, token, expert) + at(step.bias, 0, expert), step.kept.dtype);
+    scores[expert] = rounded(sum_of_parts(step.logits, step.parts, token, expert) + at(step.bias, 0, expert),
+                             step.kept.dtype);
     set(step.kept, token, expert, scores[expert]);
   }
   turn_into_scores(rule, std::span(scores).first(rule.experts));
@@ -87,7 +90,8 @@ void route_token(const RouteStep& step, int32_t token) {
     step.weights[pair++] = rule.weight_of(scores[Ranked::index_of(chosen)], sum);
   }
   if (step.gates != nullptr)
-    step.gates[token] = RouteRule::sigmoid<Math>(rounded(sum_of_parts({step.gate_logits}, step.parts, token, 0), step.kept.dtype));
+    step.gates[token] = RouteRule::sigmoid<Math>(
+        rounded(sum_of_parts({step.gate_logits}, step.parts, token, 0), step.kept.dtype));
 }
 
 void differentiate(const RouteGradientStep& step, int32_t token) {
@@ -120,10 +124,13 @@ void compute(const RouteStep& step) {
   for_each_index(step.tokens, step.rule.experts, [&](int32_t token) { route_token(step, token); });
   if (step.counts == nullptr) return;
   std::fill_n(step.counts, step.rule.experts, 0);
-  for (const int32_t expert : std::span(step.ids, static_cast<size_t>(step.tokens) * step.rule.top_k)) ++step.counts[expert];
+  for (const int32_t expert : std::span(step.ids, static_cast<size_t>(step.tokens) * step.rule.top_k))
+    ++step.counts[expert];
 }
 
-void compute(const RouterStep& /*step*/) { fail(RAGGEDMM_RUNTIME_ERROR, "only a GPU fuses the router, so this is a bug"); }
+void compute(const RouterStep& /*step*/) {
+  fail(RAGGEDMM_RUNTIME_ERROR, "only a GPU fuses the router, so this is a bug");
+}
 
 void compute(const RouteGradientStep& step) {
   for_each_index(step.tokens, step.rule.experts, [&](int32_t token) { differentiate(step, token); });

@@ -65,13 +65,14 @@ void require_good_pair(const Routing& routing, int32_t pair) {
   const uint32_t errors = routing.errors_of(pair);
   if (errors == 0) return;
   const int64_t given = routing.given_for(pair);
-  RAGGEDMM_REQUIRE(errors != kBadCounts, "counts[%d] is %" PRId64 ", expected 0 to %d", pair / routing.slab_tokens, given,
-                   routing.slab_tokens);
+  RAGGEDMM_REQUIRE(errors != kBadCounts, "counts[%d] is %" PRId64 ", expected 0 to %d",
+                   pair / routing.slab_tokens, given, routing.slab_tokens);
   RAGGEDMM_REQUIRE(given >= 0 && given < routing.mapped_ids,
                    "topk_ids[%d, %d] is %" PRId64 ", expected 0 to %d, as expert_map has %d entries",
-                   pair / routing.top_k, pair % routing.top_k, given, routing.mapped_ids - 1, routing.mapped_ids);
-  fail(RAGGEDMM_INVALID_ARGUMENT, "expert_map[%" PRId64 "] is %d, expected -1 to %d", given, routing.expert_map[given],
-       routing.experts - 1);
+                   pair / routing.top_k, pair % routing.top_k, given, routing.mapped_ids - 1,
+                   routing.mapped_ids);
+  fail(RAGGEDMM_INVALID_ARGUMENT, "expert_map[%" PRId64 "] is %d, expected -1 to %d", given,
+       routing.expert_map[given], routing.experts - 1);
 }
 
 void require_room(const SortStep& step) {
@@ -82,9 +83,11 @@ void require_room(const SortStep& step) {
     return count;
   };
   int32_t needed = step.slab_rows > 0 ? 0 : routing.pairs() - pairs_of(routing.experts);
-  for (int32_t expert = 0; expert < routing.experts && step.slab_rows > 0; ++expert) needed = std::max(needed, pairs_of(expert));
+  for (int32_t expert = 0; expert < routing.experts && step.slab_rows > 0; ++expert)
+    needed = std::max(needed, pairs_of(expert));
   const int32_t capacity = step.slab_rows > 0 ? step.slab_rows : routing.rows;
-  RAGGEDMM_REQUIRE(needed <= capacity, "capacity is %d, expected at least %d for these pairs", capacity, needed);
+  RAGGEDMM_REQUIRE(needed <= capacity, "capacity is %d, expected at least %d for these pairs", capacity,
+                   needed);
 }
 
 }  // namespace
@@ -142,8 +145,10 @@ void compute(const GatherCodesStep& step) {
     const int32_t row = routing.row_of_pair[pair];
     for (const auto& [tokens, rows, columns, size] : step.parts) {
       for (int32_t column = 0; column < columns && routing.has(row); ++column) {
-        std::memcpy(static_cast<char*>(rows.data) + rows.offset(0, row, column) * size,
-                    static_cast<const char*>(tokens.data) + tokens.offset(0, pair / routing.top_k, column) * size, size);
+        std::memcpy(
+            static_cast<char*>(rows.data) + rows.offset(0, row, column) * size,
+            static_cast<const char*>(tokens.data) + tokens.offset(0, pair / routing.top_k, column) * size,
+            size);
       }
     }
   });

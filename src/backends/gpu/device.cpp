@@ -25,8 +25,9 @@ constexpr auto kVariantKernels = []<size_t... kIndex>(std::index_sequence<kIndex
 // Two threads may both set it, which does no harm.
 void allow_once(const Kernel& kernel, std::atomic<ContextId>& allowed_in, ContextId context) {
   if (allowed_in.load(std::memory_order_acquire) == context) return;
-  check_cuda(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize, kernel.shared_bytes),
-             "cudaFuncSetAttribute");
+  check_cuda(
+      cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize, kernel.shared_bytes),
+      "cudaFuncSetAttribute");
   allowed_in.store(context, std::memory_order_release);
 }
 

@@ -59,7 +59,8 @@ void enqueue(const GatherStep& step, const Launcher& launcher) {
 }
 
 void enqueue(const GatherCodesStep& step, const Launcher& launcher) {
-  launch_over({"gather", moe::gather_codes_kernel(), moe::kMostThreads}, step, step.routing.pairs(), kWarps, launcher);
+  launch_over({"gather", moe::gather_codes_kernel(), moe::kMostThreads}, step, step.routing.pairs(), kWarps,
+              launcher);
 }
 
 void enqueue(const CombineStep& step, const Launcher& launcher) {
@@ -70,8 +71,7 @@ void enqueue(const CombineStep& step, const Launcher& launcher) {
   const auto length = static_cast<int32_t>(std::clamp<int64_t>(vectors / kWarpsThatFill, 1, 4));
   moe::CombineParams params{step, length};
   params.step.error_word = launcher.error_word();
-  launch_over({"combine", moe::combine_kernel(step.dtype), moe::kMostCombineThreads},
-params,
+  launch_over({"combine", moe::combine_kernel(step.dtype), moe::kMostCombineThreads}, params,
               int64_t{step.routing.tokens} * moe::stretches_in(step.columns, step.dtype, length), kWarps,
               launcher);
 }

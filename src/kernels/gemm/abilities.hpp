@@ -35,9 +35,9 @@ constexpr pipeline::Method method_of(Format left, Format right) {
 
 enum class Extra : uint8_t {
   kLists,
-  kAnyOutput,  // FP32, accumulated, or in any strides
-  kLowRank,    // a low-rank term joins its sums
-  kScale,      // of its sums
+  kAnyOutput,   // FP32, accumulated, or in any strides
+  kLowRank,     // a low-rank term joins its sums
+  kScale,       // of its sums
   kRoughEdges,  // an odd number of columns, or rows of `left` that end inside 16 bytes
   // The rest concern a fused activation.
   kGather,
@@ -91,7 +91,9 @@ constexpr Abilities abilities_of(const pipeline::Geometry& own) {
           .fusions = {own.fusion},
           .out_formats = {own.quantizes_result() ? Format::kFp8Block1x128 : Format::kNone},
           // A strip has one scale of square blocks.
-.feature_step = own.quantizes_result() || own.method == pipeline::Method::kExpandBytes ? pipeline::kMmaRows : kOctet,
+          .feature_step = own.quantizes_result() || own.method == pipeline::Method::kExpandBytes
+                              ? pipeline::kMmaRows
+                              : kOctet,
           .extras = EnumSet<Extra>()
                         .add(kLists, !expands_and_fuses)
                         .add(kAnyOutput, !own.is_tall() && !own.expands_across())
@@ -101,11 +103,11 @@ constexpr Abilities abilities_of(const pipeline::Geometry& own) {
                         .add(kBias, !own.is_tall())
                         .add(kPreactivations, !own.is_tall())
                         .add(kRoughEdges)
-.add(kGateBesideUp)
+                        .add(kGateBesideUp)
                         .add(kOneMatrix, !own.is_tall()),
           .cluster_size = own.cluster_size,
           .is_tall = own.is_tall(),
-.blocks_per_sm = own.blocks_per_sm()};
+          .blocks_per_sm = own.blocks_per_sm()};
 }
 
 constexpr Abilities abilities_of(const portable::Geometry& own) {
@@ -121,20 +123,21 @@ constexpr Abilities abilities_of(const portable::Geometry& own) {
           .methods = own.expands ? EnumSet{kFp8, kExpandBytes, kExpandNibbles} : EnumSet{kPlain},
           .extras = {Extra::kLists, Extra::kAnyOutput, Extra::kRoughEdges},
           .is_tall = !own.is_short(),
-.blocks_per_sm = portable::kBlocksPerSm};
+          .blocks_per_sm = portable::kBlocksPerSm};
 }
 
 constexpr Abilities abilities_of(const streaming::Geometry& own) {
   using enum Extra;
-  return {.backend = Backend::kSm90,
-          .dtype = own.dtype,
-          .layouts = {GemmLayout::kNt},
-          .methods = {own.method},
-          .fusions = {Fusion::kNone, Fusion::kActivation},
-          .out_formats = EnumSet{Format::kNone}.add(Format::kFp8Block1x128, own.method == pipeline::Method::kFp8),
-          .extras = {kGather, kBias, kPreactivations, kGateBesideUp, kOneMatrix},
-          .streams = true,
-.blocks_per_sm = streaming::kBlocksPerSm};
+  return {
+      .backend = Backend::kSm90,
+      .dtype = own.dtype,
+      .layouts = {GemmLayout::kNt},
+      .methods = {own.method},
+      .fusions = {Fusion::kNone, Fusion::kActivation},
+      .out_formats = EnumSet{Format::kNone}.add(Format::kFp8Block1x128, own.method == pipeline::Method::kFp8),
+      .extras = {kGather, kBias, kPreactivations, kGateBesideUp, kOneMatrix},
+      .streams = true,
+      .blocks_per_sm = streaming::kBlocksPerSm};
 }
 
 }  // namespace raggedmm

@@ -7,6 +7,10 @@
 
 namespace raggedmm::isa {
 
+RAGGEDMM_DEVICE void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // Copies 16 aligned bytes. If not `reads`, it writes zeros, and `from` may be anything.
 RAGGEDMM_DEVICE void copy_or_zero(SharedAddress to, const void* from, bool reads) {
   asm volatile(

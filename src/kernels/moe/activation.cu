@@ -38,8 +38,8 @@ __global__ void __launch_bounds__(kMostThreads)
   with_formula(step.activation.formula, [&](auto formula) {
     const int32_t stretches = ceil_div(step.features, isa::kWarpSize * kOctet);
     device::for_each_item(step.used_rows.among(step.rows), stretches, [&](int32_t row, int32_t stretch) {
-      run_octet<decltype(formula)::value, kDType>(
-          step, row, (stretch * isa::kWarpSize + isa::lane_index()) * kOctet);
+      run_octet<decltype(formula)::value, kDType>(step, row,
+                                                  (stretch * isa::kWarpSize + isa::lane_index()) * kOctet);
     });
   });
 }

@@ -48,7 +48,9 @@ struct Term {
 
 template <DType kDType>
 RAGGEDMM_DEVICE Term term_of(const CombineStep& step, int32_t token, int index) {
-  const auto row_of = [](const Matrix& matrix, int64_t row) { return &Vector<kDType>::at(matrix, row * matrix.row_stride); };
+  const auto row_of = [](const Matrix& matrix, int64_t row) {
+    return &Vector<kDType>::at(matrix, row * matrix.row_stride);
+  };
   const Routing& routing = step.routing;
   if (const int later = index - step.parts * routing.top_k; later >= 0) {
     const Addend& addend = step.addends[later == 0 && step.addends[0].values.data != nullptr ? 0 : 1];
@@ -56,14 +58,16 @@ RAGGEDMM_DEVICE Term term_of(const CombineStep& step, int32_t token, int index) 
   }
   const auto [row, scale] = slot_of<kDType>(routing, step.scale, token, index % routing.top_k);
   if (!routing.has(row)) return {nullptr, row == kDroppedPair ? float_of(kFloatNaN) : 0};
-  return {row_of(step.rows, row + index / routing.top_k * routing.rows), scale};  // parts lie one after another
+  return {row_of(step.rows, row + index / routing.top_k * routing.rows),
+          scale};  // parts lie one after another
 }
 
 // For aligned rows, and a lane for each term of the sum. The terms of all the stretch's vectors make one
 // stream, of which kInFlight are loaded at once, so that a small top_k keeps as many in flight as a large
 // one.
 template <DType kDType>
-RAGGEDMM_DEVICE void combine_stretch(const CombineStep& step, int32_t token, int32_t column, int vectors, int terms) {
+RAGGEDMM_DEVICE void combine_stretch(const CombineStep& step, int32_t token, int32_t column, int vectors,
+                                     int terms) {
   using Own = Vector<kDType>;
   constexpr int kInFlight = 8;
   constexpr int kWarpColumns = isa::kWarpSize * kVectorSize<kDType>;
@@ -103,7 +107,8 @@ __global__ void __launch_bounds__(kMostCombineThreads, 1)
   const int vectors = params.stretch_vectors;
   int64_t terms = int64_t{step.parts} * step.routing.top_k;
   bool is_regular = step.rows.has_aligned_rows(kDType) && step.tokens.has_aligned_rows(kDType) &&
-                    step.columns % kVectorSize<kDType> == 0 && int64_t{step.parts} * step.routing.rows <= kMaxExtent;
+                    step.columns % kVectorSize<kDType> == 0 &&
+                    int64_t{step.parts} * step.routing.rows <= kMaxExtent;
   for (const Addend& addend : step.addends) {
     terms += addend.values.data != nullptr ? 1 : 0;
     is_regular &= addend.values.data == nullptr || addend.values.has_aligned_rows(kDType);
@@ -122,7 +127,8 @@ __global__ void __launch_bounds__(kMostCombineThreads, 1)
   // No sort has seen these ids.
   if (step.routing.row_of_pair != nullptr || step.routing.expert_map == nullptr) return;
   for (int32_t pair = isa::thread_index(); pair < step.routing.pairs(); pair += isa::block_size()) {
-    if (const uint32_t errors = step.routing.errors_of(pair); errors != 0) isa::atomic_or(step.error_word, errors);
+    if (const uint32_t errors = step.routing.errors_of(pair); errors != 0)
+      isa::atomic_or(step.error_word, errors);
   }
 }
 

@@ -14,7 +14,8 @@ RAGGEDMM_DEVICE void copy_row(const GatherCodesStep::Part& part, int32_t token, 
   const auto* from = static_cast<const uint8_t*>(part.tokens.data) + token * part.tokens.row_stride * size;
   auto* to = static_cast<uint8_t*>(part.rows.data) + row * part.rows.row_stride * size;
   const int32_t bytes = part.columns * size;
-  const bool is_aligned = (reinterpret_cast<uintptr_t>(from) | reinterpret_cast<uintptr_t>(to)) % kVectorBytes == 0;
+  const bool is_aligned =
+      (reinterpret_cast<uintptr_t>(from) | reinterpret_cast<uintptr_t>(to)) % kVectorBytes == 0;
   const int32_t vectors = is_aligned && part.tokens.column_stride == 1 ? bytes / kVectorBytes : 0;
 #pragma unroll 4
   for (int32_t i = isa::lane_index(); i < vectors; i += isa::kWarpSize)
@@ -23,7 +24,8 @@ RAGGEDMM_DEVICE void copy_row(const GatherCodesStep::Part& part, int32_t token, 
     to[i] = from[i / size * part.tokens.column_stride * size + i % size];
 }
 
-__global__ void __launch_bounds__(kMostThreads) gather_codes(const __grid_constant__ isa::KernelParameter<GatherCodesStep> step) {
+__global__ void __launch_bounds__(kMostThreads)
+    gather_codes(const __grid_constant__ isa::KernelParameter<GatherCodesStep> step) {
   isa::wait_for_previous_kernel();
   isa::let_next_kernel_launch();
   const Routing& routing = step.routing;

@@ -28,8 +28,8 @@ RAGGEDMM_HOST_DEVICE int32_t stretches_in(int32_t columns, DType dtype, int vect
   return ceil_div(ceil_div(columns, 32 * kVectorBytes / size_of(dtype)), vectors);
 }
 
-// A block that routes keeps a count for each expert. Each of its warps keeps a token's scores, and its experts and
-// groups as they rank.
+// A block that routes keeps a count for each expert. Each of its warps keeps a token's scores, and its
+// experts and groups as they rank.
 inline constexpr int kRouteSharedBytes = 96 * 1024;
 inline constexpr int kRouterSharedBytes = 224 * 1024;
 

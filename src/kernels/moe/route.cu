@@ -5,23 +5,27 @@
 namespace raggedmm::moe {
 namespace {
 
-__global__ void __launch_bounds__(kThreads) clear_counts(const __grid_constant__ isa::KernelParameter<RouteStep> step) {
+__global__ void __launch_bounds__(kThreads)
+    clear_counts(const __grid_constant__ isa::KernelParameter<RouteStep> step) {
   isa::wait_for_previous_kernel();
   isa::let_next_kernel_launch();
-  for (int32_t expert = isa::thread_index(); expert < step.rule.experts; expert += kThreads) step.counts[expert] = 0;
+  for (int32_t expert = isa::thread_index(); expert < step.rule.experts; expert += kThreads)
+    step.counts[expert] = 0;
 }
 
 // A block takes the tokens that the same block of a sort would, and so can count for it.
-__global__ void __launch_bounds__(kSortThreads) route(const __grid_constant__ isa::KernelParameter<RouteStep> step) {
+__global__ void __launch_bounds__(kSortThreads)
+    route(const __grid_constant__ isa::KernelParameter<RouteStep> step) {
   const Span tokens = own_chunk(step.tokens, 1);
   isa::wait_for_previous_kernel();
   isa::let_next_kernel_launch();
-  const int32_t* counts =
-      route_tokens(step, &isa::shared_storage<uint8_t>(), isa::block_size() / isa::kWarpSize, tokens.begin, tokens.end);
+  const int32_t* counts = route_tokens(step, &isa::shared_storage<uint8_t>(),
+                                       isa::block_size() / isa::kWarpSize, tokens.begin, tokens.end);
   for (int32_t expert = isa::thread_index(); expert <= step.rule.experts; expert += isa::block_size()) {
     const bool is_expert = expert < step.rule.experts;
     const int32_t count = is_expert ? counts[expert] : 0;
-    if (step.chunk_counts != nullptr) step.chunk_counts[expert * SortStep::kMaxChunks + isa::block_index()] = count;
+    if (step.chunk_counts != nullptr)
+      step.chunk_counts[expert * SortStep::kMaxChunks + isa::block_index()] = count;
     if (step.counts == nullptr || !is_expert) continue;
     if (isa::block_count() == 1) {
       step.counts[expert] = count;
@@ -49,11 +53,14 @@ RAGGEDMM_DEVICE void differentiate(const RouteGradientStep& step, int32_t token)
     for_own_experts([&](int32_t expert) { sum += ScoreMath::exp(logit(expert) - largest); });
     share = 1 / device::sum_over_lanes<kLanes>(sum);
   }
-  const auto score = [&](int32_t expert) { return rule.score_of<ScoreMath>(logit(expert) - largest) * share; };
+  const auto score = [&](int32_t expert) {
+    return rule.score_of<ScoreMath>(logit(expert) - largest) * share;
+  };
   const auto for_own_chosen = [&](const auto& visit) {
     for (int32_t slot = isa::lane_index(); slot < rule.top_k; slot += kLanes) {
       const int32_t expert = step.ids[int64_t{token} * rule.top_k + slot];
-      if (expert >= 0 && expert < rule.experts) visit(expert, score(expert), load({step.grad_weights}, token, slot));
+      if (expert >= 0 && expert < rule.experts)
+        visit(expert, score(expert), load({step.grad_weights}, token, slot));
     }
   };
 
@@ -63,7 +70,9 @@ RAGGEDMM_DEVICE void differentiate(const RouteGradientStep& step, int32_t token)
   sum = device::sum_over_lanes<kLanes>(sum);
   dot = device::sum_over_lanes<kLanes>(dot);
   const float through_sum = rule.gradient_through_softmax(sum, dot);
-  for_own_experts([&](int32_t expert) { store(step.grad_logits, token, expert, is_softmax ? -through_sum * score(expert) : 0); });
+  for_own_experts([&](int32_t expert) {
+    store(step.grad_logits, token, expert, is_softmax ? -through_sum * score(expert) : 0);
+  });
   isa::sync_warp();
   for_own_chosen([&](int32_t expert, float own, float grad) {
     store(step.grad_logits, token, expert,
@@ -71,7 +80,8 @@ RAGGEDMM_DEVICE void differentiate(const RouteGradientStep& step, int32_t token)
   });
 }
 
-__global__ void __launch_bounds__(kThreads) route_gradient(const __grid_constant__ isa::KernelParameter<RouteGradientStep> step) {
+__global__ void __launch_bounds__(kThreads)
+    route_gradient(const __grid_constant__ isa::KernelParameter<RouteGradientStep> step) {
   isa::wait_for_previous_kernel();
   isa::let_next_kernel_launch();
   device::for_each_item(step.tokens, 1, [&](int32_t token, int32_t /*item*/) { differentiate(step, token); });

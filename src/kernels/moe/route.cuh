@@ -1,5 +1,5 @@
-// Routing: a warp takes a token from its logits to its ids and weights. Every kernel that routes does so here, and
-// so a token's bits do not depend on its batch.
+// Routing: a warp takes a token from its logits to its ids and weights. Every kernel that routes does so
+// here, and so a token's bits do not depend on its batch.
 #pragma once
 
 #include <cstdint>
@@ -33,8 +33,9 @@ RAGGEDMM_DEVICE float rounded(float value, DType dtype) {
 
 RAGGEDMM_DEVICE void store(const Values& values, int32_t row, int32_t column, float value) {
   const int64_t offset = values.matrix.offset(0, row, column);
-  values.dtype == DType::kFloat16 ? device::Elements<DType::kFloat16>(values.matrix.data, values.dtype).store(offset, value)
-                                  : device::Elements<DType::kBFloat16>(values.matrix.data, values.dtype).store(offset, value);
+  values.dtype == DType::kFloat16
+      ? device::Elements<DType::kFloat16>(values.matrix.data, values.dtype).store(offset, value)
+      : device::Elements<DType::kBFloat16>(values.matrix.data, values.dtype).store(offset, value);
 }
 
 class TokenRouter {
@@ -42,7 +43,8 @@ class TokenRouter {
   // `memory` has routing_bytes(), and starts with the block's counts.
   RAGGEDMM_DEVICE TokenRouter(const RouteStep& step, uint8_t* memory)
       : step_(step), rule_(step.rule), counts_(reinterpret_cast<int32_t*>(memory)) {
-    ranked_ = reinterpret_cast<uint64_t*>(memory + routing_bytes(rule_, isa::thread_index() / isa::kWarpSize));
+    ranked_ =
+        reinterpret_cast<uint64_t*>(memory + routing_bytes(rule_, isa::thread_index() / isa::kWarpSize));
     ranked_groups_ = ranked_ + rule_.experts;
     scores_ = reinterpret_cast<float*>(ranked_groups_ + rule_.groups);
   }
@@ -64,11 +66,13 @@ class TokenRouter {
 
   static RAGGEDMM_DEVICE int lane() { return isa::lane_index(); }
 
-  [[nodiscard]] RAGGEDMM_DEVICE float sum_of_parts(const Matrix& logits, int32_t token, int32_t expert) const {
+  [[nodiscard]] RAGGEDMM_DEVICE float sum_of_parts(const Matrix& logits, int32_t token,
+                                                   int32_t expert) const {
     const float* first = static_cast<const float*>(logits.data) + logits.offset(0, token, expert);
     float parts[kMaxParts];
 #pragma unroll
-    for (int part = 0; part < kMaxParts; ++part) parts[part] = part < step_.parts ? first[part * logits.group_stride] : 0;
+    for (int part = 0; part < kMaxParts; ++part)
+      parts[part] = part < step_.parts ? first[part * logits.group_stride] : 0;
     float sum = parts[0];
 #pragma unroll
     for (int part = 1; part < kMaxParts; ++part) sum += parts[part];
@@ -84,7 +88,8 @@ class TokenRouter {
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         const int32_t expert = std::min(first + i * kLanes, rule_.experts - 1);
-        logits[i] = kParts == 1 ? load(step_.logits, token, expert) : sum_of_parts(step_.logits.matrix, token, expert);
+        logits[i] = kParts == 1 ? load(step_.logits, token, expert)
+                                : sum_of_parts(step_.logits.matrix, token, expert);
         logits[i] += load(step_.bias, 0, expert);
         biases[i] = load(step_.choice_bias, 0, expert);
       }
@@ -121,7 +126,8 @@ class TokenRouter {
     for_own_experts([&](int32_t expert) { largest = isa::max_or_nan(largest, scores_[expert]); });
     largest = device::largest_over_lanes<kLanes>(largest);
     float sum = 0;
-    for_own_experts([&](int32_t expert) { sum += scores_[expert] = ScoreMath::exp(scores_[expert] - largest); });
+    for_own_experts(
+        [&](int32_t expert) { sum += scores_[expert] = ScoreMath::exp(scores_[expert] - largest); });
     const float share = 1 / device::sum_over_lanes<kLanes>(sum);
     for_own_experts([&](int32_t expert) { rank(expert, scores_[expert] * share); });
     return best;
@@ -162,7 +168,8 @@ class TokenRouter {
           const uint64_t own = ranked_[group * size + member];
           if (own > best && (taken == 0 || own < last)) best = own;
         }
-        for (int distance = 1; distance < width; distance *= 2) best = std::max(best, isa::shuffle(best, lane() ^ distance));
+        for (int distance = 1; distance < width; distance *= 2)
+          best = std::max(best, isa::shuffle(best, lane() ^ distance));
         sum += Ranked::value_of(last = best);
       }
       if (lane() == (group - first) * width) ranked_groups_[group] = Ranked::of(sum, group);
@@ -176,7 +183,8 @@ class TokenRouter {
     return above;
   }
 
-  // No expert is chosen that ranks below the best of top_k lanes. Moves the others to the front, and counts them.
+  // No expert is chosen that ranks below the best of top_k lanes. Moves the others to the front, and counts
+  // them.
   [[nodiscard]] RAGGEDMM_DEVICE int32_t keep_candidates(uint64_t best) const {
     int32_t above = 0;
 #pragma unroll
@@ -208,7 +216,8 @@ class TokenRouter {
       sum += scores_[expert];
     });
     sum = device::sum_over_lanes<kLanes>(sum);
-    for_own_chosen([&](int64_t pair, int32_t expert) { step_.weights[pair] = rule_.weight_of(scores_[expert], sum); });
+    for_own_chosen(
+        [&](int64_t pair, int32_t expert) { step_.weights[pair] = rule_.weight_of(scores_[expert], sum); });
     isa::sync_warp();
   }
 
@@ -221,9 +230,11 @@ class TokenRouter {
 };
 
 // For a whole block, of which `warps` route. Returns its counts.
-RAGGEDMM_DEVICE const int32_t* route_tokens(const RouteStep& step, uint8_t* memory, int warps, int32_t begin, int32_t end) {
+RAGGEDMM_DEVICE const int32_t* route_tokens(const RouteStep& step, uint8_t* memory, int warps, int32_t begin,
+                                            int32_t end) {
   auto* counts = reinterpret_cast<int32_t*>(memory);
-  for (int32_t expert = isa::thread_index(); expert < step.rule.experts; expert += isa::block_size()) counts[expert] = 0;
+  for (int32_t expert = isa::thread_index(); expert < step.rule.experts; expert += isa::block_size())
+    counts[expert] = 0;
   isa::sync_block();
   if (const int warp = isa::thread_index() / isa::kWarpSize; warp < warps) {
     TokenRouter router(step, memory);

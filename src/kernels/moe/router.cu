@@ -1,8 +1,8 @@
 // A few tokens' whole routing in one launch: the router's product, the choice and the sort.
 //
-// The blocks of one cluster each multiply a part of the reduction, for some of the experts. The parts and their order
-// are those of a larger batch's product, and mma.sync rounds as its wgmma does. After the cluster's one barrier, the
-// first block does the rest.
+// The blocks of one cluster each multiply a part of the reduction, for some of the experts. The parts and
+// their order are those of a larger batch's product, and mma.sync rounds as its wgmma does. After the
+// cluster's one barrier, the first block does the rest.
 #include "kernels/device/swizzled.cuh"
 #include "kernels/isa/mma.cuh"
 #include "kernels/isa/thread_copies.cuh"
@@ -12,8 +12,8 @@
 namespace raggedmm::moe {
 namespace {
 
-// A panel has a line for each token, and then for each of the block's experts. Either half of shared memory takes as
-// many panels as fit, and is filled while the other is multiplied.
+// A panel has a line for each token, and then for each of the block's experts. Either half of shared memory
+// takes as many panels as fit, and is filled while the other is multiplied.
 class PartProduct {
  public:
   RAGGEDMM_DEVICE PartProduct(const RouterStep& step, uint8_t* memory)
@@ -68,7 +68,8 @@ class PartProduct {
   RAGGEDMM_DEVICE void load(int32_t first_k, isa::SharedAddress to) const {
     const int piece = isa::thread_index() % kPieces;
     const int32_t end = std::min(first_k + round_depth_, depth_);
-    for (int32_t line = isa::thread_index() / kPieces; line * kLineBytes < panel_bytes_; line += kSortThreads / kPieces) {
+    for (int32_t line = isa::thread_index() / kPieces; line * kLineBytes < panel_bytes_;
+         line += kSortThreads / kPieces) {
       const uint16_t* source = source_of(line);
       isa::SharedAddress own = to + device::swizzled(line, piece * kVectorBytes);
       for (int32_t k = first_k; k < end && source != nullptr; k += kPanelDepth, own += panel_bytes_)
@@ -80,10 +81,12 @@ class PartProduct {
   template <DType kDType>
   RAGGEDMM_DEVICE void multiply(int32_t first_k, isa::SharedAddress panel) {
     const int lane = isa::lane_index();
-    const uint32_t of_experts = device::swizzled(kTokens + warp() * kExperts + lane % 16, lane / 16 * kVectorBytes);
+    const uint32_t of_experts =
+        device::swizzled(kTokens + warp() * kExperts + lane % 16, lane / 16 * kVectorBytes);
     const uint32_t of_tokens = device::swizzled(lane / 16 * 8 + lane % 8, lane / 8 % 2 * kVectorBytes);
 #pragma unroll 1
-    for (int32_t k = first_k; k < std::min(first_k + round_depth_, depth_); k += kPanelDepth, panel += panel_bytes_) {
+    for (int32_t k = first_k; k < std::min(first_k + round_depth_, depth_);
+         k += kPanelDepth, panel += panel_bytes_) {
       uint32_t experts[4][4];
       uint32_t tokens[4][4];
 #pragma unroll
@@ -115,7 +118,8 @@ class PartProduct {
   float sums_[2][4] = {};
 };
 
-__global__ void __launch_bounds__(kSortThreads, 1) router(const __grid_constant__ isa::KernelParameter<RouterStep> step) {
+__global__ void __launch_bounds__(kSortThreads, 1)
+    router(const __grid_constant__ isa::KernelParameter<RouterStep> step) {
   if constexpr (isa::kArchitecture >= 90) {
     uint8_t* memory = &isa::shared_storage<uint8_t>();
     const RouteStep& route = step.route;
@@ -125,12 +129,15 @@ __global__ void __launch_bounds__(kSortThreads, 1) router(const __grid_constant_
     isa::sync_cluster();
     if (isa::block_index() > 0) return;
 
-    const int32_t* counts = route_tokens(route, memory, routing_warps(route.rule, kRouterSharedBytes), 0, route.tokens);
-    for (int32_t expert = isa::thread_index(); expert < route.rule.experts && route.counts != nullptr; expert += kSortThreads)
+    const int32_t* counts =
+        route_tokens(route, memory, routing_warps(route.rule, kRouterSharedBytes), 0, route.tokens);
+    for (int32_t expert = isa::thread_index(); expert < route.rule.experts && route.counts != nullptr;
+         expert += kSortThreads)
       route.counts[expert] = counts[expert];
     if (!step.sorts) return;
     isa::sync_block();
-    sort_chunk<DType::kFloat32>(step.sort, isa::shared_storage<Counts>(), {0, step.sort.gather.routing.pairs()});
+    sort_chunk<DType::kFloat32>(step.sort, isa::shared_storage<Counts>(),
+                                {0, step.sort.gather.routing.pairs()});
   }
 }
 

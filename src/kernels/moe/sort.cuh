@@ -99,7 +99,8 @@ RAGGEDMM_DEVICE int32_t scan_counts(const SortStep& step, Counts& counts, int32_
                       isa::sum_over_warp(isa::lane_index() < thread / isa::kWarpSize ? warp_total : 0);
   const Routing& routing = step.gather.routing;
   const bool is_expert = window + thread < routing.experts;
-  const int32_t begin = step.slab_rows > 0 ? std::min(window + thread, routing.experts) * step.slab_rows : end - total;
+  const int32_t begin =
+      step.slab_rows > 0 ? std::min(window + thread, routing.experts) * step.slab_rows : end - total;
   const int32_t taken = step.slab_rows > 0 ? std::min(total, step.slab_rows) : total;
   counts.earlier[thread] = begin + total - others;
   counts.others[thread] = std::min(begin + (is_expert ? taken : 0), routing.rows);
@@ -143,7 +144,8 @@ RAGGEDMM_DEVICE void place_pairs(const SortStep& step, Counts& counts, int32_t w
 
 template <DType kDType>
 RAGGEDMM_DEVICE void sort_chunk(const SortStep& step, Counts& counts, Span chunk) {
-  if (isa::block_index() == 0 && isa::thread_index() < kTileCounters) step.tile_counters[isa::thread_index()] = 0;
+  if (isa::block_index() == 0 && isa::thread_index() < kTileCounters)
+    step.tile_counters[isa::thread_index()] = 0;
   int32_t first_row = 0;
   for (int32_t window = 0; window <= step.gather.routing.experts; window += kSortThreads) {
     if (step.chunk_counts != nullptr) {

@@ -231,8 +231,10 @@ __global__ void __launch_bounds__(kThreads, size_of(kDType) == 2 ? 4 : 2)
   constexpr bool kKeepsAll = has_square_blocks(kFormat) && kKept * kThreads * kPiece == kFp8Block * kFp8Block;
   begin(step);
   const Extents& extents = step.extents;
-  const int64_t blocks = int64_t{extents.groups} * blocks_in(step.leaves_blanks ? step.written_rows() : extents.rows, block_rows(kFormat)) *
-                         blocks_in(extents.columns, block_columns(kFormat));
+  const int64_t blocks =
+      int64_t{extents.groups} *
+      blocks_in(step.leaves_blanks ? step.written_rows() : extents.rows, block_rows(kFormat)) *
+      blocks_in(extents.columns, block_columns(kFormat));
   for (int64_t index = isa::block_index(); index < blocks; index += isa::block_count()) {
     const LargeBlock<kFormat> block(extents, index);
     const int32_t pieces = block.pieces();

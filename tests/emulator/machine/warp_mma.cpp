@@ -43,7 +43,8 @@ Panel panel_from_registers(Number number, int extent, const RegistersOf& registe
   const std::span values = values_of(number);
   for (int index = 0; index < extent; ++index) {
     for (int k = 0; k < panel.depth; ++k) {
-      const uint32_t word = registers_of(index % 8 * 4 + k % half / in_word)[k / half * (extent / 8) + index / 8];
+      const uint32_t word =
+          registers_of(index % 8 * 4 + k % half / in_word)[k / half * (extent / 8) + index / 8];
       panel.at(index, k) = values[bits_at(word, k % in_word * 32 / in_word, 32 / in_word)];
     }
   }

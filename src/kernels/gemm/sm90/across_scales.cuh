@@ -152,9 +152,7 @@ class AcrossScaleLoader {
 
   // The factors are those of NibbleExpander.
   static RAGGEDMM_DEVICE void write(const Lines<2>& lines, StagedScales& to) {
-    write_factors(lines, to, [](uint32_t codes) {
-      return factors_of_e4m3(codes, 0);
-    });
+    write_factors(lines, to, [](uint32_t codes) { return factors_of_e4m3(codes, 0); });
   }
 
   static RAGGEDMM_DEVICE void write(const Lines<1>& lines, StagedScales& to) {
@@ -164,9 +162,7 @@ class AcrossScaleLoader {
           isa::ballot(((words[0] | words[1] | words[2] | words[3]) & 0x8080'8080) != 0);
       to.are_large = are_large;
       if (are_large == 0) {
-        return write_factors(lines, to, [](uint32_t codes) {
-          return factors_of_e8m0(codes & 0x00FF'00FF);
-        });
+        return write_factors(lines, to, [](uint32_t codes) { return factors_of_e8m0(codes & 0x00FF'00FF); });
       }
       write_factors(lines, to, [](uint32_t codes) {
         return isa::low_halves(device::expand_e8m0(isa::byte_of(codes, 0)),

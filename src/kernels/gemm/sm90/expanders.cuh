@@ -58,7 +58,9 @@ RAGGEDMM_DEVICE uint32_t factors_of_e4m3(uint32_t codes, int half) {
   return isa::multiply_pair<0>(isa::widen_e4m3_pair(codes, half),
                                device::pair_of_powers(126 - missing_bits_of(Format::kNvFp4)));
 }
-RAGGEDMM_DEVICE uint32_t factors_of_e8m0(uint32_t halves) { return (halves << 7) + device::pair_of_powers(126 - 127); }
+RAGGEDMM_DEVICE uint32_t factors_of_e8m0(uint32_t halves) {
+  return (halves << 7) + device::pair_of_powers(126 - 127);
+}
 
 // MXFP4 and NVFP4.
 template <class Config, Format kFormat, bool kIsPrepared, class Source = ColumnScales<Config, !kIsPrepared>>
@@ -72,7 +74,8 @@ class NibbleExpander {
   static constexpr bool kMayBeLarge = !kHasE4M3Scales;
   static constexpr bool kIsLight = kIsPrepared;  // in instructions and in registers
 
-  RAGGEDMM_DEVICE NibbleExpander(const uint8_t* strip, Scales& scales, OwnLines lines = {}) : strip_(strip), source_(scales), lines_(lines) {
+  RAGGEDMM_DEVICE NibbleExpander(const uint8_t* strip, Scales& scales, OwnLines lines = {})
+      : strip_(strip), source_(scales), lines_(lines) {
     load_words(0);
     load_words(1);
     scales.next(scales_);
@@ -120,17 +123,15 @@ class NibbleExpander {
   RAGGEDMM_DEVICE void load_words(int panel) {
     if (!kIsPrepared || panel >= Config::kLeftPanels) return;
     const uint32_t lane = isa::lane_index();
-    const uint32_t own = swizzled<kLineBytes>(lines_.for_matrices,
-                                              lane / 16 * kPreparedRunBytes);
+    const uint32_t own = swizzled<kLineBytes>(lines_.for_matrices, lane / 16 * kPreparedRunBytes);
     isa::load_matrices(words_[panel % 2],
                        isa::shared_address(strip_) + (own ^ panel * 2 * kPreparedRunBytes));
   }
 
   RAGGEDMM_DEVICE void scale(int panel, Fragments& fragments) const {
     if constexpr (kHasE4M3Scales) {
-      fragments.multiply<1>([&](int column, int pair) {
-        return factors_of_e4m3(scales_[panel % kHeldLines][column], pair);
-      });
+      fragments.multiply<1>(
+          [&](int column, int pair) { return factors_of_e4m3(scales_[panel % kHeldLines][column], pair); });
     } else {
       // Scales up to 1 take 2^126 into their exponent. Larger ones, which weights seldom have, need two
       // steps. Warps may differ in that, so no MMA may lie within the branch.
@@ -162,7 +163,10 @@ class ByteExpander {
   static constexpr bool kMayBeLarge = false;
   static constexpr bool kIsLight = false;
 
-  RAGGEDMM_DEVICE ByteExpander(const uint8_t* strip, Scales& scales, OwnLines lines = {}) : strip_(strip), line_(lines.first_column) { scales.next(scales_); }
+  RAGGEDMM_DEVICE ByteExpander(const uint8_t* strip, Scales& scales, OwnLines lines = {})
+      : strip_(strip), line_(lines.first_column) {
+    scales.next(scales_);
+  }
 
   RAGGEDMM_DEVICE void expand(int panel, Fragments& fragments) const {
 #pragma unroll

@@ -28,7 +28,8 @@ class ExpandingMainloop {
     // NVFP4's, which are loaded now to hide their latency.
     const float left_global =
         Expander::kMissingBits > 0 && !Config::kExpandsAcross ? params_.scales.left.of_group(tile.group) : 1;
-    const float right_global = Expander::kMissingBits > 0 ? scales_of_strip<Config>(params_, warpgroup_).of_group(tile.group) : 1;
+    const float right_global =
+        Expander::kMissingBits > 0 ? scales_of_strip<Config>(params_, warpgroup_).of_group(tile.group) : 1;
     const uint32_t stage_bytes = Config::stage_bytes(tile.rows);
     const uint32_t panel_bytes = Config::panel_bytes(tile.rows);
     scales_.begin_tile(tile, Config::strip_column(params_.problem, tile, warpgroup_));

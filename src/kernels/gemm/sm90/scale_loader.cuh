@@ -49,7 +49,8 @@ class ScaleLoader {
       const uint32_t lines =
           blocks * lines_in_stage<Config>(params_.scales.right.format) + (params_.are_scales_skewed ? 1 : 0);
       const Matrix own = params_.scales.right.blocks.of(tile.group);
-      const bool has_up_quads = !Config::has_up(params_.problem) || has_quads(params_.scales.up.blocks, sizeof(uint8_t));
+      const bool has_up_quads =
+          !Config::has_up(params_.problem) || has_quads(params_.scales.up.blocks, sizeof(uint8_t));
       write<Config::kMethod == Method::kExpandNibbles>(
           lines, !params_.are_scales_skewed && has_quads(own, sizeof(uint8_t)) && has_up_quads,
           [&](const auto& share) { copy_columns(tile, own, share); });

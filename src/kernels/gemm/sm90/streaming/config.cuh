@@ -23,7 +23,8 @@ inline constexpr int kMaxClusterSize = kFp8Block / kStripFeatures;
 // A word of scales for each line of a stage's strips. Those of a feature's halves lie side by side.
 inline constexpr int kScaleLineBytes = kStrips * kStripFeatures * kHalves * sizeof(uint32_t);
 
-// Eight rows' greatest activations, two in each message from each warp of the cluster. The two sets take turns.
+// Eight rows' greatest activations, two in each message from each warp of the cluster. The two sets take
+// turns.
 struct Maxima {
   alignas(16) float of_warp[2][kMaxClusterSize * kConsumerWarps][4][4];
   isa::Barrier have_come[2];
@@ -52,7 +53,8 @@ struct Config {
           panel_bytes(round_up<uint32_t>(rows, kHeightStep) * kSwizzleBytes),
           scales(left + kLeftPanels * panel_bytes),
           left_scales(scales + kScaleLineBytes),
-          bytes(scales + (kHasScales ? round_up<uint32_t>(product.scale_words * kScaleLineBytes, 1024) : 0)) {}
+          bytes(scales + (kHasScales ? round_up<uint32_t>(product.scale_words * kScaleLineBytes, 1024) : 0)) {
+    }
   };
 
   static constexpr int kMaxSharedBytes = (228 / kBlocksPerSm - 1) * 1024;
@@ -67,7 +69,9 @@ struct Config {
     std::conditional_t<kIsFp8, Maxima, std::monostate> maxima;
   };
 
-  static RAGGEDMM_DEVICE uint32_t cluster_size(const Params& params) { return kIsFp8 ? params.cluster_size : 1; }
+  static RAGGEDMM_DEVICE uint32_t cluster_size(const Params& params) {
+    return kIsFp8 ? params.cluster_size : 1;
+  }
   static RAGGEDMM_DEVICE uint32_t rank(const Params& params) {
     return isa::block_index() & (cluster_size(params) - 1);
   }
@@ -95,8 +99,8 @@ RAGGEDMM_DEVICE const uint8_t* scales_of(const Product& product, const Tile& til
                                          bool are_fp32) {
   const Scales& scales = product.halves[half].scales;
   const uint32_t row = scales.first_row + std::min(feature, tile.columns - 1) * product.scale_row_step;
-  const int64_t offset =
-      scales.blocks.offset(tile.group, are_fp32 && has_square_blocks(scales.format) ? row / kFp8Block : row, 0);
+  const int64_t offset = scales.blocks.offset(
+      tile.group, are_fp32 && has_square_blocks(scales.format) ? row / kFp8Block : row, 0);
   return static_cast<const uint8_t*>(scales.blocks.data) + offset * (are_fp32 ? sizeof(float) : 1);
 }
 

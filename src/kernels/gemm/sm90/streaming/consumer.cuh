@@ -1,5 +1,5 @@
-// The consumers: four warps that take each pass through a mainloop and the epilogue. They store only what came
-// through the ring or the queue, and so need not wait for the previous kernel.
+// The consumers: four warps that take each pass through a mainloop and the epilogue. They store only what
+// came through the ring or the queue, and so need not wait for the previous kernel.
 #pragma once
 
 #include <cstdint>
@@ -38,7 +38,8 @@ class Consumer {
       scales.format == Format::kMxFp4 ? expand_nibbles<Format::kMxFp4>(pass, rounded)
                                       : expand_nibbles<Format::kNvFp4>(pass, rounded);
     } else if constexpr (Config::kMethod == Method::kExpandBytes) {
-      has_byte_scales(scales.format) ? multiply_with<Bytes<true>>(pass, rounded) : multiply_with<Bytes<false>>(pass, rounded);
+      has_byte_scales(scales.format) ? multiply_with<Bytes<true>>(pass, rounded)
+                                     : multiply_with<Bytes<false>>(pass, rounded);
     } else {
       multiply_with<Unexpanded>(pass, rounded);
     }
@@ -58,7 +59,8 @@ class Consumer {
       if (pass.product.strips > kOwnStrips) return multiply_with<Expander, kOwnStrips + 1>(pass, rounded);
     }
     if constexpr (kRows < max_rows(kOwnStrips)) {
-      if (pass.tile.rows > kRows) return multiply_with<Expander, kOwnStrips, kRows + Config::kHeightStep>(pass, rounded);
+      if (pass.tile.rows > kRows)
+        return multiply_with<Expander, kOwnStrips, kRows + Config::kHeightStep>(pass, rounded);
     }
     constexpr int kEights = kRows / kRowStep;
     Sums<kOwnStrips, kEights> sums = {};
@@ -69,7 +71,7 @@ class Consumer {
         MmaLoop<Config, Expander, kOwnStrips, kEights>(pass).multiply(pool_, ring_, sums);
       }
     }
-    rounded.take(sums);
+    rounded.take(pass, sums);
   }
 
   const Params& params_;

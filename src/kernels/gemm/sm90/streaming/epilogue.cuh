@@ -21,27 +21,24 @@ class Rounded {
     Two at[kStrips][2];
   };
 
-  // The bias is loaded before the mainloop, which hides the latency. A feature's four lanes take one value each.
-  explicit RAGGEDMM_DEVICE Rounded(const Pass& pass) : bias_type_(nullptr, pass.product.problem.bias_dtype), bias_(bias_type_.minus_zero()) {
-    if (!pass.product.has_bias || pass.tile.is_blank != 0) return;
-    const Matrix& bias = pass.product.halves[isa::lane_index() % kHalves].bias;
-    const int32_t feature = pass.first_feature + isa::lane_index() / kHalves % kStrips * kStripFeatures + feature_in_strip();
-    if (bias.data == nullptr) return;
-    bias_ = device::Elements<Config::kDType>(bias.data, pass.product.problem.bias_dtype)
-                .load_bits(bias.offset(pass.tile.group, 0, std::min(feature, pass.tile.columns - 1)));
+  // The mainloops have no register left for the bias, so it waits in L2.
+  explicit RAGGEDMM_DEVICE Rounded(const Pass& pass) {
+    if (const void* bias = own_bias(pass)) isa::prefetch_line(bias);
   }
 
   template <int kOwnStrips, int kEights>
-  RAGGEDMM_DEVICE void take(const Sums<kOwnStrips, kEights>& sums) {
+  RAGGEDMM_DEVICE void take(const Pass& pass, const Sums<kOwnStrips, kEights>& sums) {
+    const device::Elements<Config::kDType> at(own_bias(pass), pass.product.problem.bias_dtype);
+    const float own = at.widen(at.data == nullptr ? at.minus_zero() : at.load_bits(0));
     for (Eight& each : eights_) each = {};
 #pragma unroll
     for (int strip = 0; strip < kOwnStrips; ++strip) {
       const int first_lane = isa::lane_index() / 4 * 4 + strip * kHalves;
-      const float own = bias_type_.widen(bias_);
       const float bias[] = {isa::shuffle(own, first_lane), isa::shuffle(own, first_lane + 1)};
 #pragma unroll
       for (int i = 0; i < 2 * kEights; ++i)
-        eights_[i / 2].at[strip][i % 2] = Two::of([&](int half) { return sums[strip][i / 2][2 * half + i % 2] + bias[half]; });
+        eights_[i / 2].at[strip][i % 2] =
+            Two::of([&](int half) { return sums[strip][i / 2][2 * half + i % 2] + bias[half]; });
     }
   }
 
@@ -54,8 +51,17 @@ class Rounded {
   }
 
  private:
-  device::Elements<Config::kDType> bias_type_;
-  uint32_t bias_;
+  // A feature's four lanes take one value each. Null if there is none.
+  static RAGGEDMM_DEVICE void* own_bias(const Pass& pass) {
+    if (!pass.product.has_bias || pass.tile.is_blank != 0) return nullptr;
+    const Matrix& bias = pass.product.halves[isa::lane_index() % kHalves].bias;
+    if (bias.data == nullptr) return nullptr;
+    const int32_t feature =
+        pass.first_feature + isa::lane_index() / kHalves % kStrips * kStripFeatures + feature_in_strip();
+    const int64_t offset = bias.offset(pass.tile.group, 0, std::min(feature, pass.tile.columns - 1));
+    return static_cast<uint8_t*>(bias.data) + offset * size_of(pass.product.problem.bias_dtype);
+  }
+
   Eight eights_[kMaxRows / kRowStep];
 };
 
@@ -104,7 +110,8 @@ class Epilogue {
       Element* first = static_cast<Element*>(to.data) + to.offset(group, row, 0) + feature * column_stride;
       for_each_place([&](int strip, int odd) {
         if (has(strip, odd))
-          (first + odd * to.row_stride)[strip * kStripFeatures * column_stride] = static_cast<Element>(bits(strip, odd));
+          (first + odd * to.row_stride)[strip * kStripFeatures * column_stride] =
+              static_cast<Element>(bits(strip, odd));
       });
     }
   };
@@ -145,7 +152,8 @@ class Epilogue {
   RAGGEDMM_DEVICE void store_codes(const Places& places, const Values& values) {
     float largest[2] = {};
     for_each_place([&](int strip, int odd) {
-      if (places.has(strip, odd)) largest[odd] = isa::max_or_nan(largest[odd], std::fabs(values.at[strip][odd][0]));
+      if (places.has(strip, odd))
+        largest[odd] = isa::max_or_nan(largest[odd], std::fabs(values.at[strip][odd][0]));
     });
     take_largest_in_cluster(largest);
     const Matrix& scales = places.product.out_scales;
@@ -155,7 +163,8 @@ class Epilogue {
       const BlockScale<Format::kFp8Block1x128> scale(largest[odd]);
       codes[odd] = device::encode_word(scale, [&](int i) { return values.at[i % kStrips][odd][0]; });
       if (places.feature % kFp8Block == 0 && places.has(0, odd))
-        static_cast<uint32_t*>(scales.data)[scales.offset(0, places.row + odd, places.feature / kFp8Block)] = scale.bits();
+        static_cast<uint32_t*>(scales.data)[scales.offset(0, places.row + odd, places.feature / kFp8Block)] =
+            scale.bits();
     }
     places.template store<uint8_t>(places.product.problem.out, 1,
                                    [&](int strip, int odd) { return codes[odd] >> 8 * strip; });
@@ -175,9 +184,11 @@ class Epilogue {
     const int quad = isa::lane_index() / 4;
     auto& of_warp = shared_.maxima.of_warp[exchanges_.slot()];
     isa::Barrier& have_come = shared_.maxima.have_come[exchanges_.slot()];
-    if (isa::thread_index() == 0) isa::arrive_expecting(have_come, blocks * kConsumerWarps * sizeof of_warp[0]);
+    if (isa::thread_index() == 0)
+      isa::arrive_expecting(have_come, blocks * kConsumerWarps * sizeof of_warp[0]);
     if (quad < blocks) {
-      const int32_t words[4] = {static_cast<int32_t>(bits_of(largest[0])), static_cast<int32_t>(bits_of(largest[1]))};
+      const int32_t words[4] = {static_cast<int32_t>(bits_of(largest[0])),
+                                static_cast<int32_t>(bits_of(largest[1]))};
       const uint32_t warp = Config::rank(params_) * kConsumerWarps + isa::thread_index() / isa::kWarpSize;
       isa::send_to_block(of_warp[warp][isa::lane_index() % 4], words, have_come, quad);
     }
@@ -185,7 +196,8 @@ class Epilogue {
     ++exchanges_.count;
     for (int warp = quad; warp < blocks * kConsumerWarps; warp += isa::kWarpSize / 4) {
 #pragma unroll
-      for (int odd = 0; odd < 2; ++odd) largest[odd] = isa::max_or_nan(largest[odd], of_warp[warp][isa::lane_index() % 4][odd]);
+      for (int odd = 0; odd < 2; ++odd)
+        largest[odd] = isa::max_or_nan(largest[odd], of_warp[warp][isa::lane_index() % 4][odd]);
     }
     take_largest_in_warp(largest);
   }

@@ -1,5 +1,6 @@
 // Hopper's grouped GEMM for groups of few rows. Its blocks are small, so that an SM holds several: one's
-// epilogue then hides behind another's loads, and the next kernel's blocks find room to start on their weights.
+// epilogue then hides behind another's loads, and the next kernel's blocks find room to start on their
+// weights.
 //
 //   weight loader (a warp) --tiles, stages--> four consumer warps <--stages-- row loader (a warp)
 //
@@ -26,7 +27,8 @@ RAGGEDMM_DEVICE void take_tiles(const Params& params, typename Config::Shared& s
   typename Config::Queue queue(shared.queue);
 #pragma unroll 1
   for (int index = 0; index < params.product_count; ++index) {
-    for (Tile tile = queue.pop_as_warp(); tile.rows > 0; tile = queue.pop_as_warp()) role.take(params.products[index], tile);
+    for (Tile tile = queue.pop_as_warp(); tile.rows > 0; tile = queue.pop_as_warp())
+      role.take(params.products[index], tile);
   }
 }
 
@@ -46,7 +48,10 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   Config::cluster_size(params) > 1 ? isa::sync_cluster_relaxed() : isa::sync_block();
 
   if (warp < kConsumerWarps) {
-    if (params.trigger == 0) { isa::wait_for_previous_kernel(); isa::let_next_kernel_launch(); }
+    if (params.trigger == 0) {
+      isa::wait_for_previous_kernel();
+      isa::let_next_kernel_launch();
+    }
     if (params.trigger == 2) isa::let_next_kernel_launch();
     take_tiles<Config>(params, shared, Consumer<Config>(params, shared));
   } else if (warp == kWeightLoaderWarp) {

@@ -1,8 +1,8 @@
 // The shape of a streaming kernel: Hopper's kernel for groups of few rows, whose time goes into reading
 // weights.
 //
-// Its columns come in twos, and a thread has both: a feature's gate and its up, or else two neighbours. A strip
-// holds a box of either half.
+// Its columns come in twos, and a thread has both: a feature's gate and its up, or else two neighbours. A
+// strip holds a box of either half.
 #pragma once
 
 #include <cstdint>

@@ -1,6 +1,6 @@
 // The mainloops of a streaming kernel. Each sums in the order of Hopper's other kernels, and so gives their
-// bits: mma.sync rounds 16-bit products as wgmma does. It lets each warp go its own pace, and costs only the rows
-// that there are. In FP8 the two differ, so that loop takes wgmma.
+// bits: mma.sync rounds 16-bit products as wgmma does. It lets each warp go its own pace, and costs only the
+// rows that there are. In FP8 the two differ, so that loop takes wgmma.
 #pragma once
 
 #include <cstdint>
@@ -64,7 +64,8 @@ class StagedScales {
       const Words later = kMayBeSkewed && (skew_bits_[0] | skew_bits_[1]) != 0 ? *next_ : own;
 #pragma unroll
       for (int half = 0; half < kHalves; ++half)
-        line[half] = isa::shift_pair_right(own.of_half[half], later.of_half[half], kMayBeSkewed ? skew_bits_[half] : 0);
+        line[half] = isa::shift_pair_right(own.of_half[half], later.of_half[half],
+                                           kMayBeSkewed ? skew_bits_[half] : 0);
     }
   }
 
@@ -87,11 +88,12 @@ class Unexpanded {
   static constexpr bool kIsLight = false;  // the fast way would gain nothing, and spill
 
   RAGGEDMM_DEVICE Unexpanded(const uint8_t* strip, Scales& /*scales*/, sm90::OwnLines lines)
- : strip_(isa::shared_address(strip)), own_(swizzled(lines.for_matrices, isa::lane_index() / 16 * 16)) {}
+      : strip_(isa::shared_address(strip)), own_(swizzled(lines.for_matrices, isa::lane_index() / 16 * 16)) {}
 
   RAGGEDMM_DEVICE void expand(int /*panel*/, Fragments& fragments) const {
 #pragma unroll
-    for (int step = 0; step < 4; ++step) isa::load_matrices(fragments.of_step[step], strip_ + (own_ ^ step * 32));
+    for (int step = 0; step < 4; ++step)
+      isa::load_matrices(fragments.of_step[step], strip_ + (own_ ^ step * 32));
   }
 
  private:
@@ -105,7 +107,10 @@ class MmaLoop {
   using Sums = streaming::Sums<kOwnStrips, kEights>;
 
   explicit RAGGEDMM_DEVICE MmaLoop(const Pass& pass)
-      : pass_(pass), layout_(pass.product, kOwnStrips, kEights * kRowStep), lines_(own_lines()), scales_{{pass, 0}, {pass, kOwnStrips - 1}} {}
+      : pass_(pass),
+        layout_(pass.product, kOwnStrips, kEights * kRowStep),
+        lines_(own_lines()),
+        scales_{{pass, 0}, {pass, kOwnStrips - 1}} {}
 
   RAGGEDMM_DEVICE void multiply(const uint8_t* pool, Config::Ring::Consumer& ring, Sums& sums) {
     const float factor = missing_factor();
@@ -118,7 +123,8 @@ class MmaLoop {
     if constexpr (Expander::kMissingBits > 0) {
       const float of_half[] = {isa::shuffle(factor, 0), isa::shuffle(factor, 1)};
 #pragma unroll
-      for (int i = 0; i < kOwnStrips * kEights * 4; ++i) sums[i / 4 / kEights][i / 4 % kEights][i % 4] *= of_half[i / 2 % 2];
+      for (int i = 0; i < kOwnStrips * kEights * 4; ++i)
+        sums[i / 4 / kEights][i / 4 % kEights][i % 4] *= of_half[i / 2 % 2];
     }
   }
 
@@ -130,7 +136,8 @@ class MmaLoop {
     if constexpr (Expander::kMissingBits == 0) return 1;
     const Product& product = pass_.product;
     return product.left_scales.of_group(pass_.tile.group) *
-           product.halves[isa::lane_index() % kHalves].scales.of_group(pass_.tile.group) * (1 << Expander::kMissingBits);
+           product.halves[isa::lane_index() % kHalves].scales.of_group(pass_.tile.group) *
+           (1 << Expander::kMissingBits);
   }
 
   RAGGEDMM_DEVICE Expander expander_of(const uint8_t* stage, int strip, Expander::Scales& scales) const {
@@ -152,14 +159,17 @@ class MmaLoop {
         add_one(expander, left, sums[0]);
         std::swap(scales_[0], scales_[kOwnStrips - 1]);
 #pragma unroll
-        for (int i = 0; i < 4 * kEights; ++i) std::swap(sums[0][i / 4][i % 4], sums[kOwnStrips - 1][i / 4][i % 4]);
+        for (int i = 0; i < 4 * kEights; ++i)
+          std::swap(sums[0][i / 4][i % 4], sums[kOwnStrips - 1][i / 4][i % 4]);
       }
     }
   }
 
-  // The fast way: with no branch among its MMAs, and one load of the rows for all strips. It declines large scales.
+  // The fast way: with no branch among its MMAs, and one load of the rows for all strips. It declines large
+  // scales.
   template <int... kStrip>
-  RAGGEDMM_DEVICE bool add_together(std::integer_sequence<int, kStrip...> /*strips*/, const uint8_t* stage, isa::SharedAddress left, Sums& sums) {
+  RAGGEDMM_DEVICE bool add_together(std::integer_sequence<int, kStrip...> /*strips*/, const uint8_t* stage,
+                                    isa::SharedAddress left, Sums& sums) {
     Expander expanders[] = {expander_of(stage, kStrip, scales_[kStrip])...};
     if constexpr (Expander::kMayBeLarge) {
       if ((expanders[kStrip].are_large() || ...)) return false;
@@ -175,7 +185,8 @@ class MmaLoop {
       add_panels<1>(&expander, left, &product);
 #pragma unroll
       for (int i = 0; i < 4 * kEights; ++i)
-        sums[i / 4][i % 4] = isa::multiply_add(product[i / 4][i % 4], expander.scale_of_sum(i), sums[i / 4][i % 4]);
+        sums[i / 4][i % 4] =
+            isa::multiply_add(product[i / 4][i % 4], expander.scale_of_sum(i), sums[i / 4][i % 4]);
     } else {
       add_panels<1>(&expander, left, &sums);
     }
@@ -194,7 +205,8 @@ class MmaLoop {
         uint32_t rows[kEights][4];
 #pragma unroll
         for (int eight = 0; eight < kEights; ++eight)
-          isa::load_matrices(rows[eight], left + (panel * kEights + eight) * 8 * kSwizzleBytes + (own ^ step * 32));
+          isa::load_matrices(rows[eight],
+                             left + (panel * kEights + eight) * 8 * kSwizzleBytes + (own ^ step * 32));
 #pragma unroll
         for (int i = 0; i < 2 * kCount * kEights; ++i) {
           const int later = i / (kCount * kEights);
@@ -271,7 +283,8 @@ class Fp8Loop {
     isa::wgmma_fence();
     isa::wgmma_e4m3<false>(product, fragments.of_step[0], rows.at(offset, 0));
 #pragma unroll
-    for (int step = 1; step < 4; ++step) isa::wgmma_e4m3<true>(product, fragments.of_step[step], rows.at(offset, step));
+    for (int step = 1; step < 4; ++step)
+      isa::wgmma_e4m3<true>(product, fragments.of_step[step], rows.at(offset, step));
     isa::wgmma_commit();
     isa::wgmma_wait<0>();
     isa::pin(product);

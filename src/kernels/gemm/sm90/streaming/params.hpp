@@ -35,8 +35,8 @@ struct Product {
   Result result;
   Activation activation;
   Matrix out_scales;
-  TileShape tile_shape;  // a tile takes a whole number of passes, each of the cluster's strips
-  int32_t strips;        // of a block
+  TileShape tile_shape;   // a tile takes a whole number of passes, each of the cluster's strips
+  int32_t strips;         // of a block
   int32_t first_cluster;  // takes tile zero
   CachePolicy policy;
   bool has_bias;

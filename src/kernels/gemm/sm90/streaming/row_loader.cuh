@@ -42,9 +42,10 @@ class RowLoader {
         const isa::SharedAddress to = isa::shared_address(shared_.pool) + stage.offset;
         copy_stage(rows, tile, k, to + layout.left, layout.panel_bytes);
         if constexpr (Config::kIsFp8) {
-          isa::copy_words<1>(to + layout.left_scales + isa::lane_index() * sizeof(float),
-                             static_cast<const float*>(scales.data) + scales.offset(tile.group, source, k / kFp8Block),
-                             sizeof(float));
+          isa::copy_words<1>(
+              to + layout.left_scales + isa::lane_index() * sizeof(float),
+              static_cast<const float*>(scales.data) + scales.offset(tile.group, source, k / kFp8Block),
+              sizeof(float));
         }
         isa::arrive_after_thread_copies(stage.full);
       }
@@ -60,8 +61,8 @@ class RowLoader {
 
   static RAGGEDMM_DEVICE int32_t line() { return isa::lane_index() / kPiecesInLine; }
 
-  static RAGGEDMM_DEVICE void copy_stage(const uint8_t* const (&rows)[kTurns], const Tile& tile, int32_t first_k,
-                                         isa::SharedAddress to, uint32_t panel_bytes) {
+  static RAGGEDMM_DEVICE void copy_stage(const uint8_t* const (&rows)[kTurns], const Tile& tile,
+                                         int32_t first_k, isa::SharedAddress to, uint32_t panel_bytes) {
     const int32_t piece = isa::lane_index() % kPiecesInLine;
     const int32_t k = first_k + piece * kPieceElements;
 #pragma unroll
@@ -70,9 +71,10 @@ class RowLoader {
       if (row >= tile.rows) break;
 #pragma unroll
       for (int panel = 0; panel < Config::kLeftPanels; ++panel) {
-        isa::copy_or_zero(to + panel * panel_bytes + swizzled(row, piece * kPieceBytes),
-                          rows[turn] + static_cast<uint32_t>(k) * Config::kLeftElementBytes + panel * kSwizzleBytes,
-                          k + panel * kPiecesInLine * kPieceElements < tile.depth);
+        isa::copy_or_zero(
+            to + panel * panel_bytes + swizzled(row, piece * kPieceBytes),
+            rows[turn] + static_cast<uint32_t>(k) * Config::kLeftElementBytes + panel * kSwizzleBytes,
+            k + panel * kPiecesInLine * kPieceElements < tile.depth);
       }
     }
   }

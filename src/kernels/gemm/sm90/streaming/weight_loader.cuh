@@ -19,8 +19,8 @@ class ScaleCopier {
  public:
   RAGGEDMM_DEVICE ScaleCopier(const Product& product, const Tile& tile, int32_t first_feature)
       : product_(product),
-        are_fp32_(Config::kIsFp8 ||
-                  (Config::kMethod == Method::kExpandBytes && has_fp32_scales(product.problem.right_format))) {
+        are_fp32_(Config::kIsFp8 || (Config::kMethod == Method::kExpandBytes &&
+                                     has_fp32_scales(product.problem.right_format))) {
 #pragma unroll
     for (int box = 0; box < kStrips * kHalves && Config::kHasScales; ++box) {
       rows_[box] = scales_of(product, tile, box % kHalves,
@@ -37,8 +37,11 @@ class ScaleCopier {
     }
     const int bits = byte_block_bits(product_.problem.right_format);
 #pragma unroll 1
-    for (int32_t word = 0, at = k >> bits; word < product_.scale_words; ++word, at += kWord, to += kScaleLineBytes) {
-      const auto skew_of = [](const uint8_t* row) { return static_cast<int32_t>(reinterpret_cast<uintptr_t>(row) % kWord); };
+    for (int32_t word = 0, at = k >> bits; word < product_.scale_words;
+         ++word, at += kWord, to += kScaleLineBytes) {
+      const auto skew_of = [](const uint8_t* row) {
+        return static_cast<int32_t>(reinterpret_cast<uintptr_t>(row) % kWord);
+      };
       // A copy of a constant size takes far fewer instructions.
       if (at + kWord <= depth >> bits) {
         for_each_box(to, [&](int /*half*/, const uint8_t* row, isa::SharedAddress own) {
@@ -81,7 +84,8 @@ class WeightLoader {
     if (!product.starts_early) isa::wait_for_previous_kernel();
     device::TileFinder<Schedule<false>> finder(product.problem, product.tile_shape, params_.error_word);
     const auto clusters = static_cast<int32_t>(isa::block_count() / Config::cluster_size(params_));
-    int32_t number = static_cast<int32_t>(isa::block_index() / Config::cluster_size(params_)) - product.first_cluster;
+    int32_t number =
+        static_cast<int32_t>(isa::block_index() / Config::cluster_size(params_)) - product.first_cluster;
     bool prefetches = product.prefetches;
     Tile tile;
     for (number += number < 0 ? clusters : 0; finder.find(number, tile); number += clusters) {
@@ -90,7 +94,8 @@ class WeightLoader {
       if (prefetches) prefetch_pass(product, tile, passes.first);
       prefetches = false;
 #pragma unroll 1
-      for (int32_t feature = passes.first; feature < passes.end; feature += passes.step) load_pass(product, tile, feature);
+      for (int32_t feature = passes.first; feature < passes.end; feature += passes.step)
+        load_pass(product, tile, feature);
     }
     queue_.push(Tile{});
   }
