@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import pytest
 import raggedmm
 import torch
-from raggedmm.bench import alternatives, contenders, layer_contenders, quantized, training, workloads
+from raggedmm.bench import alternatives, block, contenders, layer_contenders, quantized, training, workloads
 from raggedmm.bench.measure import Comparison, Result, WrongResultError, summarise
 from raggedmm.bench.report import new_console, print_comparisons
 from raggedmm.bench.workloads import Case, LayerCase
@@ -320,3 +320,37 @@ def test_the_training_suite_has_six_layers_at_each_size_and_a_table_of_memory(ca
 def test_the_peak_of_a_step_holds_its_pre_activations():
     case = workloads.routed(workloads.SMALL_LAYER, "batch", 512, 0.5).layer_case("layer_step")
     assert min(training.qlora_memory(case, torch.device("cuda")).values()) > 1024 * 256 * 2
+
+
+@pytest.mark.slow
+def test_the_block_suite_sweeps_each_format_and_draws_it(tmp_path, capsys):
+    report, chart = tmp_path / "report.json", tmp_path / "chart.png"
+    flags = ["--device", "cpu", "--rounds", "1", "--json", str(report), "--chart", str(chart)]
+    assert main(["bench", "--suite", "block", *flags]) == 0
+    assert re.search(r"(?s)Share of the floor.*MXFP4, 4 .*compiled router", capsys.readouterr().out)
+    points = json.loads(report.read_text())["points"]
+    assert [(each["format"], each["tokens"]) for each in points] == [
+        (format, tokens) for format in ("BF16", "Block FP8", "MXFP4") for tokens in (1, 2, 4)
+    ]
+    for point in points:
+        assert (block.PEER in point["seconds"]) == (point["tokens"] == 1)
+        assert point["floors"][block.BLOCK] > point["floors"][block.LAYER]
+    assert chart.read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_wrong_block_ends_the_run(monkeypatch, capsys):
+    def without_the_shared_expert(*arguments, shared, shared_gate, **keywords):
+        return whole(*arguments, **keywords)
+
+    whole = raggedmm.moe_block
+    monkeypatch.setattr(raggedmm, "moe_block", without_the_shared_expert)
+    assert main(["bench", "--suite", "block", "--device", "cpu", "--tokens", "2", "--rounds", "1"]) == 1
+    assert "small, BF16, 2 tokens: the block is wrong" in capsys.readouterr().out
+
+
+def test_a_batch_that_is_slower_than_a_larger_one_is_named():
+    def point(format, tokens, seconds):
+        return block.Point("mine", format, tokens, {block.LAYER: tokens, block.BLOCK: seconds}, {}, 0)
+
+    points = [point("BF16", 1, 5), point("BF16", 2, 9), point("BF16", 4, 8), point("MXFP4", 8, 1)]
+    assert list(block.inversions(points)) == [(block.BLOCK, points[1], points[2])]

@@ -1,4 +1,4 @@
-"""examples/train_moe.py, run for a few steps."""
+"""The Python examples, run for a few steps."""
 
 import re
 import runpy
@@ -7,14 +7,16 @@ from pathlib import Path
 
 import pytest
 import raggedmm
+from raggedmm.integrations.transformers import blocks
 from raggedmm.integrations.transformers import experts as integration
+from tiny_models import tiny_model
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "train_moe.py"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
-def run_example(monkeypatch, *arguments):
-    monkeypatch.setattr(sys, "argv", [EXAMPLE.name, *map(str, arguments)])
-    return runpy.run_path(str(EXAMPLE), run_name="__main__")
+def run_example(monkeypatch, name, *arguments):
+    monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+    return runpy.run_path(str(EXAMPLES / name), run_name="__main__")
 
 
 @pytest.mark.slow
@@ -26,7 +28,7 @@ def test_both_runs_learn_alike_and_are_plotted(device, monkeypatch, capsys, tmp_
 
     calls, steps, picture = 0, 12, tmp_path / "curves.png"
     monkeypatch.setattr(integration, "moe_experts", count)
-    example = run_example(monkeypatch, "--steps", steps, "--device", device, "--output", picture)
+    example = run_example(monkeypatch, "train_moe.py", "--steps", steps, "--device", device, "--output", picture)
 
     printed = capsys.readouterr().out
     lines = re.findall(r"(\w+): loss ([\d.]+) to ([\d.]+), median step", printed)
@@ -43,5 +45,26 @@ def test_both_runs_learn_alike_and_are_plotted(device, monkeypatch, capsys, tmp_
 def test_a_bad_flag_is_refused_before_training(monkeypatch, capsys, tmp_path, flag, value):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(SystemExit):
-        run_example(monkeypatch, flag, value)
+        run_example(monkeypatch, "train_moe.py", flag, value)
     assert f"error: {flag} is" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_generate_is_timed_in_each_way(monkeypatch, capsys, tmp_path):
+    def spy(module, name):
+        def record(*arguments, **keywords):
+            calls.append(name)
+            return getattr(raggedmm, name)(*arguments, **keywords)
+
+        monkeypatch.setattr(module, name, record)
+
+    calls = []
+    spy(integration, "moe_experts")
+    spy(blocks, "moe_block")
+    config = tiny_model("GraniteMoe").config
+    config.save_pretrained(tmp_path)
+    run_example(monkeypatch, "time_generate.py", "--model", tmp_path, "--tokens", 2, "--device", "cpu")
+
+    assert len(re.findall(r": [\d,]+ tokens a second", capsys.readouterr().out)) == 3
+    each = 5 * 2 * config.num_hidden_layers
+    assert calls == ["moe_experts"] * each + ["moe_block"] * each
