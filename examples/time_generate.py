@@ -44,7 +44,9 @@ def tokens_per_second(model: PreTrainedModel, batch: int, tokens: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct", help="a name or a folder")
+    parser.add_argument(
+        "--model", default="ibm-granite/granite-3.1-1b-a400m-instruct", help="a name or a folder"
+    )
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--tokens", type=int, default=256, help="to generate for each prompt")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")

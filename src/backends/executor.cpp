@@ -85,12 +85,6 @@ void Executor::add(SortStep step) {
     step.chunk_counts = new_array<int32_t>(step.chunk_count_size());
     step.tile_counters = tile_counters_ = new_array<int32_t>(kTileCounters);
     tile_counters_left_ = kTileCounters;
-    if (auto* router = last<RouterStep>(); router != nullptr && step.gather.rows.data == nullptr) {
-      router->sorts = true;
-      router->sort = step;
-      router->sort.chunk_counts = nullptr;
-      return;
-    }
     if (auto* route = last<RouteStep>(); route != nullptr && step.gather.routing.expert_map == nullptr) {
       route->chunk_counts = step.chunk_counts;
       step.is_counted = true;

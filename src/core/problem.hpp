@@ -63,7 +63,7 @@ struct Matrix {
            pitch % 16 == 0 && pitch < kMaxPitch;
   }
   // The part from an element on. Without data, it stays so.
-  [[nodiscard]] Matrix moved(DType dtype, int64_t row, int64_t column) const {
+  [[nodiscard]] RAGGEDMM_HOST_DEVICE Matrix moved(DType dtype, int64_t row, int64_t column) const {
     if (data == nullptr) return *this;
     return {static_cast<char*>(data) + offset(0, row, column) * size_of(dtype), group_stride, row_stride,
             column_stride};

@@ -71,11 +71,13 @@ struct RouteRule {
 };
 
 // A value and its index as one number, so that the greater ranks first: NaN, then the higher value, then the
-// lower index. It is never zero.
+// lower index. It is never zero, or kAboveAll.
 class Ranked {
  public:
+  static constexpr uint64_t kAboveAll = UINT64_MAX;
+
   static RAGGEDMM_HOST_DEVICE uint64_t of(float value, uint32_t index) {
-    const uint32_t bits = (bits_of(value) & ~kSign) > kInfinity ? ~kSign : bits_of(value + 0.0F);
+    const uint32_t bits = (bits_of(value) & ~kSign) > kInfinity ? kNaN : bits_of(value + 0.0F);
     return uint64_t{(bits & kSign) != 0 ? ~bits : bits | kSign} << 32 | ~index;
   }
   static RAGGEDMM_HOST_DEVICE float value_of(uint64_t ranked) {
@@ -87,10 +89,13 @@ class Ranked {
  private:
   static constexpr uint32_t kSign = 0x8000'0000;
   static constexpr uint32_t kInfinity = 0x7F80'0000;
+  static constexpr uint32_t kNaN = 0x7FC0'0000;
 };
 
 // A logit is the sum of its parts in order, plus its bias, rounded to the dtype of `kept`.
 struct RouteStep {
+  static constexpr int kMaxParts = 8;
+
   RouteRule rule;
   int32_t tokens = 0;
   int32_t parts = 1;
@@ -105,25 +110,37 @@ struct RouteStep {
   // For a shared expert's gate: one more logit for each token, and its sigmoid.
   Matrix gate_logits;
   float* gates = nullptr;
+  bool are_counts_clear = false;
+  // On a GPU, each of a block's teams has 2^team_bits warps, and routes a token at a time.
+  int32_t teams = 1;
+  int32_t team_bits = 0;
 };
 
-// For a few tokens on Hopper: the router's product, a RouteStep and any sort, in one launch.
+// For a few tokens on Hopper: the router's product and, if one cluster holds all of that, the RouteStep too.
+// A block takes one part of the reduction, for some warps' worth of experts. The gate takes a warp of its
+// own.
 struct RouterStep {
-  static constexpr int kBlocks = 8;
+  static constexpr int kClusterSize = 8;
   static constexpr int kMaxTokens = 16;
   static constexpr int kWarpExperts = 16;
+  static constexpr int kWarps = 16;  // of a block
+  static constexpr int kStepDepth = 16;
+  static constexpr int kMaxSharedBytes = 224 * 1024;
 
-  RouteStep route;
+  RouteStep route;         // whose counts it clears
   Matrix x, router, gate;  // with aligned rows
   DType dtype = DType::kBFloat16;
-  int32_t hidden = 0;
-  bool sorts = false;
-  SortStep sort;
+  int32_t depth = 0;  // of a part
+  int32_t blocks = 0;
+  int32_t multiplying_warps = 0;
+  bool routes = false;
 
-  // Each block takes one part of the reduction, for some warps' worth of experts. The gate takes a warp.
-  [[nodiscard]] RAGGEDMM_HOST_DEVICE int32_t warps_in_block() const {
-    return ceil_div(ceil_div(route.rule.experts, int{kWarpExperts}) + (gate.data != nullptr ? 1 : 0),
-                    kBlocks / route.parts);
+  // Shared memory has a line for each token and each of the block's experts, padded to spread over the banks.
+  [[nodiscard]] RAGGEDMM_HOST_DEVICE int32_t lines() const {
+    return kMaxTokens + multiplying_warps * kWarpExperts;
+  }
+  [[nodiscard]] RAGGEDMM_HOST_DEVICE int32_t line_bytes() const {
+    return 2 * round_up(depth, int{kStepDepth}) + 16;
   }
 };
 

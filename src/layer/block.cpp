@@ -1,6 +1,6 @@
-// For a few tokens the block is four launches, and a shared expert's products ride in those of the others:
+// For a few tokens the block adds one or two launches to the layer, in whose products a shared expert's ride:
 //
-//   router's product, route and sort -> gate_up and activation -> down -> combine
+//   router's product and route -> sort -> gate_up and activation -> down -> combine
 #include "layer/block.hpp"
 
 #include <algorithm>
@@ -88,14 +88,17 @@ RouteStep route(RouteRequest request, const Request& products, Executor& executo
     request.router = readable(request.router, step.rule.experts, request, executor);
     request.gate = readable(request.gate, 1, request, executor);
   }
-  if (const RouterStep fused{step, request.x, request.router, request.gate, request.dtype, request.hidden};
-      plan::fuses_router(fused, products)) {
-    executor.add(fused);
-    return step;
+  if (RouterStep few{step, request.x, request.router, request.gate, request.dtype,
+                     request.hidden / step.parts};
+      plan::cut_router(few, products)) {
+    executor.add(few);
+    if (few.routes) return step;
+    step.are_counts_clear = true;
+  } else {
+    multiply_in_parts(request, products, request.router, step.rule.experts, step.logits.matrix, executor);
+    if (request.gate.data != nullptr)
+      multiply_in_parts(request, products, request.gate, 1, step.gate_logits, executor);
   }
-  multiply_in_parts(request, products, request.router, step.rule.experts, step.logits.matrix, executor);
-  if (request.gate.data != nullptr)
-    multiply_in_parts(request, products, request.gate, 1, step.gate_logits, executor);
   executor.add(step);
   return step;
 }

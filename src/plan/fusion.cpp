@@ -1,6 +1,5 @@
 #include "plan/fusion.hpp"
 
-#include <cstdlib>
 #include <optional>
 
 #include "kernels/gemm/variants.hpp"
@@ -32,11 +31,12 @@ const Abilities* forced_abilities(const Request& request, const Needs& needs) {
   return forced != nullptr && forced->abilities.serve(needs) ? &forced->abilities : nullptr;
 }
 
-// The other fused FP8 kernel has only tall tiles. Those that expand have one epilogue warp, and gain nothing.
+// The other fused FP8 kernel has only tall tiles. Those that expand have one epilogue warp, which short
+// tiles would wait for.
 bool is_worth_fusing(const Request& request, const Needs& needs, const Abilities& fastest) {
   if (fastest.streams) return wants_streaming(request.problem.shape, needs);
   if (needs.method == pipeline::Method::kFp8) return !streams_weights(request.problem.shape);
-  return needs.method == pipeline::Method::kPlain || std::getenv("RM_FUSE_PAIR");
+  return needs.method == pipeline::Method::kPlain || has_mean_rows_over(request.problem.shape, 64);
 }
 
 // A separate gather costs the same for any number of features. Gathered rows cannot be shared between blocks,

@@ -6,21 +6,33 @@ namespace raggedmm::plan {
 
 int32_t router_parts(int32_t hidden) {
   constexpr int32_t kShortestPart = 512;
-  int32_t parts = RouterStep::kBlocks;
+  int32_t parts = RouteStep::kMaxParts;
   while (parts > 1 && (hidden / parts < kShortestPart || hidden % (parts * kOctet) != 0)) parts /= 2;
   return parts;
 }
 
-// The fused kernel reads the whole router through one cluster's SMs.
-bool fuses_router(const RouterStep& step, const Request& products) {
-  constexpr int kMostWarps = 32;
-  const int64_t kMostWeights = std::getenv("RM_ROUTER") ? std::atoi(std::getenv("RM_ROUTER")) : 1 << 21;
+// One cluster's SMs would take longer to read a large router than a second launch does.
+bool cut_router(RouterStep& step, const Request& products) {
+  const int64_t kMostBytesInClusterBlock =
+      std::getenv("RM_ROUTER") ? std::atoi(std::getenv("RM_ROUTER")) : 96 * 1024;
+  const RouteStep& route = step.route;
+  if (!products.on_gpu || products.backend != Backend::kSm90 || size_of(step.dtype) != 2 ||
+      route.tokens > RouterStep::kMaxTokens || step.depth == 0 || step.depth % kOctet != 0 ||
+      step.depth > RouterStep::kMaxSharedBytes) {
+    return false;
+  }
+  const auto bytes = [&] { return int64_t{step.lines()} * step.line_bytes(); };
+  const int32_t warps =
+      ceil_div(route.rule.experts, int{RouterStep::kWarpExperts}) + (step.gate.data != nullptr ? 1 : 0);
+  step.blocks = RouterStep::kClusterSize;
+  step.multiplying_warps = ceil_div(warps, step.blocks / route.parts);
+  step.routes = step.multiplying_warps <= RouterStep::kWarps && bytes() <= kMostBytesInClusterBlock;
+  if (!step.routes) {
+    step.blocks = warps * route.parts;
+    step.multiplying_warps = 1;
+  }
   const int32_t max_sms = products.tuning.max_sms;
-  return products.on_gpu && products.backend == Backend::kSm90 && size_of(step.dtype) == 2 &&
-         step.route.tokens <= RouterStep::kMaxTokens && step.hidden > 0 && step.hidden % kOctet == 0 &&
-         step.warps_in_block() <= kMostWarps &&
-         int64_t{step.route.rule.experts} * step.hidden <= kMostWeights &&
-         (max_sms == 0 || max_sms >= RouterStep::kBlocks);
+  return bytes() <= RouterStep::kMaxSharedBytes && (max_sms == 0 || max_sms >= step.blocks);
 }
 
 }  // namespace raggedmm::plan

@@ -12,6 +12,7 @@ namespace raggedmm::plan {
 // alone, so that a logit has the same bits in any batch.
 int32_t router_parts(int32_t hidden);
 
-bool fuses_router(const RouterStep& step, const Request& products);
+// Deals the step out to blocks. False if the product must take a GEMM kernel instead.
+bool cut_router(RouterStep& step, const Request& products);
 
 }  // namespace raggedmm::plan

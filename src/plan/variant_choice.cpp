@@ -148,7 +148,8 @@ const Abilities* fastest_abilities(const Request& request, const Needs& needs) {
 bool wants_streaming(const Shape& shape, const Needs& needs) {
   if (const char* e = std::getenv("RM_STREAM"))
     return !has_mean_rows_over(shape, std::atoi(e)) && std::atoi(e) > 0;
-  return !has_mean_rows_over(shape, needs.method == Method::kExpandNibbles ? 32 : 16);
+  return !has_mean_rows_over(shape,
+                             needs.method == Method::kFp8 || needs.method == Method::kExpandBytes ? 16 : 8);
 }
 
 int choose_variant(const Request& request, const Needs& needs) {

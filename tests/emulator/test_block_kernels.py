@@ -40,9 +40,9 @@ def test_the_fused_router_gives_the_bits_of_a_larger_batch(formats):
     assert sum("streaming" in name for name in kernels) == 2
 
 
-def test_a_router_that_takes_several_rounds():
-    block = Block(17, 384, 2, 4096, 0, None, keywords=DEEPSEEK)
-    assert block.check_any_batch(CPU, (2,))[0] == "router"
+def test_a_router_that_is_too_large_for_one_cluster():
+    block = Block(17, 96, 2, 4096 + 64, 0, None, keywords=DEEPSEEK)
+    assert block.check_any_batch(CPU, (2,))[:2] == ["router", "route"]
 
 
 @pytest.mark.parametrize(("variant", "pair", "is_prepared"), SERVES, ids=str)

@@ -62,10 +62,10 @@ def test_real_widths_give_the_same_bits_in_any_batch(experts, top_k, hidden, for
     ("formats", "name"), list(zip(FORMATS, ("bf16", "fp8", "w4a16"), strict=False)), ids=str
 )
 def test_a_few_tokens_take_one_launch_for_the_router_and_none_for_the_shared_expert(formats, name):
-    expected = ["router", *["quantize"] * bool(formats[0]), *[f"sm90_{name}_streaming"] * 2, "combine"]
-    for tokens in (1, 16):
+    layer = [*["quantize"] * bool(formats[0]), *[f"sm90_{name}_streaming"] * 2, "combine"]
+    for tokens, first in [(1, ["router"]), (16, ["router", "sort"])]:
         arguments = Block(tokens, formats=formats).arguments("cuda")
-        assert kernels_of(functools.partial(moe_block, **arguments)) == expected
+        assert kernels_of(functools.partial(moe_block, **arguments)) == [*first, *layer]
 
 
 @pytest.mark.gpu

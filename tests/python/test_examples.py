@@ -28,7 +28,9 @@ def test_both_runs_learn_alike_and_are_plotted(device, monkeypatch, capsys, tmp_
 
     calls, steps, picture = 0, 12, tmp_path / "curves.png"
     monkeypatch.setattr(integration, "moe_experts", count)
-    example = run_example(monkeypatch, "train_moe.py", "--steps", steps, "--device", device, "--output", picture)
+    example = run_example(
+        monkeypatch, "train_moe.py", "--steps", steps, "--device", device, "--output", picture
+    )
 
     printed = capsys.readouterr().out
     lines = re.findall(r"(\w+): loss ([\d.]+) to ([\d.]+), median step", printed)

@@ -194,7 +194,7 @@ def check_reports(device, emulated=None):
         keywords["topk_ids"][0, 1], keywords["expert_map"][0] = 0, 5
         assert_reported(
             lambda: function(**keywords), device, "expert_map[0] is 5, expected -1 to 4", "outside expert_map"
-        )  # noqa: B023
+        )
 
     function, keywords, local = a_share(emulated or device)
     result = assert_reported(

@@ -42,6 +42,7 @@ RAGGEDMM_DEVICE float shuffle_xor(float value, int distance) {
 RAGGEDMM_DEVICE int sum_over_warp(int value) {
   return static_cast<int>(__reduce_add_sync(kAllLanes, static_cast<uint32_t>(value)));
 }
+RAGGEDMM_DEVICE uint32_t largest_in_warp(uint32_t value) { return __reduce_max_sync(kAllLanes, value); }
 RAGGEDMM_DEVICE uint32_t lanes_with_same(int value) { return __match_any_sync(kAllLanes, value); }
 RAGGEDMM_DEVICE uint32_t ballot(bool vote) { return __ballot_sync(kAllLanes, vote ? 1 : 0); }
 RAGGEDMM_DEVICE int count_set_bits(uint32_t mask) { return __popc(mask); }
@@ -63,6 +64,9 @@ RAGGEDMM_DEVICE void sync_block() { __syncthreads(); }
 // Barrier 0 belongs to sync_block.
 RAGGEDMM_DEVICE void sync_warpgroup(int warpgroup) {
   asm volatile("bar.sync %0, %1;" ::"r"(warpgroup + 1), "n"(kWarpgroupSize) : "memory");
+}
+RAGGEDMM_DEVICE void sync_team(int team, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(team + 1), "r"(threads) : "memory");
 }
 
 RAGGEDMM_DEVICE void sync_cluster() {

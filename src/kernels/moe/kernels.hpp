@@ -28,18 +28,15 @@ RAGGEDMM_HOST_DEVICE int32_t stretches_in(int32_t columns, DType dtype, int vect
   return ceil_div(ceil_div(columns, 32 * kVectorBytes / size_of(dtype)), vectors);
 }
 
-// A block that routes keeps a count for each expert. Each of its warps keeps a token's scores, and its
-// experts and groups as they rank.
-inline constexpr int kRouteSharedBytes = 96 * 1024;
-inline constexpr int kRouterSharedBytes = 224 * 1024;
+// A block that routes keeps a count for each expert. Each of its teams keeps its warps' messages, a token's
+// experts as they rank, their scores, and the groups' ranks or the choice.
+inline constexpr int kRouteSharedBytes = 98 * 1024;
+inline constexpr int kTeamMessageBytes = 640;
 
-RAGGEDMM_HOST_DEVICE int32_t routing_bytes(const RouteRule& rule, int warps) {
+RAGGEDMM_HOST_DEVICE int32_t routing_bytes(const RouteRule& rule, int teams) {
   const auto of_each_expert = static_cast<int32_t>(round_up(rule.experts, 2) * sizeof(float));
-  return of_each_expert + warps * (3 * of_each_expert + rule.groups * static_cast<int32_t>(sizeof(uint64_t)));
-}
-RAGGEDMM_HOST_DEVICE int routing_warps(const RouteRule& rule, int32_t bytes) {
-  const int32_t shared = routing_bytes(rule, 0);
-  return std::min((bytes - shared) / (routing_bytes(rule, 1) - shared), kSortThreads / 32);
+  const auto of_last = static_cast<int32_t>(std::max(rule.groups, rule.top_k / 2 + 1) * sizeof(uint64_t));
+  return of_each_expert + teams * (kTeamMessageBytes + 3 * of_each_expert + of_last);
 }
 
 struct CombineParams {
@@ -58,7 +55,7 @@ const void* count_kernel();
 const void* sort_kernel(DType dtype);
 
 const void* clear_counts_kernel();  // one block
-const void* router_kernel();        // one cluster
+const void* router_kernel();        // as its step says
 
 // These work on a grid of any size.
 const void* route_gradient_kernel();

@@ -1,6 +1,5 @@
 // Routing any number of tokens, and the gradient of that.
 #include "kernels/moe/route.cuh"
-#include "kernels/moe/sort.cuh"
 
 namespace raggedmm::moe {
 namespace {
@@ -16,23 +15,11 @@ __global__ void __launch_bounds__(kThreads)
 // A block takes the tokens that the same block of a sort would, and so can count for it.
 __global__ void __launch_bounds__(kSortThreads)
     route(const __grid_constant__ isa::KernelParameter<RouteStep> step) {
-  const Span tokens = own_chunk(step.tokens, 1);
-  isa::wait_for_previous_kernel();
-  isa::let_next_kernel_launch();
-  const int32_t* counts = route_tokens(step, &isa::shared_storage<uint8_t>(),
-                                       isa::block_size() / isa::kWarpSize, tokens.begin, tokens.end);
-  for (int32_t expert = isa::thread_index(); expert <= step.rule.experts; expert += isa::block_size()) {
-    const bool is_expert = expert < step.rule.experts;
-    const int32_t count = is_expert ? counts[expert] : 0;
-    if (step.chunk_counts != nullptr)
-      step.chunk_counts[expert * SortStep::kMaxChunks + isa::block_index()] = count;
-    if (step.counts == nullptr || !is_expert) continue;
-    if (isa::block_count() == 1) {
-      step.counts[expert] = count;
-    } else if (count > 0) {
-      isa::atomic_add(&step.counts[expert], count);
-    }
-  }
+  route_chunk(step, &isa::shared_storage<uint8_t>(), [] {
+    isa::sync_block();
+    isa::wait_for_previous_kernel();
+    isa::let_next_kernel_launch();
+  });
 }
 
 RAGGEDMM_DEVICE void differentiate(const RouteGradientStep& step, int32_t token) {

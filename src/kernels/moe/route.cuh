@@ -1,12 +1,14 @@
-// Routing: a warp takes a token from its logits to its ids and weights. Every kernel that routes does so
-// here, and so a token's bits do not depend on its batch.
+// Routing: a team of warps takes a token from its logits to its ids and weights. Every kernel that routes
+// does so here, and no bit depends on the team's size.
 #pragma once
 
+#include <algorithm>
+#include <cmath>
 #include <cstdint>
 
 #include "kernels/device/scan.cuh"
 #include "kernels/isa/memory.cuh"
-#include "kernels/moe/pairs.cuh"
+#include "kernels/moe/sort.cuh"
 
 namespace raggedmm::moe {
 
@@ -17,12 +19,19 @@ struct ScoreMath {
   static RAGGEDMM_DEVICE float sqrt(float x) { return isa::sqrt(x); }
 };
 
-// Zero without data.
-RAGGEDMM_DEVICE float load(const Values& values, int32_t row, int32_t column) {
-  if (values.matrix.data == nullptr) return 0;
+// Zero without data. Loading and widening are apart, so that several loads can be in flight.
+RAGGEDMM_DEVICE uint32_t load_bits(const Values& values, int32_t row, int32_t column) {
   const device::Elements<DType::kBFloat16> elements(values.matrix.data, values.dtype);
-  const uint32_t bits = elements.load_bits(values.matrix.offset(0, row, column));
-  return values.dtype == DType::kFloat16 ? isa::widen<DType::kFloat16>(bits) : elements.widen(bits);
+  return values.matrix.data == nullptr ? 0 : elements.load_bits(values.matrix.offset(0, row, column));
+}
+
+RAGGEDMM_DEVICE float widen(uint32_t bits, DType dtype) {
+  if (dtype == DType::kFloat32) return float_of(bits);
+  return dtype == DType::kFloat16 ? isa::widen<DType::kFloat16>(bits) : isa::widen<DType::kBFloat16>(bits);
+}
+
+RAGGEDMM_DEVICE float load(const Values& values, int32_t row, int32_t column) {
+  return widen(load_bits(values, row, column), values.dtype);
 }
 
 RAGGEDMM_DEVICE float rounded(float value, DType dtype) {
@@ -38,210 +47,278 @@ RAGGEDMM_DEVICE void store(const Values& values, int32_t row, int32_t column, fl
       : device::Elements<DType::kBFloat16>(values.matrix.data, values.dtype).store(offset, value);
 }
 
+// Warps that work on one token. Their maxima and sums are of integers, and so the same in any order.
+class Team {
+ public:
+  struct Messages {
+    uint64_t best_of_run[isa::kWarpSize];
+    uint32_t maxima[isa::kWarpSize];
+    int32_t halves_of_sums[2][isa::kWarpSize];
+  };
+  static_assert(sizeof(Messages) == kTeamMessageBytes);
+
+  explicit RAGGEDMM_DEVICE Team(int bits)
+      : number(isa::thread_index() / isa::kWarpSize >> bits),
+        warps(1 << bits),
+        warp(isa::thread_index() / isa::kWarpSize & (warps - 1)) {}
+
+  RAGGEDMM_DEVICE void sync() const {
+    warps == 1 ? isa::sync_warp() : isa::sync_team(number, warps * isa::kWarpSize);
+  }
+
+  // A thread has the same items in every call.
+  template <class Visitor>
+  RAGGEDMM_DEVICE void share_out(int32_t count, const Visitor& visit) const {
+#pragma unroll 1
+    for (int32_t i = warp * isa::kWarpSize + isa::lane_index(); i < count; i += warps * isa::kWarpSize)
+      visit(i);
+  }
+
+  [[nodiscard]] RAGGEDMM_DEVICE uint32_t largest(uint32_t own, Messages& messages) const {
+    messages.maxima[warp] = isa::largest_in_warp(own);
+    sync();
+    return isa::largest_in_warp(messages.maxima[isa::lane_index() & (warps - 1)]);
+  }
+
+  // The sum must be under 2^47.
+  [[nodiscard]] RAGGEDMM_DEVICE uint64_t sum(uint64_t own, Messages& messages) const {
+    auto& [low, high] = messages.halves_of_sums;
+    low[warp] = isa::sum_over_warp(static_cast<uint16_t>(own));
+    high[warp] = isa::sum_over_warp(static_cast<int32_t>(own >> 16));
+    sync();
+    const auto total = [&](const int32_t* of_warp) {
+      return static_cast<uint64_t>(
+          isa::sum_over_warp(isa::lane_index() < warps ? of_warp[isa::lane_index()] : 0));
+    };
+    return (total(high) << 16) + total(low);
+  }
+
+  int number, warps, warp;
+};
+
+// At decode, the block waits for this chain of instructions. So the team takes a thread for each expert if it
+// can.
 class TokenRouter {
  public:
   // `memory` has routing_bytes(), and starts with the block's counts.
-  RAGGEDMM_DEVICE TokenRouter(const RouteStep& step, uint8_t* memory)
-      : step_(step), rule_(step.rule), counts_(reinterpret_cast<int32_t*>(memory)) {
-    ranked_ =
-        reinterpret_cast<uint64_t*>(memory + routing_bytes(rule_, isa::thread_index() / isa::kWarpSize));
-    ranked_groups_ = ranked_ + rule_.experts;
-    scores_ = reinterpret_cast<float*>(ranked_groups_ + rule_.groups);
-  }
+  RAGGEDMM_DEVICE TokenRouter(const RouteStep& step, const Team& team, uint8_t* memory)
+      : step_(step),
+        rule_(step.rule),
+        team_(team),
+        counts_(reinterpret_cast<int32_t*>(memory)),
+        messages_(reinterpret_cast<Team::Messages*>(memory + routing_bytes(rule_, team.number))),
+        ranked_(reinterpret_cast<uint64_t*>(messages_ + 1)),
+        scores_(reinterpret_cast<float*>(ranked_ + rule_.experts)),
+        ranked_groups_(reinterpret_cast<uint64_t*>(scores_ + round_up(rule_.experts, 2))),
+        run_(rule_.experts <= kLanes * kLanes ? kLanes : RAGGEDMM_MAX_ROUTED_EXPERTS / kLanes),
+        group_size_(rule_.top_groups < rule_.groups ? rule_.experts / rule_.groups : 0) {}
 
-  RAGGEDMM_DEVICE void route(int32_t token) {
-    const float gate = step_.gates != nullptr ? sum_of_parts(step_.gate_logits, token, 0) : 0;
-    step_.parts == 1 ? load_logits<1>(token) : load_logits<kMaxParts>(token);
-    uint64_t best = find_scores();
-    if (rule_.top_groups < rule_.groups) best = drop_worse_groups();
-    choose(token, keep_candidates(best));
-    if (step_.gates != nullptr && lane() == 0)
-      step_.gates[token] = RouteRule::sigmoid<ScoreMath>(rounded(gate, step_.kept.dtype));
+  RAGGEDMM_DEVICE void route(int32_t token) const {
+    load_logits(token);
+    rank_experts(rule_.score == Score::kSoftmax ? take_exponentials() : 0);
+    team_.sync();
+    if (group_size_ > 0) {
+      rank_groups();
+      team_.sync();
+    }
+    find_best_of_runs();
+    team_.sync();
+    if (team_.warp == 0) choose(token);
+    if (team_.warp == team_.warps - 1 && lane() == 0 && step_.gates != nullptr)
+      step_.gates[token] =
+          RouteRule::sigmoid<ScoreMath>(rounded(sum_of_parts(step_.gate_logits, token, 0), step_.kept.dtype));
+    team_.sync();
   }
 
  private:
   static constexpr int kLanes = isa::kWarpSize;
-  static constexpr int kMaxParts = RouterStep::kBlocks;
-  static constexpr int kInFlight = 4;  // experts of a lane
 
   static RAGGEDMM_DEVICE int lane() { return isa::lane_index(); }
 
   [[nodiscard]] RAGGEDMM_DEVICE float sum_of_parts(const Matrix& logits, int32_t token,
                                                    int32_t expert) const {
-    const float* first = static_cast<const float*>(logits.data) + logits.offset(0, token, expert);
-    float parts[kMaxParts];
+    const float* next = static_cast<const float*>(logits.data) + logits.offset(0, token, expert);
+    float parts[RouteStep::kMaxParts];
 #pragma unroll
-    for (int part = 0; part < kMaxParts; ++part)
-      parts[part] = part < step_.parts ? first[part * logits.group_stride] : 0;
+    for (int part = 0; part < RouteStep::kMaxParts; ++part, next += logits.group_stride)
+      parts[part] = part < step_.parts ? *next : 0;
     float sum = parts[0];
 #pragma unroll
-    for (int part = 1; part < kMaxParts; ++part) sum += parts[part];
+    for (int part = 1; part < RouteStep::kMaxParts; ++part) sum += parts[part];
     return sum;
   }
 
   // Leaves them in `scores_`, and each expert's choice bias in `ranked_`.
-  template <int kParts>
   RAGGEDMM_DEVICE void load_logits(int32_t token) const {
-    for (int32_t first = lane(); first < rule_.experts; first += kInFlight * kLanes) {
-      float logits[kInFlight];
-      float biases[kInFlight];
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        const int32_t expert = std::min(first + i * kLanes, rule_.experts - 1);
-        logits[i] = kParts == 1 ? load(step_.logits, token, expert)
-                                : sum_of_parts(step_.logits.matrix, token, expert);
-        logits[i] += load(step_.bias, 0, expert);
-        biases[i] = load(step_.choice_bias, 0, expert);
-      }
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        const int32_t expert = first + i * kLanes;
-        if (expert >= rule_.experts) break;
-        scores_[expert] = rounded(logits[i], step_.kept.dtype);
-        ranked_[expert] = bits_of(biases[i]);
-        if (step_.kept.matrix.data != nullptr) store(step_.kept, token, expert, logits[i]);
-      }
-    }
-  }
-
-  template <class Visitor>
-  RAGGEDMM_DEVICE void for_own_experts(const Visitor& visit) const {
-#pragma unroll 4
-    for (int32_t expert = lane(); expert < rule_.experts; expert += kLanes) visit(expert);
-  }
-
-  // Returns the best of the lane's own experts, or zero.
-  [[nodiscard]] RAGGEDMM_DEVICE uint64_t find_scores() const {
-    uint64_t best = 0;
-    const auto rank = [&](int32_t expert, float score) {
-      scores_[expert] = score;
-      ranked_[expert] = Ranked::of(score + float_of(static_cast<uint32_t>(ranked_[expert])), expert);
-      best = std::max(best, ranked_[expert]);
-    };
-    if (rule_.score != Score::kSoftmax) {
-      for_own_experts([&](int32_t expert) { rank(expert, rule_.score_of<ScoreMath>(scores_[expert])); });
-      return best;
-    }
-    float largest = -kNoLimit;
-    for_own_experts([&](int32_t expert) { largest = isa::max_or_nan(largest, scores_[expert]); });
-    largest = device::largest_over_lanes<kLanes>(largest);
-    float sum = 0;
-    for_own_experts(
-        [&](int32_t expert) { sum += scores_[expert] = ScoreMath::exp(scores_[expert] - largest); });
-    const float share = 1 / device::sum_over_lanes<kLanes>(sum);
-    for_own_experts([&](int32_t expert) { rank(expert, scores_[expert] * share); });
-    return best;
-  }
-
-  // Their experts become zero. Returns the best of the lane's own that are left.
-  [[nodiscard]] RAGGEDMM_DEVICE uint64_t drop_worse_groups() const {
-    const int32_t size = rule_.experts / rule_.groups;
-    isa::sync_warp();
-    rank_groups(size);
-    isa::sync_warp();
-    uint64_t last_kept = 0;
-    for (int32_t group = lane(); group < rule_.groups; group += kLanes) {
-      if (count_above(ranked_groups_, rule_.groups, ranked_groups_[group]) == rule_.top_groups - 1)
-        last_kept = ranked_groups_[group];
-    }
-    last_kept = isa::shuffle(last_kept, isa::lowest_set_bit(isa::ballot(last_kept != 0)));
-    uint64_t best = 0;
-    for_own_experts([&](int32_t expert) {
-      if (ranked_groups_[static_cast<uint32_t>(expert) / size] < last_kept) ranked_[expert] = 0;
-      best = std::max(best, ranked_[expert]);
+    team_.share_out(rule_.experts, [&](int32_t expert) {
+      const uint32_t bias = load_bits(step_.bias, 0, expert);
+      const uint32_t choice_bias = load_bits(step_.choice_bias, 0, expert);
+      float logit = step_.parts == 1 ? load(step_.logits, token, expert)
+                                     : sum_of_parts(step_.logits.matrix, token, expert);
+      logit += widen(bias, step_.bias.dtype);
+      scores_[expert] = rounded(logit, step_.kept.dtype);
+      ranked_[expert] = choice_bias;
+      if (step_.kept.matrix.data != nullptr) store(step_.kept, token, expert, logit);
     });
-    return best;
   }
 
-  // Neighbouring lanes share a group, and take its best members one after another.
-  RAGGEDMM_DEVICE void rank_groups(int32_t size) const {
-    int width = kLanes;
-    while (width > 1 && width * rule_.groups > kLanes) width /= 2;
-    for (int32_t first = 0; first < rule_.groups; first += kLanes / width) {
-      const int32_t group = std::min(first + lane() / width, rule_.groups - 1);
+  // For softmax. Returns one over their sum, which is at least one, and is taken in steps of 2^-31.
+  [[nodiscard]] RAGGEDMM_DEVICE float take_exponentials() const {
+    constexpr float kSteps = 0x1p31F;
+    uint32_t key = 0;
+    team_.share_out(rule_.experts, [&](int32_t expert) {
+      key = std::max<uint32_t>(key, Ranked::of(scores_[expert], 0) >> 32);
+    });
+    const float largest = Ranked::value_of(uint64_t{team_.largest(key, *messages_)} << 32);
+    if (!std::isfinite(largest)) return float_of(kFloatNaN);
+    uint64_t sum = 0;
+    team_.share_out(rule_.experts, [&](int32_t expert) {
+      scores_[expert] = ScoreMath::exp(scores_[expert] - largest);
+      sum += static_cast<uint32_t>(scores_[expert] * kSteps + 0.5F);
+    });
+    return kSteps / static_cast<float>(team_.sum(sum, *messages_));
+  }
+
+  RAGGEDMM_DEVICE void rank_experts(float softmax_share) const {
+    team_.share_out(rule_.experts, [&](int32_t expert) {
+      float& score = scores_[expert];
+      score = rule_.score == Score::kSoftmax ? score * softmax_share : rule_.score_of<ScoreMath>(score);
+      ranked_[expert] =
+          Ranked::of(score + widen(static_cast<uint32_t>(ranked_[expert]), step_.choice_bias.dtype), expert);
+    });
+  }
+
+  static RAGGEDMM_DEVICE uint64_t best_in_warp(uint64_t own) {
+    const uint32_t high = isa::largest_in_warp(own >> 32);
+    return uint64_t{high} << 32 | isa::largest_in_warp(own >> 32 == high ? static_cast<uint32_t>(own) : 0);
+  }
+
+  // Among `count` experts from `first`. Zero if there is none.
+  [[nodiscard]] RAGGEDMM_DEVICE uint64_t best_below(uint64_t limit, int32_t first, int32_t count) const {
+    const int32_t end = std::min(first + count, rule_.experts);
+    const auto at = [&](int32_t expert) {
+      const uint64_t own = ranked_[std::min(expert, end - 1)];
+      return own < limit ? own : 0;
+    };
+    uint64_t best = at(first + lane());
+#pragma unroll 1
+    for (int32_t later = kLanes; later < count; later += kLanes)
+      best = std::max(best, at(first + later + lane()));
+    return best_in_warp(best);
+  }
+
+  RAGGEDMM_DEVICE void rank_groups() const {
+#pragma unroll 1
+    for (int32_t group = team_.warp; group < rule_.groups; group += team_.warps) {
       float sum = 0;
-      uint64_t last = UINT64_MAX;
+      uint64_t last = Ranked::kAboveAll;
+#pragma unroll 1
       for (int32_t taken = 0; taken < rule_.group_rank; ++taken) {
-        uint64_t best = 0;
+        last = best_below(last, group * group_size_, group_size_);
+        sum += Ranked::value_of(last);
+      }
+      ranked_groups_[group] = Ranked::of(sum, group);
+    }
+  }
+
+  [[nodiscard]] RAGGEDMM_DEVICE bool is_in_chosen_group(uint32_t expert) const {
+    const uint64_t own = ranked_groups_[expert / group_size_];
+    int32_t above = 0;
 #pragma unroll 4
-        for (int32_t member = lane() % width; member < size; member += width) {
-          const uint64_t own = ranked_[group * size + member];
-          if (own > best && (taken == 0 || own < last)) best = own;
-        }
-        for (int distance = 1; distance < width; distance *= 2)
-          best = std::max(best, isa::shuffle(best, lane() ^ distance));
-        sum += Ranked::value_of(last = best);
+    for (int32_t group = 0; group < rule_.groups; ++group) above += ranked_groups_[group] > own ? 1 : 0;
+    return above < rule_.top_groups;
+  }
+
+  // The experts make up to 32 runs. Those outside the chosen groups become zero.
+  RAGGEDMM_DEVICE void find_best_of_runs() const {
+#pragma unroll 1
+    for (int32_t run = team_.warp; run * run_ < rule_.experts; run += team_.warps) {
+      uint64_t best = 0;
+#pragma unroll 1
+      for (int32_t expert = run * run_ + lane(); expert < std::min((run + 1) * run_, rule_.experts);
+           expert += kLanes) {
+        if (group_size_ > 0 && !is_in_chosen_group(expert)) ranked_[expert] = 0;
+        best = std::max(best, ranked_[expert]);
       }
-      if (lane() == (group - first) * width) ranked_groups_[group] = Ranked::of(sum, group);
+      messages_->best_of_run[run] = best_in_warp(best);
     }
   }
 
-  static RAGGEDMM_DEVICE int32_t count_above(const uint64_t* all, int32_t count, uint64_t own) {
-    int32_t above = 0;
-#pragma unroll 8
-    for (int32_t i = 0; i < count; ++i) above += all[i] > own ? 1 : 0;
-    return above;
-  }
-
-  // No expert is chosen that ranks below the best of top_k lanes. Moves the others to the front, and counts
-  // them.
-  [[nodiscard]] RAGGEDMM_DEVICE int32_t keep_candidates(uint64_t best) const {
-    int32_t above = 0;
-#pragma unroll
-    for (int other = 0; other < kLanes; ++other) above += isa::shuffle(best, other) > best ? 1 : 0;
-    const uint32_t last_lane = isa::ballot(above == rule_.top_k - 1 && best != 0);
-    const uint64_t least = last_lane == 0 ? 1 : isa::shuffle(best, isa::lowest_set_bit(last_lane));
-    int32_t count = 0;
-    for (int32_t first = 0; first < rule_.experts; first += kLanes) {
-      const uint64_t own = first + lane() < rule_.experts ? ranked_[first + lane()] : 0;
-      const uint32_t kept = isa::ballot(own >= least);
-      if (own >= least) ranked_[count + isa::count_set_bits(kept & ((1U << lane()) - 1))] = own;
-      count += isa::count_set_bits(kept);
+  // Each lane has the best that is left of one run.
+  RAGGEDMM_DEVICE void choose(int32_t token) const {
+    auto* chosen = reinterpret_cast<int32_t*>(ranked_groups_);
+    const int32_t own_first = lane() * run_;
+    uint64_t own = own_first < rule_.experts ? messages_->best_of_run[lane()] : 0;
+#pragma unroll 1
+    for (int32_t slot = 0; slot < rule_.top_k; ++slot) {
+      const uint64_t best = best_in_warp(own);
+      chosen[slot] = Ranked::index_of(best);
+      const int32_t first = Ranked::index_of(best) & -run_;
+      const uint64_t next = best_below(best, first, run_);
+      if (first == own_first) own = next;
     }
     isa::sync_warp();
-    return count;
-  }
-
-  RAGGEDMM_DEVICE void choose(int32_t token, int32_t candidates) const {
-    const auto for_own_chosen = [&](const auto& visit) {
-      for (int32_t i = lane(); i < candidates; i += kLanes) {
-        const int32_t slot = count_above(ranked_, candidates, ranked_[i]);
-        if (slot < rule_.top_k) visit(int64_t{token} * rule_.top_k + slot, Ranked::index_of(ranked_[i]));
-      }
-    };
     float sum = 0;
-    for_own_chosen([&](int64_t pair, int32_t expert) {
-      step_.ids[pair] = expert;
-      isa::atomic_increment(&counts_[expert]);
-      sum += scores_[expert];
-    });
+#pragma unroll 1
+    for (int32_t slot = lane(); slot < rule_.top_k; slot += kLanes) sum += scores_[chosen[slot]];
     sum = device::sum_over_lanes<kLanes>(sum);
-    for_own_chosen(
-        [&](int64_t pair, int32_t expert) { step_.weights[pair] = rule_.weight_of(scores_[expert], sum); });
-    isa::sync_warp();
+#pragma unroll 1
+    for (int32_t slot = lane(); slot < rule_.top_k; slot += kLanes) {
+      const int64_t pair = int64_t{token} * rule_.top_k + slot;
+      step_.ids[pair] = chosen[slot];
+      step_.weights[pair] = rule_.weight_of(scores_[chosen[slot]], sum);
+      isa::atomic_increment(&counts_[chosen[slot]]);
+    }
   }
 
   const RouteStep& step_;
   const RouteRule& rule_;
+  const Team& team_;
   int32_t* counts_;
+  Team::Messages* messages_;
   uint64_t* ranked_;
-  uint64_t* ranked_groups_;
   float* scores_;
+  uint64_t* ranked_groups_;
+  int32_t run_;         // a power of two
+  int32_t group_size_;  // zero if every group is chosen
 };
 
-// For a whole block, of which `warps` route. Returns its counts.
-RAGGEDMM_DEVICE const int32_t* route_tokens(const RouteStep& step, uint8_t* memory, int warps, int32_t begin,
-                                            int32_t end) {
+// For a whole block, with its own chunk of the tokens. It routes them once `wait`, which must hold a barrier,
+// has returned.
+template <class Wait>
+RAGGEDMM_DEVICE void route_chunk(const RouteStep& step, uint8_t* memory, const Wait& wait) {
+  const auto for_own_experts = [&](const auto& visit) {
+#pragma unroll 1
+    for (int32_t expert = isa::thread_index(); expert < step.rule.experts; expert += isa::block_size())
+      visit(expert);
+  };
   auto* counts = reinterpret_cast<int32_t*>(memory);
-  for (int32_t expert = isa::thread_index(); expert < step.rule.experts; expert += isa::block_size())
-    counts[expert] = 0;
+  for_own_experts([&](int32_t expert) { counts[expert] = 0; });
+  const Span tokens = own_chunk(step.tokens, 1);
+  const Team team(step.team_bits);
+  const TokenRouter router(step, team, memory);
+  wait();
+#pragma unroll 1
+  for (int32_t token = tokens.begin + team.number; team.number < step.teams && token < tokens.end;
+       token += step.teams)
+    router.route(token);
+  if (step.counts == nullptr && step.chunk_counts == nullptr) return;
+
   isa::sync_block();
-  if (const int warp = isa::thread_index() / isa::kWarpSize; warp < warps) {
-    TokenRouter router(step, memory);
-    for (int32_t token = begin + warp; token < end; token += warps) router.route(token);
-  }
-  isa::sync_block();
-  return counts;
+  const auto in_table = [&](int32_t expert) -> int32_t& {
+    return step.chunk_counts[expert * SortStep::kMaxChunks + isa::block_index()];
+  };
+  if (step.chunk_counts != nullptr && isa::thread_index() == 0)
+    in_table(step.rule.experts) = 0;  // none is skipped
+  for_own_experts([&](int32_t expert) {
+    if (step.chunk_counts != nullptr) in_table(expert) = counts[expert];
+    if (step.counts == nullptr) return;
+    if (isa::block_count() == 1) {
+      step.counts[expert] = counts[expert];
+    } else if (counts[expert] > 0) {
+      isa::atomic_add(&step.counts[expert], counts[expert]);
+    }
+  });
 }
 
 }  // namespace raggedmm::moe

@@ -1,6 +1,7 @@
 // The emulator's kernels/isa/threads.cuh. These folders come before the library's on the include path.
 #pragma once
 
+#include <algorithm>
 #include <bit>
 #include <cstdint>
 
@@ -61,6 +62,7 @@ inline int sum_over_warp(int value) {
   for (const int each : gather("redux", value)) sum += each;
   return sum;
 }
+inline uint32_t largest_in_warp(uint32_t value) { return std::ranges::max(gather("redux.max", value)); }
 inline uint32_t lanes_with_same(int value) { return lanes_with("match", value, value); }
 inline uint32_t ballot(bool vote) { return lanes_with("vote", vote ? 1 : 0, 1); }
 inline int count_set_bits(uint32_t mask) { return std::popcount(mask); }
@@ -80,6 +82,7 @@ inline bool elect_one() {
 inline void sync_warp() { emulator::converge("bar.warp.sync"); }
 inline void sync_block() { emulator::sync_threads(0, block_size()); }
 inline void sync_warpgroup(int warpgroup) { emulator::sync_threads(warpgroup + 1, kWarpgroupSize); }
+inline void sync_team(int team, int threads) { emulator::sync_threads(team + 1, threads); }
 inline void sync_cluster() { emulator::sync_cluster(); }
 inline void sync_cluster_relaxed() { emulator::sync_cluster(); }
 

@@ -48,14 +48,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   Config::cluster_size(params) > 1 ? isa::sync_cluster_relaxed() : isa::sync_block();
 
   if (warp < kConsumerWarps) {
-    if (params.trigger == 0) {
-      isa::wait_for_previous_kernel();
-      isa::let_next_kernel_launch();
-    }
-    if (params.trigger == 2) isa::let_next_kernel_launch();
     take_tiles<Config>(params, shared, Consumer<Config>(params, shared));
   } else if (warp == kWeightLoaderWarp) {
-    if (params.trigger != 1) isa::let_next_kernel_launch();
     WeightLoader<Config> loader(params, shared);
 #pragma unroll 1
     for (int index = 0; index < params.product_count; ++index) loader.load(params.products[index]);
