@@ -1,4 +1,4 @@
-"""Times greedy generate() under a static cache: with Transformers' default experts, raggedmm's, and its whole blocks.
+"""Times greedy generate() under a static cache: with Transformers' experts, raggedmm's, and its blocks.
 
 Only the model's config is read. The weights are random, so there is little to download.
 """

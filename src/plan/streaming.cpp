@@ -111,7 +111,8 @@ Product streaming_product(const Request& request, const Choice& choice) {
   second = {whole.has_up ? request.scales.up : request.scales.right, problem.up_bias, step.pre.up};
   if (!whole.has_up) ++second.scales.first_row;
 
-  if (request.fusion == Fusion::kActivation) {
+  // An adapter's product is fused only for the gather, and has no activations.
+  if (request.out_format != Format::kNone || step.activations.data != nullptr) {
     product.result = request.out_format == Format::kNone ? Result::kActivations : Result::kCodes;
     if (product.result == Result::kActivations) problem.out = step.activations;
     if (step.activation.is_gated()) return product;

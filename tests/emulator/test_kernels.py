@@ -21,7 +21,7 @@ from test_layer import ACTIVATIONS
 from test_lists import check_lists_on_variant
 from test_lora import check_fused_adapters
 from test_quantized_gradients import FORCED, check_variant
-from test_quantized_layer import QuantizedLayer, by_steps, check_fusion_with_4_bit_weights
+from test_quantized_layer import QuantizedLayer, by_steps, check_fusion_with_expanded_weights
 from test_quantized_products import SERVED
 from test_variants import DTYPES, EVERY_HEIGHT, check_accumulating_at_every_height, products_for
 from training_harness import Accumulation, Adapted
@@ -33,7 +33,7 @@ UNLIKE = [name for name in PLAIN if re.search("bf16|nt_pair", name)]  # FP16 ker
 PORTABLE = variants(r"portable_(bf16|fp16|fp32)")
 FUSED = own(FUSED_VARIANTS)
 FUSED_FP8 = variants("fp8_tall_activation")
-FUSED_4_BIT = variants("w.a16_activation")
+FUSED_EXPANDING = variants("w.a16_activation")
 ACROSS = variants("w.a16_nn")
 QUANTIZED = [
     name
@@ -57,7 +57,7 @@ def test_no_variant_escapes_these_tests():
         *PORTABLE,
         *FUSED,
         *FUSED_FP8,
-        *FUSED_4_BIT,
+        *FUSED_EXPANDING,
         *QUANTIZED,
         *ACROSS,
         *own(STREAMING_VARIANTS),
@@ -185,9 +185,11 @@ def test_the_fused_fp8_kernel_gives_the_bits_of_the_unfused_path():
 
 
 @on_hopper
-@pytest.mark.parametrize(("format", "is_prepared"), [("mxfp4", True), ("nvfp4", False)])
-def test_the_fused_4_bit_kernel_gives_the_bits_of_the_unfused_path(format, is_prepared):
-    check_fusion_with_4_bit_weights(format, is_prepared, CPU)
+@pytest.mark.parametrize(
+    ("format", "is_prepared"), [("mxfp4", True), ("nvfp4", False), ("fp8_128x128", False), ("mxfp8", False)]
+)
+def test_the_fused_expanding_kernels_give_the_bits_of_the_unfused_path(format, is_prepared):
+    check_fusion_with_expanded_weights(format, is_prepared, CPU)
 
 
 @on_hopper

@@ -72,7 +72,8 @@ def test_a_few_tokens_take_one_launch_for_the_router_and_none_for_the_shared_exp
 def test_the_router_counts_for_the_sort_of_a_large_batch():
     arguments = Block(9000).arguments("cuda")
     kernels = kernels_of(functools.partial(moe_block, **arguments))
-    assert "sort" in kernels and "count" not in kernels
+    assert "sort" in kernels
+    assert "count" not in kernels
     expected = moe_block(**arguments | {"x": arguments["x"].clone().requires_grad_()})
     for tuning in (None, Tuning(max_sms=6)):
         assert_same(moe_block(**arguments, tuning=tuning), expected)

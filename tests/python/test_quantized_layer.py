@@ -153,10 +153,12 @@ def test_quantizing_in_the_epilogue_gives_the_bits_of_the_separate_kernels(activ
             assert_same(actual, expected)
 
 
-def check_fusion_with_4_bit_weights(format, is_prepared, device):
+def check_fusion_with_expanded_weights(format, is_prepared, device):
     for fields in (
         {"order": "interleaved", "activation": "gpt_oss", "bias_dtype": BF16, "tokens": 300},
-        {"activation": "gelu", "features": 64, "tokens": 3},
+        {"activation": "gelu", "features": 64, "tokens": 40},
+        {"order": "up_first", "features": 160, "bias_dtype": BF16, "tokens": 40},
+        {"order": "two tensors", "features": 96, "tokens": 40},
     ):
         layer = QuantizedLayer(pair=(None, format), is_prepared=is_prepared, experts=2, **fields)
         function, keywords = layer.call(device)
@@ -171,9 +173,18 @@ def check_fusion_with_4_bit_weights(format, is_prepared, device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("is_prepared", [False, True])
-@pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
-def test_fusing_with_4_bit_weights_gives_the_bits_of_the_separate_kernels(format, is_prepared):
-    check_fusion_with_4_bit_weights(format, is_prepared, "cuda")
+@pytest.mark.parametrize("format", FORMATS)
+def test_fusing_with_expanded_weights_gives_the_bits_of_the_separate_kernels(format, is_prepared):
+    check_fusion_with_expanded_weights(format, is_prepared, "cuda")
+
+
+@pytest.mark.gpu
+@pytest.mark.sm90
+@pytest.mark.parametrize(("format", "name"), [("mxfp4", "w4a16"), ("fp8_128x128", "w8a16")])
+def test_large_groups_of_expanded_weights_fuse_the_activation(format, name):
+    function, keywords = QuantizedLayer(pair=(None, format), tokens=700).call("cuda")
+    products = [f"sm90_{name}_activation_pair", f"sm90_{name}_pair"]
+    assert kernels_of(lambda: function(**keywords)) == ["sort", *products, "combine"]
 
 
 @pytest.mark.gpu

@@ -1,5 +1,6 @@
 """What engines ask of the layer: their own buffers, an addend, a share of the experts, codes, and slabs."""
 
+import functools
 import re
 
 import pytest
@@ -187,14 +188,13 @@ def test_a_capacity_bounds_the_workspace_and_what_backward_keeps(device):
 def check_reports(device, emulated=None):
     for fields in ({}, {"tokens": 1, "top_k": 6}):
         function, keywords, _ = a_share(emulated or device, **fields)
+        call = functools.partial(function, **keywords)
         for bad in (20, -1):
             keywords["topk_ids"][0, 1] = bad
             message = f"topk_ids[0, 1] is {bad}, expected 0 to 19, as expert_map has 20 entries"
-            assert_reported(lambda: function(**keywords), device, message, "outside expert_map")  # noqa: B023
+            assert_reported(call, device, message, "outside expert_map")
         keywords["topk_ids"][0, 1], keywords["expert_map"][0] = 0, 5
-        assert_reported(
-            lambda: function(**keywords), device, "expert_map[0] is 5, expected -1 to 4", "outside expert_map"
-        )
+        assert_reported(call, device, "expert_map[0] is 5, expected -1 to 4", "outside expert_map")
 
     function, keywords, local = a_share(emulated or device)
     result = assert_reported(
@@ -231,7 +231,7 @@ def test_rows_may_come_quantized(pair, device):
 
 
 def slabs_of(device, layer=None):
-    """A call on slabs whose unused rows are NaN, the same on packed rows, and where those lie in the slabs."""
+    """A call on slabs whose unused rows are NaN, the same on packed rows, and where those lie."""
     layer = layer or Layer(size_kind="counts", routing="skewed")
     _, packed = (
         layer.call(device)

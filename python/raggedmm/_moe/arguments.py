@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor
@@ -125,10 +125,10 @@ def _check_extras(call: Call) -> None:
 def as_count(name: str, value: Any) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} is {type(value).__name__}, expected an int")
-    count: int = value if isinstance(value, int | torch.SymInt) else operator.index(value)
+    count: Any = value if isinstance(value, int | torch.SymInt) else operator.index(value)
     if not 1 <= count <= MAX_EXTENT:
         raise ValueError(f"{name} is {count}, expected 1 to {MAX_EXTENT}")
-    return count
+    return cast(int, count)
 
 
 def _autocast(call: Call, router: str) -> None:

@@ -39,7 +39,7 @@ def _shares(logits: Tensor, score: Score) -> Tensor:
 def update_choice_bias(
     choice_bias: Tensor, counts: Tensor, *, rate: float = 1e-3, centered: bool = False
 ) -> None:
-    """Moves each expert's bias by `rate`, in place: up if it got fewer tokens than the mean, and down if more.
+    """Moves each expert's bias by `rate`, in place: up if its count is under the mean, and down if over.
 
     Args:
         choice_bias: [E], in FP32, as 16 bits would lose such small steps.

@@ -167,7 +167,8 @@ def _separate_shared(call: Call, shared: Any) -> None:
     for name in SHARED if is_pair else SHARED[::2]:
         if not isinstance(call[name], Tensor | QuantizedTensor):
             raise TypeError(
-                f"{name.replace('_', ' ', 1)} is {type(call[name]).__name__}, expected a Tensor or a QuantizedTensor"
+                f"{name.replace('_', ' ', 1)} is {type(call[name]).__name__}, "
+                "expected a Tensor or a QuantizedTensor"
             )
 
 

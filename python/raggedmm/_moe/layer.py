@@ -67,8 +67,8 @@ def moe_experts(
     unless `activation_format` is "fp8_tensor" or "nvfp4", which take a scale from the whole batch.
 
     Args:
-        x: [T, H], in BF16, FP16 or FP32. Without gradients it may be a `QuantizedTensor`, whose format is then the
-            `activation_format`.
+        x: [T, H], in BF16, FP16 or FP32. Without gradients it may be a `QuantizedTensor`, whose format is
+            then the `activation_format`.
         topk_ids: [T, k], int32 or int64. An id may repeat. One outside [0, E) is skipped.
         topk_weights: [T, k], in FP32 or the dtype of x; None for ones.
         gate_up: [E, 2I, H], or a list of E matrices; or a pair (gate, up) of either, with I rows each.

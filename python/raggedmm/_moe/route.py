@@ -106,7 +106,8 @@ def check_route(call: Call, source: str, dimension: int) -> None:
     experts = call[source].shape[dimension]
     if not 1 <= experts <= _native.MAX_ROUTED_EXPERTS:
         raise ValueError(
-            f"{source} has shape {list(call[source].shape)}, expected 1 to {_native.MAX_ROUTED_EXPERTS} experts"
+            f"{source} has shape {list(call[source].shape)}, "
+            f"expected 1 to {_native.MAX_ROUTED_EXPERTS} experts"
         )
     for name in ("top_k", "groups", "top_groups", "group_rank"):
         call[name] = as_count(name, call[name])

@@ -45,8 +45,8 @@ def sharded_moe_experts(
         gate_up, down: This rank's experts.
         group: By default, all ranks.
         capacity: The most pairs that a rank sends to any one, and the same on all. That many rows always
-            travel, so the call reads nothing on the host, and runs in a graph. On a GPU, more pairs make their
-            tokens NaN, and `raise_device_errors` reports that.
+            travel, so the call reads nothing on the host, and runs in a graph. On a GPU, more pairs make
+            their tokens NaN, and `raise_device_errors` reports that.
         keywords: Those of `moe_experts` that concern the experts. Biases are this rank's too.
 
     Raises:

@@ -76,7 +76,7 @@ def _plus_addend(call: Call, sums: Tensor) -> Tensor:
 def _combine(call: Call, rows: Tensor, row_of_pair: Tensor, weights: Tensor | None) -> Tensor:
     """Each addend becomes one more slot."""
     terms = [(call.get("shared_output"), call.get("shared_weights")), (call.get("addend"), None)]
-    for values, scale in [each for each in terms if each[0] is not None]:
+    for values, scale in [(values, scale) for values, scale in terms if values is not None]:
         tokens, pairs = row_of_pair.shape[0], row_of_pair.numel()
         ones = rows.new_ones((tokens, row_of_pair.shape[1] + 1), dtype=torch.float32)
         own_rows = torch.arange(pairs, pairs + tokens, dtype=torch.int32, device=rows.device)
@@ -118,7 +118,8 @@ def _check_shapes(call: Call) -> None:
     for name in ("addend", "out"):
         if (own := call.get(name)) is not None and (own.shape, own.dtype) != (x.shape, x.dtype):
             raise ValueError(
-                f"{name} has shape {list(own.shape)} and dtype {own.dtype}, expected {list(x.shape)} and {x.dtype}"
+                f"{name} has shape {list(own.shape)} and dtype {own.dtype}, "
+                f"expected {list(x.shape)} and {x.dtype}"
             )
     for name in [name for name in WEIGHTS if call.get(name) is not None]:
         if is_quantized(call[name]) and x.dtype != torch.bfloat16:

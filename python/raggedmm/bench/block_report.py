@@ -49,8 +49,8 @@ def print_tables(console: Console, points: Sequence[Point]) -> None:
         lambda point: f"{point.seconds[PEER] / point.seconds[BLOCK]:.2f}x",
     )
     notes = [
-        f"{point.name}, {point.format}: the {work} takes {point.seconds[work] * 1e6:,.1f} us for {point.tokens:,} tokens, "
-        f"and {larger.seconds[work] * 1e6:,.1f} for {larger.tokens:,}."
+        f"{point.name}, {point.format}: the {work} takes {point.seconds[work] * 1e6:,.1f} us "
+        f"for {point.tokens:,} tokens, and {larger.seconds[work] * 1e6:,.1f} for {larger.tokens:,}."
         for work, point, larger in inversions(points)
     ]
     console.print("\n".join(notes) or "No batch took longer than a larger one.")

@@ -64,7 +64,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source.add_argument(
         "--suite",
         choices=("standard", "other", "layer", "block", *_COMPARISONS),
-        help="six real layers' products; six more; the first six whole; four served blocks at every batch size; or what the name says",
+        help="six real layers' products; six more; the first six whole; "
+        "four served blocks at every batch size; or what the name says",
     )
     source.add_argument("--quick", action="store_true", help="three layers of the standard suite")
     source.add_argument("--workloads", type=Path, metavar="FILE", help="JSON: see docs/performance.md")

@@ -195,10 +195,10 @@ def _block(device: torch.device) -> None:
     best = logits.cpu().softmax(1).topk(2)
     require_close("the ids", ids, best.indices)
     require_close("the weights", shares, best.values / best.values.sum(1, keepdim=True), 2**-16)
-    with_shared = [
+    all_ids, all_shares = [
         torch.nn.functional.pad(each.cpu(), (0, 1), value=last) for each, last in ((ids, 0), (shares, 1))
     ]
-    require_close("the result", result, reference.layer(x, *with_shared, gate_up, down), 2**-6)
+    require_close("the result", result, reference.layer(x, all_ids, all_shares, gate_up, down), 2**-6)
     for tokens in (1, 9):
         require_close(f"a batch of {tokens}", block(own_x[:tokens], *weights), result[:tokens].cpu())
 

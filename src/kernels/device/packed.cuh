@@ -8,6 +8,7 @@
 #include "core/dtype.hpp"
 #include "core/problem.hpp"
 #include "kernels/isa/narrow_floats.cuh"
+#include "kernels/isa/threads.cuh"
 
 namespace raggedmm::device {
 
