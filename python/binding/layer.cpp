@@ -123,7 +123,7 @@ raggedmm_layer_args forward_args_of(Call& call, const raggedmm_experts& experts)
 }
 
 // Gives the call the caller's own, if there is one.
-void read_workspace(Call& call, raggedmm_layer_args& args, size_t needed) {
+void read_workspace(const Call& call, raggedmm_layer_args& args, size_t needed) {
   if (call["workspace"_slot].is_none()) return;
   const raggedmm_tensor workspace = call.scratch("workspace"_slot);
   int64_t elements = 1;

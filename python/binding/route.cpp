@@ -10,7 +10,7 @@ namespace nb = nanobind;
 namespace raggedmm::binding {
 namespace {
 
-int32_t logits_dtype_of(Call& call) {
+int32_t logits_dtype_of(const Call& call) {
   const nb::handle dtype = call["logits_dtype"_slot];
   if (dtype.is_none()) return 0;
   if (code_of(dtype) == 0) throw nb::value_error("logits_dtype is unknown, expected a floating-point dtype");

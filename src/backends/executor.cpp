@@ -147,8 +147,11 @@ bool Executor::joins_previous(const ProductStep& product) {
 bool Executor::follows_rows() const {
   if (steps_.empty()) return false;
   const Step& step = steps_.back();
-  return std::holds_alternative<ProductStep>(step) || std::holds_alternative<QuantizeStep>(step) ||
-         std::holds_alternative<ActivationStep>(step);
+  // An empty step launches nothing, and the kernel before it may be the sort.
+  if (const auto* own = std::get_if<QuantizeStep>(&step))
+    return own->extents.all_rows() > 0 && own->extents.columns > 0;
+  if (const auto* own = std::get_if<ActivationStep>(&step)) return own->rows > 0 && own->features > 0;
+  return std::holds_alternative<ProductStep>(step);
 }
 
 void Executor::add_launch_header(ProductStep& product) {

@@ -53,7 +53,8 @@ struct Routing {
   // A skipped pair's is `experts`.
   [[nodiscard]] RAGGEDMM_HOST_DEVICE int32_t expert_of(uint32_t pair) const {
     int64_t id = given_for(pair);
-    if (slab_tokens > 0) id = pair % slab_tokens < id ? static_cast<int32_t>(pair / slab_tokens) : -1;
+    if (slab_tokens > 0)
+      id = static_cast<int32_t>(pair % slab_tokens) < id ? static_cast<int32_t>(pair / slab_tokens) : -1;
     if (expert_map != nullptr) id = id >= 0 && id < mapped_ids ? expert_map[id] : -1;
     return id >= 0 && id < experts ? static_cast<int32_t>(id) : experts;
   }

@@ -174,7 +174,10 @@ void Forward::combine(const Addend& shared_output) {
 }
 
 void forward(const LayerRequest& layer, Executor& executor) {
-  if (layer.route) return block(layer, *layer.route, executor);
+  if (layer.route) {
+    block(layer, *layer.route, executor);
+    return;
+  }
   Forward pass(layer, executor);
   pass.find_activations();
   pass.project_down();

@@ -196,9 +196,7 @@ Choice choose(const Request& request) {
 int grid_size(const Choice& choice, int sm_count) {
   const Variant& variant = kVariants.at(choice.variant);
   const int cluster_size = choice.cluster_size;
-  const int resident =
-      sm_count * (variant.abilities.streams && getenv("RM_PERSM") ? atoi(getenv("RM_PERSM"))
-                                                                  : variant.abilities.blocks_per_sm);
+  const int resident = sm_count * variant.abilities.blocks_per_sm;
   return std::min(choice.max_blocks, std::max(resident / cluster_size, 1) * cluster_size);
 }
 

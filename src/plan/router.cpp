@@ -1,7 +1,5 @@
 #include "plan/router.hpp"
 
-#include <cstdlib>
-
 namespace raggedmm::plan {
 
 int32_t router_parts(int32_t hidden) {
@@ -13,8 +11,7 @@ int32_t router_parts(int32_t hidden) {
 
 // One cluster's SMs would take longer to read a large router than a second launch does.
 bool cut_router(RouterStep& step, const Request& products) {
-  const int64_t kMostBytesInClusterBlock =
-      std::getenv("RM_ROUTER") ? std::atoi(std::getenv("RM_ROUTER")) : 96 * 1024;
+  constexpr int32_t kMostBytesInClusterBlock = 96 * 1024;
   const RouteStep& route = step.route;
   if (!products.on_gpu || products.backend != Backend::kSm90 || size_of(step.dtype) != 2 ||
       route.tokens > RouterStep::kMaxTokens || step.depth == 0 || step.depth % kOctet != 0 ||

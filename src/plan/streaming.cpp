@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
 
 #include "kernels/gemm/variants.hpp"
 #include "plan/variant_choice.hpp"
@@ -11,11 +10,6 @@ namespace raggedmm::plan {
 namespace {
 
 using namespace streaming;
-
-int knob(const char* name, int otherwise) {
-  const char* e = std::getenv(name);
-  return e ? std::atoi(e) : otherwise;
-}
 
 Matrix every_other_column(const Matrix& matrix, DType dtype, int first) {
   Matrix half = matrix.moved(dtype, 0, first);
@@ -54,9 +48,9 @@ Problem in_features(const Problem& problem) {
 // Blocks take one strip where two would leave SMs idle. A tile takes several passes where each is short,
 // while that leaves enough tiles to deal out evenly.
 void choose_streaming_tiles(const Request& request, Choice& choice) {
-  const double kMinWidePasses = knob("RM_WIDE", 264);
-  const double kMinTiles = knob("RM_TILES", 3200);
-  const int32_t kStagesWorthATile = knob("RM_STAGES", 8);
+  constexpr double kMinWidePasses = 132;
+  constexpr double kMinTiles = 3200;
+  constexpr int32_t kStagesWorthATile = 8;
   const Shape shape = in_features(request.problem).shape;
   const auto passes_of = [&](int32_t features) {
     return likely_groups(shape) * ceil_div(shape.columns, features);
@@ -102,9 +96,7 @@ Product streaming_product(const Request& request, const Choice& choice) {
                   .strips = choice.strips,
                   .policy = choice.right.policy,
                   .has_bias = whole.bias.data != nullptr || whole.up_bias.data != nullptr,
-                  .starts_early = request.starts_early && knob("RM_EARLY", 1) != 0};
-  product.prefetches = product.starts_early &&
-                       knob("RM_PREFETCH", 0) + (request.is_independent ? knob("RM_SHARED", 1) : 0) != 0;
+                  .starts_early = request.starts_early};
   Problem& problem = product.problem;
   auto& [first, second] = product.halves;
   first = {request.scales.right, problem.bias, step.pre.gate};

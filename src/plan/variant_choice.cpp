@@ -1,7 +1,6 @@
 #include "plan/variant_choice.hpp"
 
 #include <algorithm>
-#include <cstdlib>
 #include <optional>
 #include <string>
 
@@ -146,10 +145,9 @@ const Abilities* fastest_abilities(const Request& request, const Needs& needs) {
 }
 
 bool wants_streaming(const Shape& shape, const Needs& needs) {
-  if (const char* e = std::getenv("RM_STREAM"))
-    return !has_mean_rows_over(shape, std::atoi(e)) && std::atoi(e) > 0;
-  return !has_mean_rows_over(shape,
-                             needs.method == Method::kFp8 || needs.method == Method::kExpandBytes ? 16 : 8);
+  // Its cost rises with the rows, and soonest where expanding the weights already fills the issue slots.
+  const int64_t of_wider_weights = needs.method == Method::kPlain ? 8 : 16;
+  return !has_mean_rows_over(shape, needs.method == Method::kExpandNibbles ? 6 : of_wider_weights);
 }
 
 int choose_variant(const Request& request, const Needs& needs) {

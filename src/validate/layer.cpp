@@ -210,7 +210,7 @@ void LayerRequest::set_tokens(int32_t count) {
   routing.top_k = top_k;
   routing.rows = shape.rows = capacity > 0 ? std::min(capacity, pairs()) : pairs();
   if (routing.expert_map != nullptr) {
-    const int64_t share = ceil_div<int64_t>(int64_t{pairs()} * expert_count(), routing.mapped_ids);
+    const auto share = ceil_div<int64_t>(int64_t{pairs()} * expert_count(), routing.mapped_ids);
     shape.likely_rows = static_cast<int32_t>(std::min<int64_t>(share, shape.rows));
   }
   if (route) route->step.tokens = count;

@@ -282,7 +282,7 @@ def test_slabs_may_come_quantized_or_take_a_callable(device):
 @pytest.mark.gpu
 @pytest.mark.sm90
 def test_a_rank_with_few_experts_plans_for_its_own_pairs():
-    function, keywords, local = a_share("cuda", tokens=120)
+    function, keywords, local = a_share("cuda", tokens=40)
     assert "sm90_bf16_streaming" in kernels_of(lambda: function(**keywords))
     assert "sm90_bf16_streaming" not in kernels_of(lambda: function(**local))
 

@@ -154,26 +154,34 @@ void compute(const GatherCodesStep& step) {
   });
 }
 
-void compute(const CombineStep& step) {
+namespace {
+
+float combined(const CombineStep& step, int32_t token, int32_t column) {
   const Routing& routing = step.routing;
-  for_each_index(routing.tokens, int64_t{step.columns} * routing.top_k, [&](int32_t token) {
-    for (int32_t column = 0; column < step.columns; ++column) {
-      float sum = 0;
-      for (int32_t part = 0; part < step.parts; ++part) {
-        for (int32_t pair = token * routing.top_k; pair < (token + 1) * routing.top_k; ++pair) {
-          const int32_t row = routing.row_of_pair[pair];
-          if (row == kDroppedPair) sum = NAN;
-          if (!routing.has(row)) continue;
-          sum += weight_of(step.scale, pair, routing.top_k) *
-                 load(step.rows.data, step.dtype, step.rows.offset(part, row, column));
-        }
-      }
-      for (const auto& [values, scale] : step.addends) {
-        if (values.data != nullptr)
-          sum += weight_of(scale, token, 1) * load(values.data, step.dtype, values.offset(0, token, column));
-      }
-      store(step.tokens.data, step.dtype, step.tokens.offset(0, token, column), sum);
+  float sum = 0;
+  for (int32_t part = 0; part < step.parts; ++part) {
+    for (int32_t pair = token * routing.top_k; pair < (token + 1) * routing.top_k; ++pair) {
+      const int32_t row = routing.row_of_pair[pair];
+      if (row == kDroppedPair) return NAN;
+      if (!routing.has(row)) continue;
+      sum += weight_of(step.scale, pair, routing.top_k) *
+             load(step.rows.data, step.dtype, step.rows.offset(part, row, column));
     }
+  }
+  for (const auto& [values, scale] : step.addends) {
+    if (values.data != nullptr)
+      sum += weight_of(scale, token, 1) * load(values.data, step.dtype, values.offset(0, token, column));
+  }
+  return sum;
+}
+
+}  // namespace
+
+void compute(const CombineStep& step) {
+  for_each_index(step.routing.tokens, int64_t{step.columns} * step.routing.top_k, [&](int32_t token) {
+    for (int32_t column = 0; column < step.columns; ++column)
+      store(step.tokens.data, step.dtype, step.tokens.offset(0, token, column),
+            combined(step, token, column));
   });
 }
 

@@ -71,9 +71,10 @@ void enqueue(const CombineStep& step, const Launcher& launcher) {
   const auto length = static_cast<int32_t>(std::clamp<int64_t>(vectors / kWarpsThatFill, 1, 4));
   moe::CombineParams params{step, length};
   params.step.error_word = launcher.error_word();
-  launch_over({"combine", moe::combine_kernel(step.dtype), moe::kMostCombineThreads}, params,
-              int64_t{step.routing.tokens} * moe::stretches_in(step.columns, step.dtype, length), kWarps,
-              launcher);
+  const bool is_short = vectors <= kWarpsThatFill / 2;
+  launch_over({"combine", moe::combine_kernel(step.dtype, is_short), moe::most_combine_threads(is_short)},
+              params, int64_t{step.routing.tokens} * moe::stretches_in(step.columns, step.dtype, length),
+              kWarps, launcher);
 }
 
 void enqueue(const DotStep& step, const Launcher& launcher) {

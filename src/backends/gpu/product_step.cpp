@@ -1,6 +1,4 @@
 // The launch of a GEMM kernel, with its tensor maps.
-#include <cstdlib>
-
 #include "backends/gpu/cuda.hpp"
 #include "backends/gpu/steps.hpp"
 #include "backends/gpu/tensor_map_cache.hpp"
@@ -62,7 +60,6 @@ streaming::Product with_maps(const ProductStep& step) {
 void enqueue_streaming(const ProductStep& step, const Launcher& launcher) {
   Choice choice = step.choice;
   streaming::Params params{.cluster_size = choice.cluster_size, .error_word = launcher.error_word()};
-  params.trigger = std::getenv("RM_TRIGGER") ? std::atoi(std::getenv("RM_TRIGGER")) : 1;
   int32_t earlier_tiles = 0;
   if (step.companion != nullptr) {
     const streaming::Product& first = params.products[params.product_count++] = with_maps(*step.companion);
@@ -82,7 +79,10 @@ void enqueue_streaming(const ProductStep& step, const Launcher& launcher) {
 
 void enqueue(const ProductStep& step, const Launcher& launcher) {
   const auto& [request, choice, map_slots, companion] = step;
-  if (kVariants[choice.variant].abilities.streams) return enqueue_streaming(step, launcher);
+  if (kVariants[choice.variant].abilities.streams) {
+    enqueue_streaming(step, launcher);
+    return;
+  }
   const Kernel kernel = launcher.kernel(choice.variant);
   const int blocks = grid_size(choice, launcher.sm_count());
   if (kVariants[choice.variant].is_portable()) {

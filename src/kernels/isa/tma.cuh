@@ -46,12 +46,6 @@ RAGGEDMM_DEVICE void prefetch_box(const void* map, Coordinates<5> from) {
                : "memory");
 }
 
-RAGGEDMM_DEVICE void prefetch_box(const void* map, Coordinates<3> from) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(map), "r"(from.at[0]),
-               "r"(from.at[1]), "r"(from.at[2])
-               : "memory");
-}
-
 // Fills `to`, and counts on `barrier`, in every block of the cluster whose bit is set in `blocks`.
 RAGGEDMM_DEVICE void multicast_box(SharedAddress to, const void* map, Coordinates<3> from, Barrier& barrier,
                                    CachePolicy policy, uint16_t blocks) {

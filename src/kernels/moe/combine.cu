@@ -62,19 +62,40 @@ RAGGEDMM_DEVICE Term term_of(const CombineStep& step, int32_t token, int index) 
           scale};  // parts lie one after another
 }
 
+// For a small batch, which waits for each round of loads: one round holds most models' terms.
+template <DType kDType>
+RAGGEDMM_DEVICE void combine_short(const CombineStep& step, int32_t token, int32_t column, Term own,
+                                   int terms) {
+  using Own = Vector<kDType>;
+  constexpr int kInFlight = 12;
+  Sums<kDType> sums;
+#pragma unroll 1
+  for (int first = 0; first < terms; first += kInFlight) {
+    Own loaded[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const Matrix row{isa::shuffle(own.row, first + i)};
+      loaded[i] =
+          first + i < terms && row.data != nullptr && column < step.columns ? Own::at(row, column) : Own{};
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (first + i >= terms) break;
+      sums.add(isa::shuffle(own.scale, first + i), loaded[i]);
+    }
+  }
+  if (column < step.columns) Own::at(step.tokens, token * step.tokens.row_stride + column) = sums.rounded();
+}
+
 // For aligned rows, and a lane for each term of the sum. The terms of all the stretch's vectors make one
 // stream, of which kInFlight are loaded at once, so that a small top_k keeps as many in flight as a large
 // one.
 template <DType kDType>
 RAGGEDMM_DEVICE void combine_stretch(const CombineStep& step, int32_t token, int32_t column, int vectors,
-                                     int terms) {
+                                     Term own, int terms) {
   using Own = Vector<kDType>;
   constexpr int kInFlight = 8;
   constexpr int kWarpColumns = isa::kWarpSize * kVectorSize<kDType>;
-  const Term own = term_of<kDType>(step, token, isa::lane_index() % terms);
-  isa::wait_for_previous_kernel();
-  isa::let_next_kernel_launch();
-
   Sums<kDType> sums;
   const int32_t lane_column = isa::lane_index() * kVectorSize<kDType>;
   const int32_t end = std::min(column - lane_column + vectors * kWarpColumns, step.columns);
@@ -99,12 +120,12 @@ RAGGEDMM_DEVICE void combine_stretch(const CombineStep& step, int32_t token, int
   }
 }
 
-template <DType kDType>
-__global__ void __launch_bounds__(kMostCombineThreads, 1)
+template <DType kDType, bool kIsShort>
+__global__ void __launch_bounds__(most_combine_threads(kIsShort), 1)
     combine(const __grid_constant__ isa::KernelParameter<CombineParams> params) {
   constexpr int kWarpColumns = isa::kWarpSize * kVectorSize<kDType>;
   const CombineStep& step = params.step;
-  const int vectors = params.stretch_vectors;
+  const int vectors = kIsShort ? 1 : params.stretch_vectors;
   int64_t terms = int64_t{step.parts} * step.routing.top_k;
   bool is_regular = step.rows.has_aligned_rows(kDType) && step.tokens.has_aligned_rows(kDType) &&
                     step.columns % kVectorSize<kDType> == 0 &&
@@ -118,10 +139,18 @@ __global__ void __launch_bounds__(kMostCombineThreads, 1)
   device::for_each_item(
       step.routing.tokens, stretches_in(step.columns, kDType, vectors), [&](int32_t token, int32_t stretch) {
         const int32_t column = stretch * vectors * kWarpColumns + isa::lane_index() * kVectorSize<kDType>;
-        if (is_regular) {
-          combine_stretch<kDType>(step, token, column, vectors, static_cast<int>(terms));
-        } else {
+        if (!is_regular) {
           for (int i = 0; i < vectors; ++i) combine_vector<kDType>(step, token, column + i * kWarpColumns);
+          return;
+        }
+        const auto count = static_cast<int>(terms);
+        const Term own = term_of<kDType>(step, token, isa::lane_index() % count);
+        isa::wait_for_previous_kernel();
+        isa::let_next_kernel_launch();
+        if constexpr (kIsShort) {
+          combine_short<kDType>(step, token, column, own, count);
+        } else {
+          combine_stretch<kDType>(step, token, column, vectors, own, count);
         }
       });
   // No sort has seen these ids.
@@ -134,8 +163,10 @@ __global__ void __launch_bounds__(kMostCombineThreads, 1)
 
 }  // namespace
 
-const void* combine_kernel(DType dtype) {
-  return device::kernel_for(dtype, [](auto type) { return &combine<decltype(type)::value>; });
+const void* combine_kernel(DType dtype, bool is_short) {
+  return device::kernel_for(dtype, [&](auto type) {
+    return is_short ? &combine<decltype(type)::value, true> : &combine<decltype(type)::value, false>;
+  });
 }
 
 }  // namespace raggedmm::moe

@@ -15,7 +15,7 @@ inline constexpr int kThreads = 256;  // of every other kernel
 inline constexpr int kWarps = kThreads / 32;
 // What their registers allow, for a grid that may have only one block on an SM.
 inline constexpr int kMostThreads = 1024;
-inline constexpr int kMostCombineThreads = 768;
+constexpr int most_combine_threads(bool is_short) { return is_short ? 512 : 768; }
 inline constexpr int kVectorBytes = 16;    // what a thread moves at once
 inline constexpr int kDotLanes = 8;        // that share a pair
 inline constexpr int kLabelledRows = 128;  // by a warp at once
@@ -62,7 +62,7 @@ const void* route_gradient_kernel();
 const void* gather_codes_kernel();
 const void* label_kernel(DType dtype);
 const void* gather_kernel(DType dtype);
-const void* combine_kernel(DType dtype);
+const void* combine_kernel(DType dtype, bool is_short);  // a short one takes one vector in each lane
 const void* dot_kernel(DType dtype);
 const void* activation_kernel(DType dtype);
 const void* copy_kernel(DType dtype);

@@ -13,7 +13,7 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 // A block takes the tokens that the same block of a sort would, and so can count for it.
-__global__ void __launch_bounds__(kSortThreads)
+__global__ void __launch_bounds__(kSortThreads, 1)
     route(const __grid_constant__ isa::KernelParameter<RouteStep> step) {
   route_chunk(step, &isa::shared_storage<uint8_t>(), [] {
     isa::sync_block();

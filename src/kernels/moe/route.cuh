@@ -110,7 +110,7 @@ class TokenRouter {
         ranked_(reinterpret_cast<uint64_t*>(messages_ + 1)),
         scores_(reinterpret_cast<float*>(ranked_ + rule_.experts)),
         ranked_groups_(reinterpret_cast<uint64_t*>(scores_ + round_up(rule_.experts, 2))),
-        run_(rule_.experts <= kLanes * kLanes ? kLanes : RAGGEDMM_MAX_ROUTED_EXPERTS / kLanes),
+        run_(rule_.experts <= kLanes * kLanes ? kLanes : kLongRun),
         group_size_(rule_.top_groups < rule_.groups ? rule_.experts / rule_.groups : 0) {}
 
   RAGGEDMM_DEVICE void route(int32_t token) const {
@@ -132,6 +132,7 @@ class TokenRouter {
 
  private:
   static constexpr int kLanes = isa::kWarpSize;
+  static constexpr int kLongRun = RAGGEDMM_MAX_ROUTED_EXPERTS / kLanes;
 
   static RAGGEDMM_DEVICE int lane() { return isa::lane_index(); }
 
@@ -193,7 +194,7 @@ class TokenRouter {
     return uint64_t{high} << 32 | isa::largest_in_warp(own >> 32 == high ? static_cast<uint32_t>(own) : 0);
   }
 
-  // Among `count` experts from `first`. Zero if there is none.
+  // Among the lane's share of `count` experts from `first`. Zero if there is none.
   [[nodiscard]] RAGGEDMM_DEVICE uint64_t best_below(uint64_t limit, int32_t first, int32_t count) const {
     const int32_t end = std::min(first + count, rule_.experts);
     const auto at = [&](int32_t expert) {
@@ -204,7 +205,7 @@ class TokenRouter {
 #pragma unroll 1
     for (int32_t later = kLanes; later < count; later += kLanes)
       best = std::max(best, at(first + later + lane()));
-    return best_in_warp(best);
+    return best;
   }
 
   RAGGEDMM_DEVICE void rank_groups() const {
@@ -214,7 +215,7 @@ class TokenRouter {
       uint64_t last = Ranked::kAboveAll;
 #pragma unroll 1
       for (int32_t taken = 0; taken < rule_.group_rank; ++taken) {
-        last = best_below(last, group * group_size_, group_size_);
+        last = best_in_warp(best_below(last, group * group_size_, group_size_));
         sum += Ranked::value_of(last);
       }
       ranked_groups_[group] = Ranked::of(sum, group);
@@ -244,19 +245,25 @@ class TokenRouter {
     }
   }
 
-  // Each lane has the best that is left of one run.
+  // Each lane has the best that is left of one run. A round's two maxima do not wait for each other.
+  template <int kRun>
+  RAGGEDMM_DEVICE void list_best(int32_t* chosen) const {
+    uint64_t own = lane() * kRun < rule_.experts ? messages_->best_of_run[lane()] : 0;
+    uint64_t best = best_in_warp(own);
+#pragma unroll 2
+    for (int32_t slot = 0; slot < rule_.top_k; ++slot) {
+      chosen[slot] = Ranked::index_of(best);
+      const uint64_t in_same_run = best_below(best, Ranked::index_of(best) & -kRun, kRun);
+      const bool was_taken = own == best;
+      best = best_in_warp(std::max(in_same_run, was_taken ? 0 : own));
+      const uint64_t next_in_run = best_in_warp(in_same_run);
+      if (was_taken) own = next_in_run;
+    }
+  }
+
   RAGGEDMM_DEVICE void choose(int32_t token) const {
     auto* chosen = reinterpret_cast<int32_t*>(ranked_groups_);
-    const int32_t own_first = lane() * run_;
-    uint64_t own = own_first < rule_.experts ? messages_->best_of_run[lane()] : 0;
-#pragma unroll 1
-    for (int32_t slot = 0; slot < rule_.top_k; ++slot) {
-      const uint64_t best = best_in_warp(own);
-      chosen[slot] = Ranked::index_of(best);
-      const int32_t first = Ranked::index_of(best) & -run_;
-      const uint64_t next = best_below(best, first, run_);
-      if (first == own_first) own = next;
-    }
+    run_ == kLanes ? list_best<kLanes>(chosen) : list_best<kLongRun>(chosen);
     isa::sync_warp();
     float sum = 0;
 #pragma unroll 1

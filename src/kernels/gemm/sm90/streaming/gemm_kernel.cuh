@@ -1,4 +1,4 @@
-// Hopper's grouped GEMM for groups of few rows. Its blocks are small, so that an SM holds several: one's
+// Hopper's grouped GEMM for groups of few rows. Its blocks are small, so that an SM holds two: one's
 // epilogue then hides behind another's loads, and the next kernel's blocks find room to start on their
 // weights.
 //
@@ -55,9 +55,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     for (int index = 0; index < params.product_count; ++index) loader.load(params.products[index]);
   } else {
     isa::wait_for_previous_kernel();
-    if (params.trigger == 0) isa::let_next_kernel_launch();
-    take_tiles<Config>(params, shared, RowLoader<Config>(params, shared));
     isa::let_next_kernel_launch();
+    take_tiles<Config>(params, shared, RowLoader<Config>(params, shared));
   }
   isa::wait_for_thread_copies();  // shared memory must outlive them
   isa::sync_warp();

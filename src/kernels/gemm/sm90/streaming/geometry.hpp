@@ -17,10 +17,7 @@ inline constexpr int kHalves = 2;
 inline constexpr int kStripFeatures = 32;  // the lines of a box
 inline constexpr int kStripBytes = kHalves * kStripFeatures * kSwizzleBytes;
 inline constexpr int kRowStep = 8;  // the MMA's N
-#ifndef RM_BLOCKS
-#define RM_BLOCKS 3
-#endif
-inline constexpr int kBlocksPerSm = RM_BLOCKS;
+inline constexpr int kBlocksPerSm = 2;
 
 // A block with one strip is for the few tokens that could not fill the GPU otherwise.
 constexpr int max_rows(int strips) { return 16 * strips; }

@@ -41,7 +41,6 @@ struct Product {
   CachePolicy policy;
   bool has_bias;
   bool starts_early;  // only `left` comes from the previous kernel, so the weights need not wait for it
-  bool prefetches;    // while it waits, a block has L2 fetch all of its first pass
 };
 
 // Every block takes its tiles of one product, and then of the other: a shared expert's, and the routed ones'.
@@ -52,7 +51,6 @@ struct Params {
   int32_t product_count;
   int32_t cluster_size;  // blocks whose features share a scale of the result
   uint32_t* error_word;
-  int32_t trigger;
 };
 
 }  // namespace raggedmm::streaming

@@ -86,13 +86,10 @@ class WeightLoader {
     const auto clusters = static_cast<int32_t>(isa::block_count() / Config::cluster_size(params_));
     int32_t number =
         static_cast<int32_t>(isa::block_index() / Config::cluster_size(params_)) - product.first_cluster;
-    bool prefetches = product.prefetches;
     Tile tile;
     for (number += number < 0 ? clusters : 0; finder.find(number, tile); number += clusters) {
       queue_.push(tile);
       const typename Config::Passes passes(params_, product, tile);
-      if (prefetches) prefetch_pass(product, tile, passes.first);
-      prefetches = false;
 #pragma unroll 1
       for (int32_t feature = passes.first; feature < passes.end; feature += passes.step)
         load_pass(product, tile, feature);
@@ -101,28 +98,16 @@ class WeightLoader {
   }
 
  private:
-  // Calls visit(its place in a stage, its map, its coordinates) for each box.
-  template <class Visitor>
-  static RAGGEDMM_DEVICE void for_each_box(const Product& product, const Tile& tile, int32_t first_feature,
-                                           int32_t k, const Visitor& visit) {
+  static RAGGEDMM_DEVICE void load_boxes(const Product& product, const Tile& tile, int32_t first_feature,
+                                         int32_t k, isa::SharedAddress to, isa::Barrier& full) {
     const int32_t slab = product.problem.right.group_stride == 0 ? 0 : tile.group;
 #pragma unroll
     for (int box = 0; box < kStrips * kHalves; ++box) {
       if (box == kHalves && product.strips == 1) break;
-      visit(box * kStripBytes / kHalves, &product.weights[box % kHalves],
-            isa::Coordinates<3>{Config::kMethod == Method::kExpandNibbles ? k >> 1 : k,
-                                first_feature + box / kHalves * kStripFeatures, slab});
-    }
-  }
-
-  static RAGGEDMM_DEVICE void prefetch_pass(const Product& product, const Tile& tile, int32_t first_feature) {
-    if (!isa::elect_one()) return;
-#pragma unroll 1
-    for (int32_t k = 0; k < tile.depth; k += Config::kStageDepth) {
-      for_each_box(product, tile, first_feature, k,
-                   [](uint32_t /*place*/, const TensorMap* map, isa::Coordinates<3> from) {
-                     isa::prefetch_box(map, from);
-                   });
+      const isa::Coordinates<3> from{Config::kMethod == Method::kExpandNibbles ? k >> 1 : k,
+                                     first_feature + box / kHalves * kStripFeatures, slab};
+      isa::load_box(to + box * kStripBytes / kHalves, &product.weights[box % kHalves], from, full,
+                    product.policy);
     }
   }
 
@@ -136,10 +121,7 @@ class WeightLoader {
       const isa::SharedAddress to = isa::shared_address(shared_.pool) + stage.offset;
       if (isa::elect_one()) {
         isa::arrive_expecting(stage.full, layout.left);
-        for_each_box(product, tile, first_feature, k,
-                     [&](uint32_t place, const TensorMap* map, isa::Coordinates<3> from) {
-                       isa::load_box(to + place, map, from, stage.full, product.policy);
-                     });
+        load_boxes(product, tile, first_feature, k, to, stage.full);
       }
       if constexpr (Config::kHasScales) {
         scales.copy(k, tile.depth, to + layout.scales);
