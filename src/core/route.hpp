@@ -117,11 +117,11 @@ struct RouteStep {
 };
 
 // For a few tokens on Hopper: the router's product and, if one cluster holds all of that, the RouteStep too.
-// A block takes one part of the reduction, for some warps' worth of experts. The gate takes a warp of its
-// own.
+// A block takes one part of the reduction, for some tokens and some warps' worth of experts. The gate takes a
+// warp of its own.
 struct RouterStep {
   static constexpr int kClusterSize = 8;
-  static constexpr int kMaxTokens = 16;
+  static constexpr int kBlockTokens = 16;
   static constexpr int kWarpExperts = 16;
   static constexpr int kWarps = 16;  // of a block
   static constexpr int kStepDepth = 16;
@@ -132,12 +132,13 @@ struct RouterStep {
   DType dtype = DType::kBFloat16;
   int32_t depth = 0;  // of a part
   int32_t blocks = 0;
+  int32_t token_bits = 0;  // 2^this blocks share the tokens
   int32_t multiplying_warps = 0;
   bool routes = false;
 
   // Shared memory has a line for each token and each of the block's experts, padded to spread over the banks.
   [[nodiscard]] RAGGEDMM_HOST_DEVICE int32_t lines() const {
-    return kMaxTokens + multiplying_warps * kWarpExperts;
+    return kBlockTokens + multiplying_warps * kWarpExperts;
   }
   [[nodiscard]] RAGGEDMM_HOST_DEVICE int32_t line_bytes() const {
     return 2 * round_up(depth, int{kStepDepth}) + 16;

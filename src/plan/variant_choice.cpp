@@ -145,9 +145,9 @@ const Abilities* fastest_abilities(const Request& request, const Needs& needs) {
 }
 
 bool wants_streaming(const Shape& shape, const Needs& needs) {
-  // Its cost rises with the rows, and soonest where expanding the weights already fills the issue slots.
-  const int64_t of_wider_weights = needs.method == Method::kPlain ? 8 : 16;
-  return !has_mean_rows_over(shape, needs.method == Method::kExpandNibbles ? 6 : of_wider_weights);
+  // Its cost rises with the rows. The other kernels for 8-bit weights are furthest from the bandwidth.
+  const bool has_bytes = needs.method == Method::kFp8 || needs.method == Method::kExpandBytes;
+  return !has_mean_rows_over(shape, has_bytes ? 16 : 6);
 }
 
 int choose_variant(const Request& request, const Needs& needs) {

@@ -33,8 +33,8 @@ def test_the_block(fields):
 
 @pytest.mark.parametrize("formats", FORMATS[:3], ids=str)
 def test_the_fused_router_gives_the_bits_of_a_larger_batch(formats):
-    kernels = Block(18, 4, 2, 1024 if formats[1] is None else 64, 32, formats=formats).check_any_batch(
-        CPU, (1, 3)
+    kernels = Block(65, 4, 2, 1024 if formats[1] is None else 64, 32, formats=formats).check_any_batch(
+        CPU, (35, 1, 3)
     )
     assert kernels[0] == "router"
     assert sum("streaming" in name for name in kernels) == 2

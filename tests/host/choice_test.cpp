@@ -32,6 +32,8 @@ TEST(Choice, FollowsTheSizes) {
   const Call decode = Call::forward(128, 128, 2048, 768);
   const Call train = Call::forward(128, 65536, 2048, 768);
   EXPECT_EQ(variant_for(decode), "sm90_bf16_streaming");
+  EXPECT_EQ(variant_for(Call::forward(128, 768, 2048, 768)), "sm90_bf16_streaming");
+  EXPECT_EQ(variant_for(Call::forward(128, 769, 2048, 768)), "sm90_bf16_nt_single");
   EXPECT_EQ(variant_for(train), "sm90_bf16_nt_pair");
   EXPECT_EQ(variant_for(Call::forward(128, 65536, 128, 768)), "sm90_bf16_nt_single");
   EXPECT_EQ(variant_for(Call::weight_gradient(128, 65536, 2048, 768)), "sm90_bf16_wgrad_pair");

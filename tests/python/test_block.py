@@ -53,7 +53,7 @@ def test_real_widths_give_the_same_bits_in_any_batch(experts, top_k, hidden, for
     block = Block(
         2200, experts, top_k, hidden, 128, 256, formats=formats, keywords=DEEPSEEK if top_k == 8 else {}
     )
-    block.check_any_batch("cuda", (1, 7, 16, 17, 64, 300))
+    block.check_any_batch("cuda", (1, 7, 16, 17, 40, 64, 65, 300))
 
 
 @pytest.mark.gpu

@@ -1,4 +1,5 @@
-// What the layer's kernels share: reading a pair's values, and recording its row.
+// What the layer's kernels share: a block's chunk of the pairs, reading a pair's values, and recording its
+// row.
 #pragma once
 
 #include <algorithm>
@@ -17,6 +18,19 @@ inline constexpr int kVectorSize = kVectorBytes / size_of(kDType);  // NOLINT(mo
 
 template <DType kDType>
 using Vector = device::Packed<kDType, kVectorSize<kDType>>;
+
+struct Span {
+  int32_t begin, end;
+};
+
+// This block's share of the pairs: those of whole tokens.
+RAGGEDMM_DEVICE Span own_chunk(int32_t tokens, int32_t top_k) {
+  const auto size = ceil_div<uint32_t>(tokens, isa::block_count());
+  const auto pairs_in = [&](uint32_t chunks) {
+    return static_cast<int32_t>(std::min<uint32_t>(chunks * size, tokens)) * top_k;
+  };
+  return {pairs_in(isa::block_index()), pairs_in(isa::block_index() + 1)};
+}
 
 // One if there are none.
 template <DType kDType>

@@ -8,7 +8,7 @@
 
 #include "kernels/device/scan.cuh"
 #include "kernels/isa/memory.cuh"
-#include "kernels/moe/sort.cuh"
+#include "kernels/moe/pairs.cuh"
 
 namespace raggedmm::moe {
 
@@ -175,7 +175,7 @@ class TokenRouter {
     uint64_t sum = 0;
     team_.share_out(rule_.experts, [&](int32_t expert) {
       scores_[expert] = ScoreMath::exp(scores_[expert] - largest);
-      sum += static_cast<uint32_t>(scores_[expert] * kSteps + 0.5F);
+      sum += static_cast<uint32_t>(std::rint(scores_[expert] * kSteps));
     });
     return kSteps / static_cast<float>(team_.sum(sum, *messages_));
   }

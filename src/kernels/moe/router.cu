@@ -12,11 +12,12 @@ namespace {
 class PartProduct {
  public:
   RAGGEDMM_DEVICE PartProduct(const RouterStep& step, uint8_t* memory)
-      : step_(step),
-        memory_(isa::shared_address(memory)),
-        part_(isa::block_index() & (step.route.parts - 1)),
-        first_expert_((isa::block_index() >> isa::lowest_set_bit(step.route.parts)) * step.multiplying_warps *
-                      kExperts) {}
+      : step_(step), memory_(isa::shared_address(memory)) {
+    const int32_t others = isa::block_index() >> step.token_bits;
+    first_token_ = (isa::block_index() - (others << step.token_bits)) * kTokens;
+    part_ = others & (step.route.parts - 1);
+    first_expert_ = (others >> isa::lowest_set_bit(step.route.parts)) * step.multiplying_warps * kExperts;
+  }
 
   // Unlike a load, this need not wait for the previous kernel.
   RAGGEDMM_DEVICE void prefetch() const {
@@ -29,7 +30,7 @@ class PartProduct {
   }
 
   RAGGEDMM_DEVICE void run() const {
-    if (warp() < step_.route.tokens) load(warp(), row_of(step_.x, warp()));
+    if (first_token_ + warp() < step_.route.tokens) load(warp(), row_of(step_.x, first_token_ + warp()));
     for_own_rows([&](int32_t line, const uint16_t* row) { load(line, row); });
     isa::wait_for_thread_copies();
     isa::sync_block();
@@ -40,7 +41,7 @@ class PartProduct {
   }
 
  private:
-  static constexpr int kTokens = RouterStep::kMaxTokens;
+  static constexpr int kTokens = RouterStep::kBlockTokens;
   static constexpr int kExperts = RouterStep::kWarpExperts;
   static_assert(kTokens == RouterStep::kWarps);
 
@@ -51,7 +52,7 @@ class PartProduct {
   }
 
   [[nodiscard]] RAGGEDMM_DEVICE const uint16_t* row_of(const Matrix& matrix, int32_t row) const {
-    return static_cast<const uint16_t*>(matrix.data) + row * matrix.row_stride + part_ * step_.depth;
+    return static_cast<const uint16_t*>(matrix.data) + row * matrix.row_stride + int64_t{part_} * step_.depth;
   }
 
   // A warp brings every 16th row of weights. Lines without one only reach sums that are dropped.
@@ -109,7 +110,7 @@ class PartProduct {
 
   RAGGEDMM_DEVICE void store(const float (&sums)[2][4]) const {
     const RouteStep& route = step_.route;
-    const int32_t first_token = isa::lane_index() % 4 * 2;
+    const int32_t first_token = first_token_ + isa::lane_index() % 4 * 2;
     const int32_t first_expert = first_expert_ + warp() * kExperts + isa::lane_index() / 4;
     const bool of_gate = is_gate(first_expert);
     const Matrix to = of_gate ? route.gate_logits : route.logits.matrix;
@@ -127,7 +128,7 @@ class PartProduct {
 
   const RouterStep& step_;
   isa::SharedAddress memory_;
-  int32_t part_, first_expert_;
+  int32_t first_token_, part_, first_expert_;
 };
 
 __global__ void __launch_bounds__(RouterStep::kWarps* isa::kWarpSize, 1)

@@ -21,7 +21,7 @@ inline constexpr int kThreads = (kConsumerWarps + 2) * isa::kWarpSize;
 inline constexpr int kMaxRows = max_rows(kStrips);
 inline constexpr int kMaxClusterSize = kFp8Block / kStripFeatures;
 // A word of scales for each line of a stage's strips. Those of a feature's halves lie side by side.
-inline constexpr int kScaleLineBytes = kStrips * kStripFeatures * kHalves * sizeof(uint32_t);
+inline constexpr int kScaleLineBytes = sizeof(uint32_t) * kStrips * kStripFeatures * kHalves;
 
 // Eight rows' greatest activations, two in each message from each warp of the cluster. The two sets take
 // turns.

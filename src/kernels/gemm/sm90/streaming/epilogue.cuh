@@ -185,7 +185,7 @@ class Epilogue {
     auto& of_warp = shared_.maxima.of_warp[exchanges_.slot()];
     isa::Barrier& have_come = shared_.maxima.have_come[exchanges_.slot()];
     if (isa::thread_index() == 0)
-      isa::arrive_expecting(have_come, blocks * kConsumerWarps * sizeof of_warp[0]);
+      isa::arrive_expecting(have_come, sizeof of_warp[0] * blocks * kConsumerWarps);
     if (quad < blocks) {
       const int32_t words[4] = {static_cast<int32_t>(bits_of(largest[0])),
                                 static_cast<int32_t>(bits_of(largest[1]))};

@@ -142,7 +142,7 @@ class MmaLoop {
 
   RAGGEDMM_DEVICE Expander expander_of(const uint8_t* stage, int strip, Expander::Scales& scales) const {
     scales.begin_stage(stage + layout_.scales, strip);
-    return Expander(stage + strip * kStripBytes, scales, lines_);
+    return Expander(stage + ptrdiff_t{strip} * kStripBytes, scales, lines_);
   }
 
   RAGGEDMM_DEVICE void add_stage(const uint8_t* stage, Sums& sums) {
@@ -244,7 +244,7 @@ class Fp8Loop {
       for (int strip = 0; strip < kOwnStrips; ++strip) {
         StagedScales<false> scales;
         Fragments fragments;
-        Unexpanded(pool + offset + strip * kStripBytes, scales, lines).expand(0, fragments);
+        Unexpanded(pool + offset + ptrdiff_t{strip} * kStripBytes, scales, lines).expand(0, fragments);
         scales.begin_stage(pool + offset + layout.scales, strip);
         scales.next(of_column[strip]);
         float product[4 * kEights] = {};
