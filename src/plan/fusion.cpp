@@ -34,7 +34,7 @@ const Abilities* forced_abilities(const Request& request, const Needs& needs) {
 // The other fused FP8 kernel has only tall tiles. Those that expand have one epilogue warp, which short
 // tiles would wait for.
 bool is_worth_fusing(const Request& request, const Needs& needs, const Abilities& fastest) {
-  if (fastest.streams) return wants_streaming(request.problem.shape, needs);
+  if (fastest.streams) return wants_streaming(request, needs);
   if (needs.method == pipeline::Method::kFp8) return !streams_weights(request.problem.shape);
   return needs.method == pipeline::Method::kPlain || has_mean_rows_over(request.problem.shape, 64);
 }
@@ -42,7 +42,7 @@ bool is_worth_fusing(const Request& request, const Needs& needs, const Abilities
 // A separate gather costs the same for any number of features. Gathered rows cannot be shared between blocks,
 // which costs more with each feature, once the groups are large enough for that to matter.
 bool is_worth_gathering(const Request& request, const Needs& needs, const Abilities& fastest) {
-  if (fastest.streams) return wants_streaming(request.problem.shape, needs);
+  if (fastest.streams) return wants_streaming(request, needs);
   constexpr int64_t kMaxMeanActivations = 1 << 20;
   const Shape& shape = request.problem.shape;
   return int64_t{likely_rows(shape)} * request.step.features <= kMaxMeanActivations * shape.groups;

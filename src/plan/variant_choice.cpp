@@ -95,7 +95,7 @@ bool wants_cta_pair(const Problem& problem, const Needs& needs) {
 const Variant* fastest_variant(const Request& request, const Needs& needs) {
   const bool is_tall = wants_tall_tiles(request.problem.shape, needs);
   const int cluster_size = wants_cta_pair(request.problem, needs) ? 2 : 1;
-  const bool streams = wants_streaming(request.problem.shape, needs);
+  const bool streams = wants_streaming(request, needs);
   const auto score = [&](const Abilities& own) {
     if (own.streams) return streams ? 4 : -1;
     return (own.is_tall == is_tall ? 2 : 0) + (own.cluster_size == cluster_size ? 1 : 0);
@@ -144,10 +144,11 @@ const Abilities* fastest_abilities(const Request& request, const Needs& needs) {
   return variant == nullptr ? nullptr : &variant->abilities;
 }
 
-bool wants_streaming(const Shape& shape, const Needs& needs) {
-  // Its cost rises with the rows. The other kernels for 8-bit weights are furthest from the bandwidth.
-  const bool has_bytes = needs.method == Method::kFp8 || needs.method == Method::kExpandBytes;
-  return !has_mean_rows_over(shape, has_bytes ? 16 : 6);
+bool wants_streaming(const Request& request, const Needs& needs) {
+  // It wins by what it fuses and by starting early, except over the other kernel that expands bytes.
+  const bool expands_bytes = needs.method == Method::kExpandBytes;
+  if (request.fusion == Fusion::kNone && !request.starts_early && !expands_bytes) return false;
+  return !has_mean_rows_over(request.problem.shape, expands_bytes || needs.method == Method::kFp8 ? 16 : 6);
 }
 
 int choose_variant(const Request& request, const Needs& needs) {

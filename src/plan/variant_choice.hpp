@@ -22,8 +22,8 @@ int choose_variant(const Request& request, const Needs& needs);
 // Null if none serves.
 const Abilities* fastest_abilities(const Request& request, const Needs& needs);
 
-// Whether its groups are small enough for a streaming kernel, which serves larger ones too, but slowly.
-bool wants_streaming(const Shape& shape, const Needs& needs);
+// Whether a streaming kernel would be the faster. It serves larger groups too, but slowly.
+bool wants_streaming(const Request& request, const Needs& needs);
 
 int32_t likely_rows(const Shape& shape);
 bool has_mean_rows_over(const Shape& shape, int64_t rows);

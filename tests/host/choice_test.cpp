@@ -31,9 +31,7 @@ std::string variant_for(const Call& call) { return kVariants.at(choice_for(call)
 TEST(Choice, FollowsTheSizes) {
   const Call decode = Call::forward(128, 128, 2048, 768);
   const Call train = Call::forward(128, 65536, 2048, 768);
-  EXPECT_EQ(variant_for(decode), "sm90_bf16_streaming");
-  EXPECT_EQ(variant_for(Call::forward(128, 768, 2048, 768)), "sm90_bf16_streaming");
-  EXPECT_EQ(variant_for(Call::forward(128, 769, 2048, 768)), "sm90_bf16_nt_single");
+  EXPECT_EQ(variant_for(decode), "sm90_bf16_nt_single");
   EXPECT_EQ(variant_for(train), "sm90_bf16_nt_pair");
   EXPECT_EQ(variant_for(Call::forward(128, 65536, 128, 768)), "sm90_bf16_nt_single");
   EXPECT_EQ(variant_for(Call::weight_gradient(128, 65536, 2048, 768)), "sm90_bf16_wgrad_pair");
@@ -41,6 +39,17 @@ TEST(Choice, FollowsTheSizes) {
   EXPECT_EQ(choice_for(train).workspace_bytes(), 8);
   EXPECT_EQ(choice_for(decode).right.policy, CachePolicy::kEvictFirst);
   EXPECT_EQ(choice_for(train).right.policy, CachePolicy::kEvictNormal);
+}
+
+TEST(Choice, SmallGroupsStreamIfTheyCanStartEarly) {
+  for (const auto& [rows, name] :
+       {std::pair(768, "sm90_bf16_streaming"), std::pair(769, "sm90_bf16_nt_single")}) {
+    const Call call = Call::forward(128, rows, 2048, 768);
+    Request request = request_of(call.args());
+    request.backend = Backend::kSm90;
+    request.starts_early = true;
+    EXPECT_STREQ(kVariants.at(choose(request).variant).name, name);
+  }
 }
 
 TEST(Choice, ReachesEveryVariantAndNeverExceedsACapOnSms) {

@@ -75,7 +75,9 @@ TEST(Quantized, ReachesEveryUnfusedVariant) {
     }
   }
   for (const Variant& variant : kVariants) {
-    const bool is_expected = !variant.is_portable() &&
+    const bool is_for_layers =
+        variant.abilities.streams && !variant.abilities.methods.has(pipeline::Method::kExpandBytes);
+    const bool is_expected = !variant.is_portable() && !is_for_layers &&
                              !variant.abilities.methods.has(pipeline::Method::kPlain) &&
                              variant.abilities.fusions.has(Fusion::kNone);
     EXPECT_EQ(reached.contains(variant.name), is_expected) << variant.name;

@@ -102,8 +102,17 @@ def test_every_activation(variant, pair, is_prepared):
 
 
 def test_a_tile_may_take_several_passes():
-    Product("rows", [1, 2, 0, 9] * 60, n=7176, k=72).check("cuda")
-    QuantizedProduct((None, "mxfp4"), (1, 2, 0, 9) * 60, n=7176, k=64, is_prepared=True).check("cuda")
+    Product("rows", [1, 2, 0, 9] * 60, n=7176, k=72, tuning=Tuning(variant="sm90_bf16_streaming")).check(
+        "cuda"
+    )
+    QuantizedProduct(
+        (None, "mxfp4"),
+        (1, 2, 0, 9) * 60,
+        n=7176,
+        k=64,
+        is_prepared=True,
+        tuning=Tuning(variant="sm90_w4a16_streaming"),
+    ).check("cuda")
 
 
 @every_kind
