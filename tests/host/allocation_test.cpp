@@ -64,7 +64,7 @@ const void* moe::count_kernel() { return nullptr; }
 const void* moe::sort_kernel(DType /*dtype*/) { return nullptr; }
 const void* moe::label_kernel(DType /*dtype*/) { return nullptr; }
 const void* moe::gather_kernel(DType /*dtype*/) { return nullptr; }
-const void* moe::combine_kernel(DType /*dtype*/) { return nullptr; }
+const void* moe::combine_kernel(DType /*dtype*/, bool /*is_short*/) { return nullptr; }
 const void* moe::dot_kernel(DType /*dtype*/) { return nullptr; }
 const void* moe::activation_kernel(DType /*dtype*/) { return nullptr; }
 const void* moe::copy_kernel(DType /*dtype*/) { return nullptr; }
@@ -204,7 +204,7 @@ TEST(Allocations, NoneForTheLayerWhoseSortClearsTheTileCounters) {
 TEST(Allocations, NoneForTheBlockWhoseSharedExpertTakesNoLaunch) {
   for (const int64_t tokens : {1, 16}) {
     const BlockCall call(tokens, 8, 256, 7168, 256);
-    EXPECT_EQ(when_warm([&] { moe_block(call.args); }), (Counts{0, 4}));
+    EXPECT_EQ(when_warm([&] { moe_block(call.args); }), (Counts{0, tokens == 1 ? 4 : 5}));
   }
 }
 
