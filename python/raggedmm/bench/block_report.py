@@ -77,7 +77,7 @@ def _lines(title: str, points: Sequence[Point]) -> Any:
             shares = [100 * mean_share(points, work, format, tokens) for tokens in sizes]
             axes.plot(sizes, shares, style, color=colour, label=f"{format} {work}")
     axes.set_xscale("log", base=2)
-    axes.set_xticks(sizes, [f"{tokens:,}" for tokens in sizes], fontsize=8)
+    axes.set_xticks(sizes, [f"{tokens:,}" for tokens in sizes], rotation=45)
     axes.set(title=title, xlabel="Tokens", ylabel="Share of the floor, % (higher is faster)", ylim=(0, None))
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside right center", frameon=False)
