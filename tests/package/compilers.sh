@@ -5,8 +5,9 @@ set -euo pipefail
 cd "$(dirname "$0")/../.."
 kernels=(sm90_fp8_tall_pair sm100_bf16_nt_single portable_bf16_short)
 all_gpus=ON  # with the first compiler
+read -ra versions <<< "${GXX_VERSIONS:-13 14 15}"
 
-for package in gxx_impl_linux-64=13 gxx_impl_linux-64=14 gxx_impl_linux-64=15 clangxx=20; do
+for package in "${versions[@]/#/gxx_impl_linux-64=}" clangxx=20; do
   folder=$PWD/build/compilers/${package//=/-}
   c=x86_64-conda-linux-gnu-gcc cxx=x86_64-conda-linux-gnu-g++ extra=()
   [[ $package != clang* ]] || c=clang cxx=clang++ extra=(llvm-openmp)

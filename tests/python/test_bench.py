@@ -327,7 +327,7 @@ def test_the_block_suite_sweeps_each_format_and_draws_it(tmp_path, capsys):
     report, chart = tmp_path / "report.json", tmp_path / "chart.png"
     flags = ["--device", "cpu", "--rounds", "1", "--json", str(report), "--chart", str(chart)]
     assert main(["bench", "--suite", "block", *flags]) == 0
-    assert re.search(r"(?s)Share of the floor.*MXFP4, 4 .*compiled router", capsys.readouterr().out)
+    assert re.search(r"(?s)Share of the floor.*MXFP4, 4 .*MXFP4, 1 +[\d.]+x", capsys.readouterr().out)
     points = json.loads(report.read_text())["points"]
     assert [(each["format"], each["tokens"]) for each in points] == [
         (format, tokens) for format in ("BF16", "Block FP8", "MXFP4") for tokens in (1, 2, 4)
