@@ -104,7 +104,8 @@ def moe_block(
 ) -> Tensor | tuple[Tensor, Tensor, Routing]:
     """The router's product, `route`, `moe_experts` and a shared expert, with gradients: [T, H].
 
-    A token's result has the same bits in any batch, with or without gradients.
+    A token's result has the same bits in any batch, with or without gradients. The exceptions are an
+    `activation_format` of "fp8_tensor" or "nvfp4", whose scales span the batch.
 
     Args:
         x: [T, H].
