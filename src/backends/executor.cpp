@@ -72,7 +72,7 @@ GroupSizes Executor::on_device(GroupSizes sizes, int32_t groups) {
 }
 
 void Executor::add(QuantizeStep step) {
-  if (on_gpu_ && step.finds_tensor_scale()) {
+  if (on_gpu_ && step.finds_tensor_scale() && !step.is_small()) {
     if (stream_.max_sms > 0) step.most_partial_maxima = std::min(step.most_partial_maxima, stream_.max_sms);
     step.tensor_scales = new_array<TensorScale>(step.extents.groups);
     step.partial_maxima = new_array<float>(int64_t{step.extents.groups} * step.partial_maxima_in_group());
@@ -91,6 +91,18 @@ void Executor::add(SortStep step) {
     }
   }
   steps_.emplace_back(step);
+}
+
+Matrix Executor::expand(const QuantizedMatrix& source, const Extents& extents, UsedRows used_rows) {
+  const Matrix values = new_matrix(extents.rows, extents.columns, DType::kBFloat16, extents.groups);
+  if (auto* own = last<QuantizeStep>(); own != nullptr && own->result.codes.data == source.codes.data) {
+    own->expanded = values;
+    return values;
+  }
+  DequantizeStep step{.extents = extents, .source = source, .values = values, .used_rows = used_rows};
+  step.source.scales.global = {};
+  add(step);
+  return values;
 }
 
 Unreadable Executor::multiply(const Request& request) {
@@ -115,8 +127,9 @@ Unreadable Executor::add_gpu_product(const Request& request) {
   Request& own = product.request;
   if (tile_counters_left_ > 0) own.tile_counter = tile_counters_ + --tile_counters_left_;
   if (plan::must_expand_left(own)) {
-    const auto [groups, rows, columns] = plan::extents_of_left(own.problem);
-    add(plan::expand_left(own, new_matrix(rows, columns, DType::kBFloat16, groups)));
+    Problem& problem = own.problem;
+    problem.left = expand({problem.left, own.scales.left}, plan::extents_of_left(problem), own.used_rows);
+    problem.left_format = Format::kNone;
   }
   const plan::Choice& choice = product.choice = plan::choose(own);
   if (choice.variant < 0) {

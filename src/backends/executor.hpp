@@ -52,6 +52,8 @@ class Executor {
   // leaves what it can to a router before it.
   void add(SortStep step);
   void add(QuantizeStep step);
+  // MX or NVFP4 rows as BF16, but for their global scale. A step that has just quantized them does this too.
+  Matrix expand(const QuantizedMatrix& source, const Extents& extents, UsedRows used_rows = {});
   [[nodiscard]] Unreadable multiply(const Request& request);
 
   // Whether the last step writes only rows, so that a product after it may start on its weights early.

@@ -35,6 +35,10 @@ RAGGEDMM_HOST_DEVICE float from_e8m0(uint32_t code) {
   return float_of(code << 23 | (code == 0 || code == kE8M0NaN ? 1 << 22 : 0));
 }
 
+RAGGEDMM_HOST_DEVICE float from_byte_scale(Format format, uint32_t code) {
+  return has_e4m3_scales(format) ? from_e4m3(code) : from_e8m0(code);
+}
+
 // The code of the nearest value, ties to even. The sum with a number whose last bit is worth one step of the
 // format does the rounding, and its low bits are then the code.
 template <int kMantissaBits, uint32_t kLeastExponent>

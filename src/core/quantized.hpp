@@ -30,8 +30,7 @@ struct Scales {
     const Matrix own = blocks.of(group);
     const int64_t at = offset(own, group, row, column);
     if (has_fp32_scales(format)) return static_cast<const float*>(own.data)[at];
-    const uint32_t code = static_cast<const uint8_t*>(own.data)[at];
-    return has_e4m3_scales(format) ? from_e4m3(code) : from_e8m0(code);
+    return from_byte_scale(format, static_cast<const uint8_t*>(own.data)[at]);
   }
 
   [[nodiscard]] RAGGEDMM_HOST_DEVICE float of_group(int32_t group) const {
@@ -83,7 +82,9 @@ struct QuantizeStep {
   bool leaves_blanks = false;  // there is one group, and those rows need not be written
   // If it has a row_of_pair, the rows are tokens, and each one's result goes to the rows of its pairs.
   Routing routing;
-  // For a tensor's scale on a GPU: [groups], and [groups, partial_maxima_in_group()].
+  bool keeps_tokens = false;  // the routing then only tells which tokens bear on a tensor's scale
+  Matrix expanded;            // on a GPU, it may get each code times its block's one-byte scale, as BF16
+  // For a tensor's scale on a GPU: [groups], and [groups, partial_maxima_in_group()]. Null if it is small.
   TensorScale* tensor_scales = nullptr;
   float* partial_maxima = nullptr;
   int32_t most_partial_maxima = 2048;  // as many blocks as fill a GPU
@@ -92,6 +93,10 @@ struct QuantizeStep {
   [[nodiscard]] RAGGEDMM_HOST_DEVICE Format format() const { return result.scales.format; }
   [[nodiscard]] RAGGEDMM_HOST_DEVICE bool finds_tensor_scale() const {
     return has_tensor_scale(format()) && !is_global_scale_given;
+  }
+  // Every block of threads then finds the tensor's scale for itself, which saves two launches.
+  [[nodiscard]] bool is_small() const {
+    return extents.groups == 1 && !extents.is_empty() && int64_t{extents.rows} * extents.columns <= 1 << 16;
   }
   [[nodiscard]] RAGGEDMM_HOST_DEVICE int32_t partial_maxima_in_group() const {
     return std::clamp(ceil_div(extents.rows, 8), 1,
@@ -109,7 +114,7 @@ struct QuantizeStep {
   // Calls visit(row) for each row of the result that this one goes to.
   template <class Visitor>
   RAGGEDMM_HOST_DEVICE void for_each_place(int32_t row, const Visitor& visit) const {
-    if (routing.row_of_pair == nullptr) {
+    if (routing.row_of_pair == nullptr || keeps_tokens) {
       visit(row);
       return;
     }
@@ -120,8 +125,9 @@ struct QuantizeStep {
   }
 
   [[nodiscard]] RAGGEDMM_HOST_DEVICE bool bears_on_tensor_scale(int32_t group, int32_t row) const {
-    bool has_place = false;
-    for_each_place(row, [&](int32_t /*place*/) { has_place = true; });
+    bool has_place = routing.row_of_pair == nullptr;
+    for (int32_t slot = 0; slot < routing.top_k && !has_place; ++slot)
+      has_place = routing.has(routing.row_of_pair[row * routing.top_k + slot]);
     return has_place && is_counted(group, row);
   }
 

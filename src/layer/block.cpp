@@ -58,8 +58,9 @@ LayerRequest shared_expert(const LayerRequest& routed, const QuantizedMatrix& to
   const Shape& beside = routed.products.problem.shape;
   if (plan::streams_weights(beside))
     shape.likely_rows = std::min(ceil_div(plan::likely_rows(beside), std::max(beside.groups, 1)), shape.rows);
-  if (shared.activation_format != Format::kNone && tokens.codes.data != nullptr &&
-      !shared.experts.has_adapters()) {
+  // The routed experts' scale of a whole tensor may leave out some of its tokens.
+  if (shared.activation_format != Format::kNone && tokens.scales.format == shared.activation_format &&
+      !has_tensor_scale(tokens.scales.format) && !shared.experts.has_adapters()) {
     shared.x = tokens.codes;
     shared.x_scales = tokens.scales;
   }

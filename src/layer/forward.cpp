@@ -83,14 +83,11 @@ std::optional<Request> Forward::fused_product() const {
 
 bool Forward::gathers_in(const Request& product) const {
   const Format format = layer_.activation_format;
-  const bool is_given = format == layer_.x_scales.format;
-  // A tensor's scale must leave out the tokens of no expert, which only the sort knows.
   const bool is_readable =
-      is_given ? layer_.x.has_aligned_rows(format == Format::kNone ? layer_.dtype() : DType::kUInt8)
-               : !has_tensor_scale(format);
+      format != layer_.x_scales.format ||
+      layer_.x.has_aligned_rows(format == Format::kNone ? layer_.dtype() : DType::kUInt8);
   return !layer_.is_sorted && layer_.input_scale().data == nullptr && is_readable &&
-         !has_byte_scales(format) && layer_.hidden % kOctet == 0 &&
-         plan::gathers(product, layer_.fuse_gather);
+         layer_.hidden % kOctet == 0 && plan::gathers(product, layer_.fuse_gather);
 }
 
 void Forward::set_rows(Request& product) {

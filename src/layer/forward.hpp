@@ -16,7 +16,7 @@ class Forward {
   void project_down();
   void combine(const Addend& shared_output);
 
-  // The codes that its first product gathered from, if it did.
+  // What its first product gathered from, if it did.
   [[nodiscard]] const QuantizedMatrix& quantized_tokens() const { return tokens_; }
 
  private:

@@ -123,13 +123,19 @@ QuantizedMatrix Pass::gather_codes() {
 
 QuantizedMatrix Pass::tokens() {
   const Format format = layer_.activation_format;
-  if (format == Format::kNone || layer_.x_scales.format != Format::kNone) return {layer_.x, layer_.x_scales};
-  const QuantizeStep step{.extents = {1, layer_.tokens, layer_.hidden},
-                          .values = layer_.x,
-                          .dtype = layer_.dtype(),
-                          .result = executor_.new_quantized(layer_.tokens, layer_.hidden, format)};
-  executor_.add(step);
-  return step.result;
+  const Extents extents{1, layer_.tokens, layer_.hidden};
+  QuantizedMatrix tokens{layer_.x, layer_.x_scales};
+  if (format != layer_.x_scales.format) {
+    tokens = executor_.new_quantized(layer_.tokens, layer_.hidden, format);
+    executor_.add(QuantizeStep{.extents = extents,
+                               .values = layer_.x,
+                               .dtype = layer_.dtype(),
+                               .result = tokens,
+                               .routing = routing(),
+                               .keeps_tokens = true});
+  }
+  if (!has_byte_scales(format)) return tokens;
+  return {executor_.expand(tokens, extents), {.global = tokens.scales.global}};
 }
 
 QuantizedMatrix Pass::input_rows() {
@@ -206,8 +212,9 @@ void Pass::multiply(Request request, const Stack* weights) {
   if (!layer_.is_sorted) routing();
   request.problem.sizes = sizes_;
   request.used_rows = used_rows_;
+  // A global scale is read before the rows are.
   request.starts_early = !layer_.gradients && request.low_rank.rank == 0 && executor_.follows_rows() &&
-                         !has_byte_scales(request.problem.left_format);
+                         request.scales.left.global.data == nullptr;
   const Unreadable found = executor_.multiply(request);
   if (!found.left && !found.right) return;
   if (weights == nullptr || !found.right || found.left)

@@ -46,7 +46,7 @@ class Pass {
   // The same, and the activations, as the layer's products take them: quantized, if it has a format for that.
   QuantizedMatrix input_rows();
   QuantizedMatrix activation_rows(const Matrix& activations);
-  // In that format too, for a product that gathers them itself.
+  // For a product that gathers them itself: in that format too, or expanded from it.
   QuantizedMatrix tokens();
   // A column with each row's scale.
   Matrix column_of(const PairValues& scale);

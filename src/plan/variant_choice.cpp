@@ -148,7 +148,9 @@ bool wants_streaming(const Request& request, const Needs& needs) {
   // It wins by what it fuses and by starting early, except over the other kernel that expands bytes.
   const bool expands_bytes = needs.method == Method::kExpandBytes;
   if (request.fusion == Fusion::kNone && !request.starts_early && !expands_bytes) return false;
-  return !has_mean_rows_over(request.problem.shape, expands_bytes || needs.method == Method::kFp8 ? 16 : 6);
+  const int64_t for_others = needs.method == Method::kExpandNibbles ? 4 : 6;
+  return !has_mean_rows_over(request.problem.shape,
+                             expands_bytes || needs.method == Method::kFp8 ? 16 : for_others);
 }
 
 int choose_variant(const Request& request, const Needs& needs) {

@@ -63,7 +63,7 @@ def test_real_widths_give_the_same_bits_in_any_batch(experts, top_k, hidden, for
 )
 def test_a_few_tokens_take_one_launch_for_the_router_and_none_for_the_shared_expert(formats, name):
     layer = [*["quantize"] * bool(formats[0]), *[f"sm90_{name}_streaming"] * 2, "combine"]
-    for tokens, first in [(1, ["router"]), (16, ["router", "sort"])]:
+    for tokens, first in [(1, ["router"]), (10, ["router", "sort"])]:
         arguments = Block(tokens, formats=formats).arguments("cuda")
         assert kernels_of(functools.partial(moe_block, **arguments)) == [*first, *layer]
 

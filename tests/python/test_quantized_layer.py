@@ -97,6 +97,7 @@ def test_the_layer_is_its_steps(pair, device):
         {},
         {"tokens": 400, "bias_dtype": torch.float32, "is_prepared": True},
         {"tokens": 1, "routing": "skewed", "experts": 40},
+        {"tokens": 6},
         {"weight_on_input": True},
         {"size_kind": "counts"},
         {"size_kind": "offs list", "weight_on_input": True},

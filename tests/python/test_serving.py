@@ -195,6 +195,8 @@ def check_reports(device, emulated=None):
             assert_reported(call, device, message, "outside expert_map")
         keywords["topk_ids"][0, 1], keywords["expert_map"][0] = 0, 5
         assert_reported(call, device, "expert_map[0] is 5, expected -1 to 4", "outside expert_map")
+        keywords["expert_map"] = keywords["expert_map"].long().fill_(2**32)
+        assert_reported(call, device, "expected -1 to 4", "outside expert_map")
 
     function, keywords, local = a_share(emulated or device)
     result = assert_reported(

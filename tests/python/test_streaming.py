@@ -29,6 +29,10 @@ SERVES = [
     for variant in STREAMING_VARIANTS
     for served in SERVED.get(variant.split("_")[1], [(None, False)])
 ]
+EXPANDED_ROWS = [
+    (f"sm90_{name}_streaming", (format, format), False)
+    for name, format in [("w8a16", "mxfp8"), ("w4a16", "mxfp4"), ("w4a16", "nvfp4")]
+]
 every_kind = pytest.mark.parametrize(("variant", "pair", "is_prepared"), SERVES, ids=str)
 
 
@@ -83,7 +87,7 @@ def test_every_height_and_both_widths(variant, pair, is_prepared):
     check_products(variant, pair, is_prepared, "cuda", (288, 1312, 32, 2048))
 
 
-@every_kind
+@pytest.mark.parametrize(("variant", "pair", "is_prepared"), SERVES + EXPANDED_ROWS, ids=str)
 def test_fusing_gives_the_bits_of_the_other_kernels(variant, pair, is_prepared):
     check_fusion(
         variant, pair, is_prepared, "cuda", [*FORMS, {"tokens": 40, "hidden": 2880, "features": 736}]
@@ -115,7 +119,7 @@ def test_a_tile_may_take_several_passes():
     ).check("cuda")
 
 
-@every_kind
+@pytest.mark.parametrize(("variant", "pair", "is_prepared"), SERVES + EXPANDED_ROWS, ids=str)
 def test_one_token_needs_no_sort_gather_or_activation(variant, pair, is_prepared):
     if pair is None:
         layer = Layer(1, routing="skewed", dtype=DTYPES[variant.split("_")[1]])
@@ -124,13 +128,9 @@ def test_one_token_needs_no_sort_gather_or_activation(variant, pair, is_prepared
         function, keywords = QuantizedLayer(1, routing="skewed", pair=pair, is_prepared=is_prepared).call(
             "cuda"
         )
-    kernels, rows = kernels_of(lambda: function(**keywords)), pair and pair[0]
-    expected = {
-        None: [variant],
-        "fp8_1x128": ["quantize", variant],
-        "fp8_row": ["quantize", variant, "quantize"],
-    }
-    if rows == "fp8_tensor":  # its scale comes from all rows that have an expert
-        assert "activation" not in kernels
-    else:
-        assert kernels == [*expected[rows], variant, "combine"]
+    rows = pair and pair[0]
+    quantizes = [] if rows is None else ["quantize"]
+    again = [] if rows == "fp8_1x128" else quantizes
+    # NVFP4's global scale comes from the kernel before, so the second product cannot start early.
+    second = "sm90_w4a16_single" if rows == "nvfp4" else variant
+    assert kernels_of(lambda: function(**keywords)) == [*quantizes, variant, *again, second, "combine"]

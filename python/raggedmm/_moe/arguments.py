@@ -116,8 +116,10 @@ def _check_extras(call: Call) -> None:
             refuse_dtensor(name, call[name])
     if call["workspace"] is not None and not isinstance(call["workspace"], WorkspaceQuery):
         check_type("workspace", call["workspace"], Tensor)
-    if (expert_map := call.get("expert_map")) is not None and expert_map.dtype in (torch.int32, torch.int64):
-        call["expert_map"] = expert_map.int().contiguous()
+    if (expert_map := call.get("expert_map")) is not None:
+        if expert_map.dtype == torch.int64:  # an entry that is out of range must stay so
+            expert_map = expert_map.clamp(-2, 2**31 - 1).int()
+        call["expert_map"] = expert_map.contiguous()
     if call["capacity"] is not None:
         call["capacity"] = as_count("capacity", call["capacity"])
 

@@ -14,8 +14,8 @@ template <class Step>
 void launch_over_stretches(const char* name, const void* function, Step step, const Launcher& launcher) {
   const int64_t stretches = int64_t{step.extents.all_rows()} * ceil_div(step.extents.columns, kStretch);
   if (stretches > 0)
-    launcher.launch({name, function, kThreads}, launcher.allowed_blocks(ceil_div<int64_t>(stretches, kWarps)),
-                    &step);
+    launcher.launch({name, function, kThreads, kSharedBytes},
+                    launcher.allowed_blocks(ceil_div<int64_t>(stretches, kWarps)), &step);
 }
 
 void launch_over_large_blocks(const void* function, QuantizeStep step, const Launcher& launcher) {
@@ -49,7 +49,7 @@ void enqueue(const QuantizeStep& step, const Launcher& launcher) {
   if (step.extents.groups == 0) return;
   QuantizeStep params = step;
   params.error_word = launcher.error_word();
-  if (step.finds_tensor_scale()) {
+  if (step.tensor_scales != nullptr) {
     launcher.launch({"partial_maxima", partial_maxima_kernel(step.dtype), kThreads, kSharedBytes},
                     step.extents.groups * step.partial_maxima_in_group(), &params);
     launcher.launch({"tensor_scale", tensor_scale_kernel(), kThreads, kSharedBytes},

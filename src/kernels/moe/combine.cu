@@ -62,6 +62,18 @@ RAGGEDMM_DEVICE Term term_of(const CombineStep& step, int32_t token, int index) 
           scale};  // parts lie one after another
 }
 
+// Moves the terms that add something to the first lanes, and returns how many to take. On a rank with few of
+// the experts, most add nothing.
+RAGGEDMM_DEVICE int drop_empty(Term& own, int terms) {
+  uint32_t kept = isa::ballot(isa::lane_index() < terms && (own.row != nullptr || own.scale != 0));
+  const int count = isa::count_set_bits(kept);
+  if (count == terms) return count;
+  for (int lane = 0; lane < std::min(isa::lane_index(), count - 1); ++lane) kept &= kept - 1;
+  const int source = count == 0 ? 0 : isa::lowest_set_bit(kept);
+  own = {isa::shuffle(own.row, source), isa::shuffle(own.scale, source)};
+  return std::max(count, 1);
+}
+
 // For a small batch, which waits for each round of loads: one round holds most models' terms.
 template <DType kDType>
 RAGGEDMM_DEVICE void combine_short(const CombineStep& step, int32_t token, int32_t column, Term own,
@@ -143,8 +155,9 @@ __global__ void __launch_bounds__(most_combine_threads(kIsShort), 1)
           for (int i = 0; i < vectors; ++i) combine_vector<kDType>(step, token, column + i * kWarpColumns);
           return;
         }
-        const auto count = static_cast<int>(terms);
-        const Term own = term_of<kDType>(step, token, isa::lane_index() % count);
+        auto count = static_cast<int>(terms);
+        Term own = term_of<kDType>(step, token, isa::lane_index() % count);
+        if constexpr (!kIsShort) count = drop_empty(own, count);
         isa::wait_for_previous_kernel();
         isa::let_next_kernel_launch();
         if constexpr (kIsShort) {

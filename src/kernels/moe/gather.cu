@@ -5,7 +5,7 @@ namespace raggedmm::moe {
 namespace {
 
 template <DType kDType>
-__global__ void __launch_bounds__(kMostThreads)
+__global__ void __launch_bounds__(kMostThreads, 1)
     gather(const __grid_constant__ isa::KernelParameter<GatherStep> step) {
   isa::wait_for_previous_kernel();
   isa::let_next_kernel_launch();

@@ -14,6 +14,13 @@ RAGGEDMM_DEVICE Vector<kDType> scaled(const GatherStep& step, const Slot& slot,
   return Vector<kDType>::of([&](int index) { return slot.scale * vector[index]; });
 }
 
+RAGGEDMM_DEVICE bool has_rows(const Routing& routing, int32_t token) {
+  bool found = false;
+  for (int32_t slot = isa::lane_index(); slot < routing.top_k; slot += isa::kWarpSize)
+    found |= routing.has(routing.row_of(token * routing.top_k + slot));
+  return isa::ballot(found) != 0;
+}
+
 // A warp loads a stretch of a token once, and stores it to each of the token's rows.
 template <DType kDType>
 RAGGEDMM_DEVICE void gather_stretch(const GatherStep& step, int32_t token, int32_t stretch) {
@@ -21,6 +28,7 @@ RAGGEDMM_DEVICE void gather_stretch(const GatherStep& step, int32_t token, int32
   constexpr int kWarpColumns = isa::kWarpSize * kVectorSize<kDType>;
   const Routing& routing = step.routing;
   const int32_t first = stretch * kStretchVectors * kWarpColumns + isa::lane_index() * kVectorSize<kDType>;
+  if (routing.expert_map != nullptr && !step.zeroes_skipped_rows && !has_rows(routing, token)) return;
   Own vectors[kStretchVectors];
 #pragma unroll
   for (int i = 0; i < kStretchVectors; ++i) {

@@ -70,6 +70,23 @@ class Piece {
   Vector vectors_[kPiece / kInVector];
 };
 
+// The values that the dequantizing kernel would give, but for a global scale.
+template <Format kFormat>
+RAGGEDMM_DEVICE void write_expanded(const Matrix& expanded, const Place& place, const uint32_t* words,
+                                    const BlockScale<kFormat>& scale) {
+  using Octet = device::Packed<DType::kBFloat16, kOctet>;
+  constexpr int kInWord = device::kCodesInWord<kFormat>;
+  const float factor = from_byte_scale(kFormat, scale.bits());
+#pragma unroll
+  for (int first = 0; first < kPiece; first += kOctet) {
+    Octet::at(expanded, expanded.offset(place.group, place.row, place.column + first)) =
+        Octet::of([&](int i) {
+          const uint32_t code = words[(first + i) / kInWord] >> i % kInWord * (32 / kInWord);
+          return (has_nibbles(kFormat) ? from_e2m1(code) : from_e4m3(code)) * factor;
+        });
+  }
+}
+
 template <Format kFormat, DType kDType>
 RAGGEDMM_DEVICE void write(const QuantizeStep& step, const Place& place, const Piece<kDType>& piece,
                            const BlockScale<kFormat>& scale, bool writes_scale) {
@@ -85,6 +102,10 @@ RAGGEDMM_DEVICE void write(const QuantizeStep& step, const Place& place, const P
   const int32_t bytes_left = code_bytes(kFormat, step.extents.columns - place.column);
   step.for_each_place(place.row, [&](int32_t row) {
     if (writes_scale) step.store_scale(place.group, row, place.column, scale);
+    if constexpr (has_byte_scales(kFormat) && kDType == DType::kBFloat16) {
+      if (step.expanded.data != nullptr)
+        write_expanded(step.expanded, {place.group, row, place.column}, codes.words, scale);
+    }
     const Matrix& all = step.result.codes;
     uint8_t* to =
         static_cast<uint8_t*>(all.data) + all.offset(place.group, row, 0) + code_bytes(kFormat, place.column);
@@ -162,6 +183,20 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+template <DType kDType>
+RAGGEDMM_DEVICE TensorScale scale_of_small_tensor(const QuantizeStep& step) {
+  const int32_t in_row = ceil_div(step.extents.columns, kPiece);
+  float largest = 0;
+  for (int32_t piece = isa::thread_index(); piece < step.extents.rows * in_row; piece += kThreads) {
+    const Place place{0, piece / in_row, piece % in_row * kPiece};
+    if (step.bears_on_tensor_scale(0, place.row))
+      largest = std::fmax(largest, Piece<kDType>(step, place).largest_finite());
+  }
+  const TensorScale found = tensor_scale_of(step.format(), largest_over_block(largest));
+  if (isa::block_index() == 0 && isa::thread_index() == 0) step.store_tensor_scale(0, found.scale);
+  return found;
+}
+
 // A scale's elements lie in neighbouring lanes.
 template <DType kDType, Format kFormat>
 __global__ void __launch_bounds__(kThreads)
@@ -169,6 +204,9 @@ __global__ void __launch_bounds__(kThreads)
   constexpr int kLanes = std::max(block_columns(kFormat) / kPiece, 1);
   begin(step);
   const Extents& extents = step.extents;
+  TensorScale tensor;
+  if (has_tensor_scale(kFormat) && !step.is_global_scale_given && step.tensor_scales == nullptr)
+    tensor = scale_of_small_tensor<kDType>(step);
   device::for_each_item(
       step.written_rows(), ceil_div(extents.columns, kStretch), [&](int32_t index, int32_t stretch) {
         const auto group = static_cast<int32_t>(static_cast<uint32_t>(index) / extents.rows);
@@ -179,9 +217,10 @@ __global__ void __launch_bounds__(kThreads)
         Piece<kDType> pieces[kPiecesInFlight];
 #pragma unroll
         for (int i = 0; i < kPiecesInFlight; ++i) pieces[i] = {step, place(i)};
-        TensorScale tensor;
-        if constexpr (has_tensor_scale(kFormat))
-          tensor = step.is_global_scale_given ? step.given_tensor_scale(group) : step.tensor_scales[group];
+        if constexpr (has_tensor_scale(kFormat)) {
+          if (step.is_global_scale_given) tensor = step.given_tensor_scale(group);
+          if (step.tensor_scales != nullptr) tensor = step.tensor_scales[group];
+        }
 #pragma unroll
         for (int i = 0; i < kPiecesInFlight; ++i) {
           const BlockScale<kFormat> scale(device::largest_over_lanes<kLanes>(pieces[i].largest()), tensor,
