@@ -75,7 +75,8 @@ enum raggedmm_format {
   RAGGEDMM_FP8_TENSOR = 4,
   RAGGEDMM_MXFP8 = 5,
   RAGGEDMM_MXFP4 = 6,
-  RAGGEDMM_NVFP4 = 7
+  RAGGEDMM_NVFP4 = 7,
+  RAGGEDMM_INT4 = 8
 };
 
 /* What makes a tensor of codes a quantized operand. Its blocks run along the reduction, where 4-bit codes lie
@@ -83,7 +84,7 @@ enum raggedmm_format {
 typedef struct raggedmm_scales {
   size_t struct_size;
   int32_t format;      /* raggedmm_format */
-  int32_t is_prepared; /* not zero: the codes come from raggedmm_prepare */
+  int32_t is_prepared; /* not zero: the codes come from their format's raggedmm_prepare */
   /* As checkpoints store it, with the reduction last, even where the codes are passed transposed. Trailing
    * dimensions of size 1 may be left out. */
   const raggedmm_tensor* scale;
@@ -91,6 +92,7 @@ typedef struct raggedmm_scales {
   /* Not zero, for mat_b only: it is passed as it is stored, so its blocks lie across the reduction. That
    * gives the gradient of a forward pass's BF16 rows. FP32 scales are then rounded into BF16 weights. */
   int64_t blocks_lie_across;
+  const raggedmm_tensor* zero_point; /* for RAGGEDMM_INT4: bytes in the shape of `scale`, or NULL for 8 */
 } raggedmm_scales;
 
 /* How much L2 fetches around each request of an operand's loads. */
@@ -422,10 +424,12 @@ RAGGEDMM_API raggedmm_status raggedmm_quantize(const raggedmm_quantize_args* arg
 /* Writes the values. */
 RAGGEDMM_API raggedmm_status raggedmm_dequantize(const raggedmm_quantize_args* args);
 
-/* Reorders 4-bit weights, with a K that is a multiple of 32, so that a GPU expands them faster. `out` is like
- * `data`. */
+/* Reorder 4-bit weights, with a K that is a multiple of 32, so that a GPU expands them faster. `out` is like
+ * `data`. The first is for MXFP4 and NVFP4. */
 RAGGEDMM_API raggedmm_status raggedmm_prepare(const raggedmm_tensor* data, const raggedmm_tensor* out,
                                               void* stream);
+RAGGEDMM_API raggedmm_status raggedmm_prepare_int4(const raggedmm_tensor* data, const raggedmm_tensor* out,
+                                                   void* stream);
 
 /* Writes one-byte scales, [R, C] or [G, R, C], in the 128x4 swizzle, with zeros for padding. `out` is a dense
  * vector, aligned to 16 bytes, with 512 * ceil(C / 4) bytes for each block of rows. A matrix has ceil(R /

@@ -131,6 +131,9 @@ inline void dequantize(const QuantizeArgs& args) { detail::run(raggedmm_dequanti
 inline void prepare(const Tensor& data, const Tensor& out, void* stream = nullptr) {
   throw_on_failure(raggedmm_prepare(&data, &out, stream));
 }
+inline void prepare_int4(const Tensor& data, const Tensor& out, void* stream = nullptr) {
+  throw_on_failure(raggedmm_prepare_int4(&data, &out, stream));
+}
 
 inline void swizzle_scales(const Tensor& scale, const Tensor* offs, const Tensor& out,
                            void* stream = nullptr) {

@@ -147,6 +147,7 @@ Operand Call::stack(Slot slot) {
   if (own.scales == nullptr) return own;
   raggedmm_scales scales = *own.scales;
   scales.scale = stacked(*scales.scale);
+  if (scales.zero_point != nullptr) scales.zero_point = stacked(*scales.zero_point);
   own.scales = keep(scales);
   return own;
 }
@@ -154,9 +155,10 @@ Operand Call::stack(Slot slot) {
 Operand Call::read_quantized(nb::handle value, int64_t count, const char* name, bool is_transposed,
                              bool lies_across) {
   const int64_t length = std::max<int64_t>(count, 1);
-  auto* codes = new_array<raggedmm_tensor>(3 * length);
+  auto* codes = new_array<raggedmm_tensor>(4 * length);
   raggedmm_tensor* blocks = codes + length;
   raggedmm_tensor* globals = blocks + length;
+  raggedmm_tensor* zero_points = globals + length;
   raggedmm_scales& scales = *new_array<raggedmm_scales>(1);
   for (int64_t i = 0; i < length; ++i) {
     const nb::handle each = count > 0 ? item_of(value, i) : value;
@@ -166,20 +168,25 @@ Operand Call::read_quantized(nb::handle value, int64_t count, const char* name, 
       leave_to_python();
     }
     const nb::object global = field("global_scale"_slot);
-    const raggedmm_scales own{sizeof own, 1 + position_of("format", field("format"_slot), kFormatNames, ""),
-                              is_true(field("is_prepared"_slot)) ? 1 : 0, blocks,
-                              global.is_none() ? nullptr : globals};
+    const nb::object zero_point = field("zero_point"_slot);
+    const raggedmm_scales own{sizeof own,
+                              1 + position_of("format", field("format"_slot), kFormatNames, ""),
+                              is_true(field("is_prepared"_slot)) ? 1 : 0,
+                              blocks,
+                              global.is_none() ? nullptr : globals,
+                              int64_t{lies_across},
+                              zero_point.is_none() ? nullptr : zero_points};
     if (i > 0 && (own.format != scales.format || own.is_prepared != scales.is_prepared ||
-                  own.global_scale != scales.global_scale)) {
+                  own.global_scale != scales.global_scale || own.zero_point != scales.zero_point)) {
       leave_to_python();
     }
     scales = own;
-    scales.blocks_lie_across = int64_t{lies_across};
 
     const int64_t index = count > 0 ? i : -1;
     codes[i] = read(field("data"_slot), {name, index}, false);
     blocks[i] = read(field("scale"_slot), {"scale", index}, false);
     if (!global.is_none()) globals[i] = read(global, {"global_scale", index}, false);
+    if (!zero_point.is_none()) zero_points[i] = read(zero_point, {"zero_point", index}, false);
     const int32_t rank = codes[i].rank;
     blocks[i].rank = std::min(blocks[i].rank, rank);  // its further sizes are 1
     if (is_transposed && rank >= 2 && rank <= RAGGEDMM_MAX_RANK) {

@@ -44,7 +44,7 @@ nb::object grouped_mm(const nb::dict& slots) {
 raggedmm_tensor result_of(const raggedmm_grouped_mm_args& args, nb::handle out_dtype) {
   const Operand a{args.mat_a};
   const Operand b{args.mat_b, args.mat_b_count};
-  int32_t dtype = args.scales_b != nullptr ? int32_t{RAGGEDMM_BFLOAT16} : args.mat_a->dtype;
+  int32_t dtype = args.scales_a != nullptr ? int32_t{RAGGEDMM_BFLOAT16} : args.mat_a->dtype;
   if (!out_dtype.is_none()) dtype = code_of(out_dtype);
   if (a.rank() != b.rank()) return unallocated(*args.mat_a, dtype, {a.extent(2), b.extent(1)});
   const Operand sizes{args.offs != nullptr ? args.offs : args.counts};

@@ -33,10 +33,11 @@ void dequantize(const nb::dict& slots) {
   call_unlocked(raggedmm_dequantize, &args);
 }
 
-void prepare(nb::handle data, nb::handle out) {
+void prepare(nb::handle data, nb::handle out, bool are_integers) {
   const raggedmm_tensor data_view = view_of(data, {"data"});
   const raggedmm_tensor out_view = view_of(out, {"out"});
-  call_unlocked(raggedmm_prepare, &data_view, &out_view, stream_of(data_view));
+  call_unlocked(are_integers ? raggedmm_prepare_int4 : raggedmm_prepare, &data_view, &out_view,
+                stream_of(data_view));
 }
 
 void swizzle_scales(const nb::dict& slots) {

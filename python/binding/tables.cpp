@@ -21,7 +21,7 @@ nb::list formats() {
     }
     rows.append(nb::make_tuple(row.name, row.bits, row.block_rows, row.block_columns,
                                dtype_of(static_cast<int32_t>(row.scale_dtype)), row.has_global_scale,
-                               nb::tuple(weights)));
+                               nb::tuple(weights), row.is_integer));
   }
   return rows;
 }

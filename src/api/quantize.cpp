@@ -39,7 +39,11 @@ raggedmm_status raggedmm_dequantize(const raggedmm_quantize_args* args) {
 }
 
 raggedmm_status raggedmm_prepare(const raggedmm_tensor* data, const raggedmm_tensor* out, void* stream) {
-  return run_call([&](Executor& executor) { add(prepare_step(data, out), out, stream, executor); });
+  return run_call([&](Executor& executor) { add(prepare_step(data, out, false), out, stream, executor); });
+}
+
+raggedmm_status raggedmm_prepare_int4(const raggedmm_tensor* data, const raggedmm_tensor* out, void* stream) {
+  return run_call([&](Executor& executor) { add(prepare_step(data, out, true), out, stream, executor); });
 }
 
 raggedmm_status raggedmm_swizzle_scales(const raggedmm_tensor* scale, const raggedmm_tensor* offs,

@@ -24,6 +24,7 @@ enum class Format : int32_t {
   kMxFp8 = RAGGEDMM_MXFP8,
   kMxFp4 = RAGGEDMM_MXFP4,
   kNvFp4 = RAGGEDMM_NVFP4,
+  kInt4 = RAGGEDMM_INT4,
 };
 
 inline constexpr int kFp8Block = 128;
@@ -35,6 +36,9 @@ struct FormatRow {
   DType scale_dtype;
   bool has_global_scale;
   EnumSet<Format> weights;  // what rows in this format can be multiplied by
+  // Then each tensor has its own zero points, dtype of scales and width of blocks, of which this is the
+  // least.
+  bool is_integer = false;
 };
 
 // In the order of Format.
@@ -43,13 +47,14 @@ inline constexpr std::array kFormats = [] {
   using enum Format;
   return std::array{
       FormatRow{"none", 16, 1, kFp8Block, kBFloat16, false, {}},
-      FormatRow{"fp8_1x128", 8, 1, kFp8Block, kFloat32, false, {kFp8Block128x128}},
+      FormatRow{"fp8_1x128", 8, 1, kFp8Block, kFloat32, false, {kFp8Block128x128, kMxFp4}},
       FormatRow{"fp8_128x128", 8, kFp8Block, kFp8Block, kFloat32, false, {}},
       FormatRow{"fp8_row", 8, 1, 0, kFloat32, false, {kFp8Rows, kFp8Tensor}},
       FormatRow{"fp8_tensor", 8, 0, 0, kFloat32, false, {kFp8Rows, kFp8Tensor}},
       FormatRow{"mxfp8", 8, 1, 32, kE8M0, false, {kMxFp8}},
       FormatRow{"mxfp4", 4, 1, 32, kE8M0, false, {kMxFp4}},
       FormatRow{"nvfp4", 4, 1, 16, kE4M3, true, {kNvFp4}},
+      FormatRow{"int4", 4, 1, 32, kBFloat16, false, {}, true},
   };
 }();
 inline constexpr int kFormatCount = kFormats.size();
@@ -81,7 +86,7 @@ constexpr bool field_is(Format format) {
   return static_cast<uint32_t>(row - kFirst) < kCount;
 }
 
-constexpr const char* name_of(Format format) { return kFormats[static_cast<size_t>(format)].name; }
+constexpr const char* name_of(Format format) { return kFormats.at(static_cast<size_t>(format)).name; }
 constexpr int block_rows(Format format) { return field_of<&FormatRow::block_rows>(format); }
 constexpr int block_columns(Format format) { return field_of<&FormatRow::block_columns>(format); }
 constexpr DType scale_dtype(Format format) { return field_of<&FormatRow::scale_dtype>(format); }
@@ -90,7 +95,8 @@ constexpr bool can_multiply(Format rows, Format weights) {
 }
 
 constexpr bool has_nibbles(Format format) { return field_is<&FormatRow::bits, 4>(format); }
-// FP32 scales apply to sums. The others are one byte, and their blocks expand to BF16 exactly.
+constexpr bool is_integer(Format format) { return field_is<&FormatRow::is_integer, true>(format); }
+// FP32 scales apply to sums. Blocks with one-byte scales expand to BF16 exactly.
 constexpr bool has_fp32_scales(Format format) {
   return field_is<&FormatRow::scale_dtype, DType::kFloat32>(format);
 }
@@ -125,12 +131,12 @@ constexpr int32_t code_bytes(Format format, int32_t columns) {
   return has_nibbles(format) ? columns / 2 : columns;
 }
 
-// Returns body(std::integral_constant<Format, format>), for a format that is not kNone.
+// Returns body(std::integral_constant<Format, format>), for a format of floating-point codes.
 template <int kRow = 1, class Body>
 auto with_format(Format format, const Body& body) {
   constexpr auto kFormat = static_cast<Format>(kRow);
   static_assert(block_columns(kFormat) == 0 || block_columns(kFormat) == 1 << block_column_bits(kFormat));
-  if constexpr (kRow + 1 < kFormatCount) {
+  if constexpr (kRow + 1 < kFormatCount && !is_integer(static_cast<Format>(kRow + 1))) {
     if (format != kFormat) return with_format<kRow + 1>(format, body);
   }
   return body(std::integral_constant<Format, kFormat>{});

@@ -6,6 +6,7 @@
 
 #include "core/codes.hpp"
 #include "core/format.hpp"
+#include "core/integers.hpp"
 #include "core/problem.hpp"
 #include "core/steps.hpp"
 
@@ -18,19 +19,44 @@ struct Scales {
   int32_t first_row = 0;  // of the codes, if they are the lower part of a matrix
   Matrix blocks;          // its stride is zero in a dimension that one scale spans
   Matrix global;          // for NVFP4: one element for each group
+  // For INT4. Without zero points, each is kMiddleCode.
+  Matrix zero_points;
+  DType dtype = DType::kBFloat16;
+  int32_t block_bits = 0;  // as block_column_bits
+
+  [[nodiscard]] RAGGEDMM_HOST_DEVICE int column_bits() const {
+    return is_integer(format) ? block_bits : block_column_bits(format);
+  }
+  [[nodiscard]] RAGGEDMM_HOST_DEVICE bool has_zero_points() const {
+    return zero_points.data != nullptr || zero_points.list != nullptr;
+  }
+  // Whether one kernel can read both in step.
+  [[nodiscard]] bool is_like(const Scales& other) const {
+    return format == other.format && is_prepared == other.is_prepared && dtype == other.dtype &&
+           block_bits == other.block_bits && has_zero_points() == other.has_zero_points() &&
+           (!is_integer(format) || (blocks.column_stride == other.blocks.column_stride &&
+                                    zero_points.column_stride == other.zero_points.column_stride));
+  }
 
   // Where in blocks.of(group) an element's scale lies.
   [[nodiscard]] RAGGEDMM_HOST_DEVICE int64_t offset(const Matrix& own, int32_t group, uint32_t row,
                                                     uint32_t column) const {
     return own.offset(group, (first_row + row) >> (has_square_blocks(format) ? 7 : 0),
-                      column >> block_column_bits(format));
+                      column >> column_bits());
   }
 
   [[nodiscard]] RAGGEDMM_HOST_DEVICE float of_block(int32_t group, int32_t row, int32_t column) const {
     const Matrix own = blocks.of(group);
     const int64_t at = offset(own, group, row, column);
-    if (has_fp32_scales(format)) return static_cast<const float*>(own.data)[at];
-    return from_byte_scale(format, static_cast<const uint8_t*>(own.data)[at]);
+    if (has_byte_scales(format)) return from_byte_scale(format, static_cast<const uint8_t*>(own.data)[at]);
+    if (has_fp32_scales(format) || dtype == DType::kFloat32) return static_cast<const float*>(own.data)[at];
+    return from_scale_bits(dtype, static_cast<const uint16_t*>(own.data)[at]);
+  }
+
+  [[nodiscard]] RAGGEDMM_HOST_DEVICE float zero_point_of(int32_t group, int32_t row, int32_t column) const {
+    const Matrix own = zero_points.of(group);
+    if (own.data == nullptr) return kMiddleCode;
+    return static_cast<const uint8_t*>(own.data)[offset(own, group, row, column)];
   }
 
   [[nodiscard]] RAGGEDMM_HOST_DEVICE float of_group(int32_t group) const {
@@ -48,7 +74,7 @@ struct QuantizedMatrix {
   Matrix codes;  // in bytes; or plain values, if there is no format
   Scales scales;
 
-  // Before any scale.
+  // Before any scale, but less its zero point.
   [[nodiscard]] RAGGEDMM_HOST_DEVICE float code_at(int32_t group, int32_t row, uint32_t column) const {
     const Matrix own = codes.of(group);
     const auto byte = [&](uint32_t index) -> uint32_t {
@@ -56,9 +82,14 @@ struct QuantizedMatrix {
     };
     if (!has_nibbles(scales.format)) return from_e4m3(byte(column));
     const uint32_t index = column / 2;
-    if (!scales.is_prepared) return from_e2m1(byte(index) >> column % 2 * 4);
     const uint32_t first = index / kPreparedRunBytes * kPreparedRunBytes + index % 4 * 4 + column % 2 * 2;
-    return from_e2m1(byte_of_prepared(byte(first) | byte(first + 1) << 8, static_cast<int>(index / 4 % 4)));
+    const auto pair = static_cast<int>(index / 4 % 4);
+    const uint32_t code = !scales.is_prepared ? byte(index) >> column % 2 * 4
+                          : is_integer(scales.format)
+                              ? byte(first + pair / 2) >> pair % 2 * 4
+                              : byte_of_prepared(byte(first) | byte(first + 1) << 8, pair);
+    if (!is_integer(scales.format)) return from_e2m1(code);
+    return static_cast<float>(code & 15) - scales.zero_point_of(group, row, static_cast<int32_t>(column));
   }
 };
 
@@ -148,6 +179,18 @@ struct QuantizeStep {
     static_cast<float*>(to.data)[to.offset(group, 0, 0)] = scale;
   }
 
+  // Of an INT4 block.
+  [[nodiscard]] RAGGEDMM_HOST_DEVICE int32_t integer_columns() const {
+    return result.scales.blocks.column_stride == 0 ? extents.columns : 1 << result.scales.block_bits;
+  }
+
+  RAGGEDMM_HOST_DEVICE void store_zero_point(int32_t group, int32_t row, int32_t column,
+                                             uint32_t code) const {
+    const Matrix& to = result.scales.zero_points;
+    if (to.data != nullptr)
+      static_cast<uint8_t*>(to.data)[result.scales.offset(to, group, row, column)] = code;
+  }
+
   template <Format kFormat>
   RAGGEDMM_HOST_DEVICE void store_scale(int32_t group, int32_t row, uint32_t column,
                                         BlockScale<kFormat> scale) const {
@@ -186,12 +229,14 @@ struct DequantizeStep {
 struct PrepareStep {
   Extents extents;
   Matrix stored, prepared;
+  bool are_integers = false;
 
   RAGGEDMM_HOST_DEVICE void prepare_word(int32_t group, int32_t row, int32_t word) const {
     uint32_t bits = 0;
     for (int pair = 0; pair < 4; ++pair) {
       const int32_t byte = word / 4 * kPreparedRunBytes + pair * 4 + word % 4;
-      bits |= prepared_bits(static_cast<const uint8_t*>(stored.data)[stored.offset(group, row, byte)], pair);
+      const uint32_t codes = static_cast<const uint8_t*>(stored.data)[stored.offset(group, row, byte)];
+      bits |= are_integers ? prepared_integers(codes, pair) : prepared_bits(codes, pair);
     }
     for (int byte = 0; byte < 4; ++byte)
       static_cast<uint8_t*>(prepared.data)[prepared.offset(group, row, 4 * word + byte)] = bits >> 8 * byte;

@@ -68,7 +68,7 @@ std::optional<Request> Forward::fused_product() const {
   if (has_up) {
     const int32_t up_row = layer_.has_two_tensors() ? 0 : layer_.features - gate_row;
     request.scales.up = up.scales.scales(pass_.arena(), up_row);
-    if (request.scales.up.is_prepared != request.scales.right.is_prepared) return std::nullopt;
+    if (!request.scales.up.is_like(request.scales.right)) return std::nullopt;
     problem.up = up.weights->matrix(pass_.arena(), true, up_row);
     problem.up_bias = bias_matrix(up, up_row, problem);
   }

@@ -13,7 +13,7 @@ constexpr size_t kCounterBytes = alignof(ListedMatrix);
 template <class Visitor>
 void for_each_table(auto& problem, auto& scales, const Visitor& visit) {
   for (auto* matrix : {&problem.left, &problem.right, &problem.up, &problem.out, &scales.right.blocks,
-                       &scales.right.global, &scales.up.blocks}) {
+                       &scales.right.global, &scales.right.zero_points, &scales.up.blocks}) {
     if (matrix->list != nullptr) visit(matrix->list);
   }
   if (problem.shapes != nullptr) visit(problem.shapes);

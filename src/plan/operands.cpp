@@ -181,10 +181,17 @@ namespace {
 ScaleLayout scale_layout_of(const Scales& weights, const Problem& problem) {
   const Shape& shape = problem.shape;
   const int32_t along_blocks = problem.blocks_lie_across ? shape.columns : shape.depth;
-  if (!has_byte_scales(weights.format) || !shape.has_products()) return ScaleLayout::kAligned;
+  if (has_fp32_scales(weights.format) || weights.format == Format::kNone || !shape.has_products())
+    return ScaleLayout::kAligned;
   ScaleLayout found = ScaleLayout::kAligned;
   for (int32_t group = 0; group < (weights.blocks.list == nullptr ? 1 : shape.groups); ++group) {
     const Matrix own = weights.blocks.of(group);
+    if (is_integer(weights.format)) {
+      constexpr int64_t kMaxStride = 1 << 26;  // so that a kernel's step along a row fits 32 bits
+      if (std::max(own.column_stride, weights.zero_points.of(group).column_stride) > kMaxStride)
+        return ScaleLayout::kUnreadable;
+      continue;
+    }
     if (own.column_stride != 1 && along_blocks > block_columns(weights.format))
       return ScaleLayout::kUnreadable;
     if ((reinterpret_cast<uintptr_t>(own.data) | own.group_stride | own.row_stride) % sizeof(uint32_t) != 0)

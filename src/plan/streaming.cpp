@@ -25,7 +25,7 @@ double likely_groups(const Shape& shape) {
 
 int32_t scale_words_of(const Request& request, const Choice& choice) {
   const Format format = request.problem.right_format;
-  if (!has_byte_scales(format)) return 1;
+  if (!has_byte_scales(format) || kVariants.at(choice.variant).streaming.is_fp8()) return 1;
   const int32_t bytes = kVariants.at(choice.variant).streaming.stage_depth() >> byte_block_bits(format);
   return bytes / 4 + (choice.are_scales_skewed ? 1 : 0);
 }

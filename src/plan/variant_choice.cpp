@@ -87,7 +87,7 @@ bool wants_tall_tiles(const Shape& shape, const Needs& needs) {
 
 bool wants_cta_pair(const Problem& problem, const Needs& needs) {
   constexpr int64_t kMaxDeepRows = 32;  // of the kernel for 4-bit weights whose tiles are short
-  if (needs.method == Method::kExpandNibbles) return has_mean_rows_over(problem.shape, kMaxDeepRows);
+  if (pipeline::expands_4_bits(needs.method)) return has_mean_rows_over(problem.shape, kMaxDeepRows);
   // Sharing `left` between two blocks pays as soon as it is a fair part of the traffic.
   return !streams_weights(problem.shape) && problem.shape.columns > columns_in_block(problem);
 }
@@ -122,8 +122,9 @@ Needs needs_of(const Request& request, pipeline::Major left, pipeline::Major rig
               .out_format = request.out_format,
               .features = request.step.features,
               .extras = extras_of(request)};
-  // Hopper's kernels for these are CTA pairs, with one epilogue.
-  if (problem.blocks_lie_across && !has_variant(request, needs)) needs.backend = Backend::kPortable;
+  // Hopper's kernels for these are CTA pairs, and the first have one epilogue.
+  if ((problem.blocks_lie_across || needs.method == Method::kNibblesToFp8) && !has_variant(request, needs))
+    needs.backend = Backend::kPortable;
   return needs;
 }
 
@@ -145,12 +146,12 @@ const Abilities* fastest_abilities(const Request& request, const Needs& needs) {
 }
 
 bool wants_streaming(const Request& request, const Needs& needs) {
-  // It wins by what it fuses and by starting early, except over the other kernel that expands bytes.
-  const bool expands_bytes = needs.method == Method::kExpandBytes;
-  if (request.fusion == Fusion::kNone && !request.starts_early && !expands_bytes) return false;
-  const int64_t for_others = needs.method == Method::kExpandNibbles ? 4 : 6;
+  // It wins by what it fuses and by starting early. For these, the other kernels are slower even so.
+  const bool always_wins = needs.method == Method::kExpandBytes || needs.method == Method::kNibblesToFp8;
+  if (request.fusion == Fusion::kNone && !request.starts_early && !always_wins) return false;
+  const int64_t for_others = pipeline::expands_4_bits(needs.method) ? 4 : 6;
   return !has_mean_rows_over(request.problem.shape,
-                             expands_bytes || needs.method == Method::kFp8 ? 16 : for_others);
+                             always_wins || needs.method == Method::kFp8 ? 16 : for_others);
 }
 
 int choose_variant(const Request& request, const Needs& needs) {

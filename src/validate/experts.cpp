@@ -33,9 +33,9 @@ constexpr std::array kNames = {RAGGEDMM_ALL_NAMES("", ""), RAGGEDMM_ALL_NAMES(""
 constexpr std::array kStructNames = {"experts", "the experts' gradients", "grad_buffers", "shared"};
 
 constexpr std::array<ScaleNames, 3> kScaleNames = {
-    {{"gate_up_scales", "gate_up's scale", "gate_up's global_scale"},
-     {"up_scales", "up's scale", "up's global_scale"},
-     {"down_scales", "down's scale", "down's global_scale"}}};
+    {{"gate_up_scales", "gate_up's scale", "gate_up's global_scale", "gate_up's zero_point"},
+     {"up_scales", "up's scale", "up's global_scale", "up's zero_point"},
+     {"down_scales", "down's scale", "down's global_scale", "down's zero_point"}}};
 
 // One projection's fields of a raggedmm_experts.
 struct Fields {

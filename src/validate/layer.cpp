@@ -166,8 +166,8 @@ Maybe read_addends(const raggedmm_layer_args& args, const Argument& x, LayerRequ
 Argument read_codes(const raggedmm_layer_args& args, const Argument& codes, LayerRequest& layer,
                     Accesses& accesses, Arena& arena) {
   require_on_a_device(codes);
-  const StackScales scales({"x_scales", "x's scale", "x's global_scale"}, args.x_scales, {"x", args.x, 0},
-                           false);
+  const StackScales scales({"x_scales", "x's scale", "x's global_scale", "x's zero_point"}, args.x_scales,
+                           {"x", args.x, 0}, false);
   scales.require_global_scale_for(1);
   scales.for_each([&](const Argument& each) { accesses.read(each); });
   accesses.read(codes);

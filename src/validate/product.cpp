@@ -97,9 +97,10 @@ std::pair<StackScales, StackScales> read_scales(const raggedmm_grouped_mm_args& 
   RAGGEDMM_REQUIRE(b.rank() == 3, "mat_b is quantized and has shape %s, expected 3 dimensions or a list",
                    b.first().shape_text().data());
   b.first().require_device_of(a);
-  const StackScales of_a({"scales_a", "mat_a's scale", "mat_a's global_scale"}, args.scales_a,
-                         {"mat_a", args.mat_a, 0}, false);
-  const StackScales of_b({"scales_b", "mat_b's scale", "mat_b's global_scale"}, args.scales_b, b, true);
+  const StackScales of_a({"scales_a", "mat_a's scale", "mat_a's global_scale", "mat_a's zero_point"},
+                         args.scales_a, {"mat_a", args.mat_a, 0}, false);
+  const StackScales of_b({"scales_b", "mat_b's scale", "mat_b's global_scale", "mat_b's zero_point"},
+                         args.scales_b, b, true);
   const int64_t depth_a = of_a.elements_in(a.extent(-1));
   const int64_t depth_b =
       of_b.blocks_lie_across() ? b.first().extent(-2) : of_b.elements_in(b.first().extent(-2));
@@ -153,7 +154,7 @@ Request validate(const raggedmm_grouped_mm_args& args, CallMemory& memory) {
   b.require_alike();
   const auto [scales_a, scales_b] =
       is_quantized ? read_scales(args, a, b) : std::pair<StackScales, StackScales>{};
-  const DType dtype = is_quantized ? DType::kBFloat16 : a.dtype();
+  const DType dtype = args.scales_a != nullptr ? DType::kBFloat16 : a.dtype();
   const Split split = split_of(a, b);
   const std::optional<Argument> sizes = sizes_argument(args, a, split);
   const int32_t columns = b.first().extent(-1);

@@ -11,7 +11,7 @@
 namespace raggedmm::quantized {
 namespace {
 
-constexpr ScaleNames kNames = {"scales", "scale", "global_scale"};
+constexpr ScaleNames kNames = {"scales", "scale", "global_scale", "zero_point"};
 constexpr int kSwizzledAlignment = 16;  // what TMA asks of those who read the result
 
 Extents extents_of(const Argument& tensor) {
@@ -42,7 +42,7 @@ struct Conversion {
       : values("values", args.values, 2, 3), codes("data", args.data, 0), extents(extents_of(values)) {
     require_operand(values);
     const Format format = checked_format("scales", read_struct("scales", args.scales).format);
-    RAGGEDMM_REQUIRE(!has_byte_scales(format) || extents.columns % block_columns(format) == 0,
+    RAGGEDMM_REQUIRE(has_fp32_scales(format) || extents.columns % block_columns(format) == 0,
                      "values has shape %s, expected a last dimension that is a multiple of %d for %s",
                      values.shape_text().data(), block_columns(format), name_of(format));
     require_shape_like(codes.first(), values, code_bytes(format, extents.columns));
@@ -118,6 +118,7 @@ QuantizeStep quantize_step(const raggedmm_quantize_args& args, CallMemory& memor
   Outputs outputs(memory);
   outputs.add(data);
   outputs.add(conversion.scales.scale(0));
+  if (conversion.scales.has_zero_points()) outputs.add(conversion.scales.zero_point(0));
   std::optional<Argument> global;
   if (has_global_scale(format)) global = conversion.scales.global_scale(0);
   if (global && !step.is_global_scale_given) {
@@ -154,7 +155,7 @@ DequantizeStep dequantize_step(const raggedmm_quantize_args& args, CallMemory& m
   return {conversion.extents, conversion.matrix(memory.arena), matrix_of(values), values.dtype()};
 }
 
-PrepareStep prepare_step(const raggedmm_tensor* data, const raggedmm_tensor* out) {
+PrepareStep prepare_step(const raggedmm_tensor* data, const raggedmm_tensor* out, bool are_integers) {
   const Argument stored("data", data, 2, 3);
   const Argument prepared("out", out, 2, 3);
   stored.require_dtype({DType::kUInt8});
@@ -166,7 +167,7 @@ PrepareStep prepare_step(const raggedmm_tensor* data, const raggedmm_tensor* out
   require_shape_like(prepared, stored, stored.extent(-1));
   prepared.require_distinct_elements();
   prepared.require_apart_from(stored);
-  return {extents_of(stored), matrix_of(stored), matrix_of(prepared)};
+  return {extents_of(stored), matrix_of(stored), matrix_of(prepared), are_integers};
 }
 
 SwizzleStep swizzle_step(const raggedmm_tensor* scale, const raggedmm_tensor* offs,

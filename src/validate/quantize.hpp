@@ -13,7 +13,7 @@ namespace raggedmm::quantized {
 
 QuantizeStep quantize_step(const raggedmm_quantize_args& args, CallMemory& memory);
 DequantizeStep dequantize_step(const raggedmm_quantize_args& args, CallMemory& memory);
-PrepareStep prepare_step(const raggedmm_tensor* data, const raggedmm_tensor* out);
+PrepareStep prepare_step(const raggedmm_tensor* data, const raggedmm_tensor* out, bool are_integers);
 SwizzleStep swizzle_step(const raggedmm_tensor* scale, const raggedmm_tensor* offs,
                          const raggedmm_tensor* out);
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cinttypes>
 #include <string>
 #include <utility>
@@ -18,7 +19,7 @@ void require_codes(const Argument& codes, Format format, bool is_prepared, int64
                    "%s is prepared %s, expected that only of 4-bit formats", codes.name().data(),
                    name_of(format));
   const int byte_block = is_prepared ? 2 * kPreparedRunBytes : block_columns(format);
-  const int step = has_byte_scales(format) ? byte_block : 1;
+  const int step = has_fp32_scales(format) ? 1 : byte_block;
   RAGGEDMM_REQUIRE(columns % step == 0 && columns <= kMaxExtent,
                    "%s has a reduction of %" PRId64
                    " elements, expected a multiple of %d under 2^31 for %s%s",
@@ -67,24 +68,54 @@ StackScales::StackScales(const ScaleNames& names, const raggedmm_scales* scales,
   RAGGEDMM_REQUIRE((given_.global_scale != nullptr) == has_global_scale(format_),
                    "%s is %s for %s, expected one for nvfp4 and no other format", names.global_scale,
                    given_.global_scale != nullptr ? "given" : "missing", name_of(format_));
+  RAGGEDMM_REQUIRE(!has_zero_points() || is_integer(format_),
+                   "%s is given for %s, expected one for int4 only", names.zero_point, name_of(format_));
+  block_columns_ =
+      is_integer(format_) ? integer_columns(static_cast<int32_t>(columns)) : block_columns(format_);
+  const int32_t rows = first.extent(are_transposed ? -1 : -2);
   for (int32_t i = 0; i < std::max(count_, 1); ++i) {
-    require_fitting(scale(i), first, first.extent(are_transposed ? -1 : -2), static_cast<int32_t>(columns));
+    require_scale_dtype(scale(i));
+    require_fitting(scale(i), first, rows, static_cast<int32_t>(columns));
+    if (has_zero_points()) {
+      zero_point(i).require_dtype({DType::kUInt8});
+      require_fitting(zero_point(i), first, rows, static_cast<int32_t>(columns));
+    }
     if (!has_global_scale(format_)) continue;
     global_scale(i).require_dtype({DType::kFloat32});
     global_scale(i).require_device_of(first);
   }
 }
 
+// The first scale's shape tells. Zero stands for all.
+int StackScales::integer_columns(int32_t columns) const {
+  const Argument first = scale(0);
+  const int64_t blocks = first->rank == rank_ ? first.extent(-1) : 1;
+  if (blocks == 1) return 0;
+  int side = block_columns(format_);
+  while (side < kFp8Block && blocks * side != columns) side *= 2;
+  RAGGEDMM_REQUIRE(
+      blocks * side == columns,
+      "%s has shape %s, expected a last dimension of 1, or of the reduction of %d over 32, 64 or 128",
+      first.name().data(), first.shape_text().data(), columns);
+  return side;
+}
+
+void StackScales::require_scale_dtype(const Argument& each) const {
+  if (is_integer(format_)) {
+    each.require_dtype({DType::kBFloat16, DType::kFloat16, DType::kFloat32});
+    each.require_dtype({scale(0).dtype()});
+  } else if (scale_dtype(format_) == DType::kE8M0) {
+    each.require_dtype({DType::kE8M0, DType::kUInt8});
+  } else {
+    each.require_dtype({scale_dtype(format_)});
+  }
+}
+
 void StackScales::require_fitting(const Argument& scale, const Argument& codes, int32_t rows,
                                   int32_t columns) const {
-  if (scale_dtype(format_) == DType::kE8M0) {
-    scale.require_dtype({DType::kE8M0, DType::kUInt8});
-  } else {
-    scale.require_dtype({scale_dtype(format_)});
-  }
   scale.require_device_of(codes);
   const std::array all = {codes.extent(0), blocks_in(rows, block_rows(format_)),
-                          blocks_in(columns, block_columns(format_))};
+                          blocks_in(columns, block_columns_)};
   const auto expected = std::span(all).last(rank_);
   for (int i = 0; i < rank_; ++i) {
     if (expected[i] == (i < scale->rank ? scale.extent(i) : 1)) continue;
@@ -114,6 +145,10 @@ Argument StackScales::global_scale(int32_t index) const {
   return {names_.global_scale, &given_.global_scale[index], 0, 1, count_ > 0 ? index : -1};
 }
 
+Argument StackScales::zero_point(int32_t index) const {
+  return {names_.zero_point, &given_.zero_point[index], 0, rank_, count_ > 0 ? index : -1};
+}
+
 Matrix StackScales::blocks_of(const raggedmm_tensor& scale) const {
   const auto stride = [&](int i) {
     return i >= 0 && i < RAGGEDMM_MAX_RANK && i < scale.rank && scale.shape[i] > 1 ? stride_of(scale, i) : 0;
@@ -121,34 +156,43 @@ Matrix StackScales::blocks_of(const raggedmm_tensor& scale) const {
   return {address_of(scale), stride(rank_ - 3), stride(rank_ - 2), stride(rank_ - 1)};
 }
 
+Matrix StackScales::matrix_of_blocks(const raggedmm_tensor* tensors, Arena& arena) const {
+  if (count_ == 0) return blocks_of(*tensors);
+  const auto list = arena.new_array<ListedMatrix>(count_);
+  for (int32_t i = 0; i < count_; ++i) {
+    const Matrix own = blocks_of(tensors[i]);
+    list[i] = {own.data, own.row_stride, own.column_stride};
+  }
+  return {.list = list.data()};
+}
+
 Scales StackScales::scales(Arena& arena, int32_t first_row) const {
   if (format_ == Format::kNone) return {};
-  Scales result{format_, given_.is_prepared != 0, first_row};
+  Scales result{format_, given_.is_prepared != 0, first_row, matrix_of_blocks(given_.scale, arena)};
+  if (is_integer(format_)) {
+    result.dtype = scale(0).dtype();
+    result.block_bits = std::countr_zero<uint32_t>(block_columns_ == 0 ? kFp8Block : block_columns_);
+    if (has_zero_points()) result.zero_points = matrix_of_blocks(given_.zero_point, arena);
+  }
   const raggedmm_tensor* global = given_.global_scale;
+  if (global == nullptr) return result;
   if (count_ == 0) {
-    result.blocks = blocks_of(*given_.scale);
-    if (global != nullptr)
-      result.global = {address_of(*global),
-                       global->rank == 1 && global->shape[0] > 1 ? stride_of(*global, 0) : 0};
+    result.global = {address_of(*global),
+                     global->rank == 1 && global->shape[0] > 1 ? stride_of(*global, 0) : 0};
     return result;
   }
-  const auto blocks = arena.new_array<ListedMatrix>(count_);
-  const auto globals = arena.new_array<ListedMatrix>(global != nullptr ? count_ : 0);
-  for (int32_t i = 0; i < count_; ++i) {
-    const Matrix own = blocks_of(given_.scale[i]);
-    blocks[i] = {own.data, own.row_stride, own.column_stride};
-    if (global != nullptr) globals[i] = {address_of(global[i]), 0, 0};
-  }
-  result.blocks.list = blocks.data();
-  if (global != nullptr) result.global.list = globals.data();
+  const auto globals = arena.new_array<ListedMatrix>(count_);
+  for (int32_t i = 0; i < count_; ++i) globals[i] = {address_of(global[i]), 0, 0};
+  result.global.list = globals.data();
   return result;
 }
 
 void require_multipliable(const char* left_name, Format left, DType dtype, const char* right_name,
                           Format right) {
   const bool is_plain = left == Format::kNone;
-  RAGGEDMM_REQUIRE(is_plain ? right == Format::kNone || dtype == DType::kBFloat16 : can_multiply(left, right),
-                   "%s is %s and %s is %s, expected bfloat16 by any format%s", left_name,
+  const bool takes_dtype = dtype == DType::kBFloat16 || (dtype == DType::kFloat16 && is_integer(right));
+  RAGGEDMM_REQUIRE(is_plain ? right == Format::kNone || takes_dtype : can_multiply(left, right),
+                   "%s is %s and %s is %s, expected bfloat16 by any format; float16 by int4%s", left_name,
                    is_plain ? name_of(dtype) : name_of(left), right_name,
                    right == Format::kNone ? "not quantized" : name_of(right),
                    quantized_products_text().c_str());

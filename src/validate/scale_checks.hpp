@@ -10,7 +10,7 @@
 namespace raggedmm {
 
 struct ScaleNames {
-  const char *scales, *scale, *global_scale;
+  const char *scales, *scale, *global_scale, *zero_point;
 };
 
 // kNone for a null pointer.
@@ -34,6 +34,8 @@ class StackScales {
 
   [[nodiscard]] Argument scale(int32_t index) const;
   [[nodiscard]] Argument global_scale(int32_t index) const;
+  [[nodiscard]] bool has_zero_points() const { return given_.zero_point != nullptr; }
+  [[nodiscard]] Argument zero_point(int32_t index) const;
 
   // One value, or one for each group.
   void require_global_scale_for(int32_t groups) const;
@@ -46,18 +48,23 @@ class StackScales {
     for (int32_t i = 0; format_ != Format::kNone && i < std::max(count_, 1); ++i) {
       visit(scale(i));
       if (has_global_scale(format_)) visit(global_scale(i));
+      if (has_zero_points()) visit(zero_point(i));
     }
   }
 
  private:
   [[nodiscard]] Matrix blocks_of(const raggedmm_tensor& scale) const;
+  [[nodiscard]] Matrix matrix_of_blocks(const raggedmm_tensor* tensors, Arena& arena) const;
+  [[nodiscard]] int integer_columns(int32_t columns) const;
+  void require_scale_dtype(const Argument& each) const;
   void require_fitting(const Argument& scale, const Argument& codes, int32_t rows, int32_t columns) const;
 
   ScaleNames names_{};
   raggedmm_scales given_{};
   Format format_ = Format::kNone;
   int32_t count_ = 0;  // zero unless it is a list
-  int rank_ = 2;       // of each tensor of codes
+  int block_columns_ = 0;
+  int rank_ = 2;  // of each tensor of codes
 };
 
 // `left` is kNone for plain values of `dtype`.

@@ -20,7 +20,7 @@ struct SizeList {
 template <class Struct>
 struct Released;
 // clang-format off
-template <> struct Released<raggedmm_scales> : SizeList<32, 40> {};
+template <> struct Released<raggedmm_scales> : SizeList<32, 40, 48> {};
 template <> struct Released<raggedmm_tuning> : SizeList<48> {};
 template <> struct Released<raggedmm_grouped_mm_args> : SizeList<112, 128> {};
 template <> struct Released<raggedmm_grouped_mm_list_args> : SizeList<80> {};

@@ -33,8 +33,8 @@ UNLIKE = [name for name in PLAIN if re.search("bf16|nt_pair", name)]  # FP16 ker
 PORTABLE = variants(r"portable_(bf16|fp16|fp32)")
 FUSED = own(FUSED_VARIANTS)
 FUSED_FP8 = variants("fp8_tall_activation")
-FUSED_EXPANDING = variants("w.a16_activation")
-ACROSS = variants("w.a16_nn")
+FUSED_EXPANDING = variants("(w.a16|w4a8|int4.*)_activation")
+ACROSS = variants("(w.a16|int4.*)_nn")
 QUANTIZED = [
     name
     for name in variants("")
@@ -186,10 +186,16 @@ def test_the_fused_fp8_kernel_gives_the_bits_of_the_unfused_path():
 
 @on_hopper
 @pytest.mark.parametrize(
-    ("format", "is_prepared"), [("mxfp4", True), ("nvfp4", False), ("fp8_128x128", False), ("mxfp8", False)]
+    ("pair", "is_prepared"),
+    [
+        ((None, "mxfp4"), True),
+        *[((None, format), False) for format in ("nvfp4", "fp8_128x128", "mxfp8")],
+        *[SERVED[kind][0] for kind in ("int4", "int4fp16", "w4a8")],
+    ],
+    ids=str,
 )
-def test_the_fused_expanding_kernels_give_the_bits_of_the_unfused_path(format, is_prepared):
-    check_fusion_with_expanded_weights(format, is_prepared, CPU)
+def test_the_fused_expanding_kernels_give_the_bits_of_the_unfused_path(pair, is_prepared):
+    check_fusion_with_expanded_weights(pair[1], is_prepared, CPU, pair[0])
 
 
 @on_hopper

@@ -69,6 +69,7 @@ const void* moe::dot_kernel(DType /*dtype*/) { return nullptr; }
 const void* moe::activation_kernel(DType /*dtype*/) { return nullptr; }
 const void* moe::copy_kernel(DType /*dtype*/) { return nullptr; }
 
+const void* quantized::integers_kernel(DType /*dtype*/) { return nullptr; }
 const void* quantized::partial_maxima_kernel(DType /*dtype*/) { return nullptr; }
 const void* quantized::tensor_scale_kernel() { return nullptr; }
 const void* quantized::quantize_kernel(DType /*dtype*/, Format /*format*/) { return nullptr; }

@@ -1,7 +1,9 @@
 """Quantized operands whose products are exact, and their values by ml_dtypes."""
 
 import itertools
+import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -24,10 +26,39 @@ BLOCKS = {
     "mxfp4": (1, 32),
     "nvfp4": (1, 16),
 }
-FORMATS = tuple(BLOCKS)
+FORMATS = tuple(BLOCKS)  # of floats
+
+
+class Integers(NamedTuple):
+    """Stands for the format "int4", with more to say."""
+
+    group_size: int = 32  # or the largest that divides a row; zero stands for all of it
+    has_zero_point: bool = False
+    scale_dtype: torch.dtype | None = None  # by default that of the rows
+    dtype: torch.dtype = torch.bfloat16  # of the rows
+
+    def size_in(self, columns):
+        return math.gcd(self.group_size, columns)
+
+
+INTEGER_FORMATS = [
+    Integers(),
+    Integers(128, True),
+    Integers(64, False, torch.float32),
+    Integers(0, True, torch.float16),
+]
+FP16_INTEGER_FORMATS = [
+    Integers(128, True, None, torch.float16),
+    Integers(32, False, torch.bfloat16, torch.float16),
+]
 FP8_PAIRS = [("fp8_1x128", "fp8_128x128"), *itertools.product(("fp8_row", "fp8_tensor"), repeat=2)]
 # None stands for BF16.
-PAIRS = [*FP8_PAIRS, *[(name, name) for name in FORMATS[4:]], *[(None, name) for name in FORMATS]]
+PAIRS = [
+    *FP8_PAIRS,
+    *[(name, name) for name in FORMATS[4:]],
+    ("fp8_1x128", "mxfp4"),
+    *[(None, name) for name in (*FORMATS, Integers())],
+]
 
 
 def bytes_of(tensor):
@@ -38,12 +69,14 @@ def decode(tensor, dtype):
     return torch.from_numpy(tensor.cpu().view(torch.uint8).numpy().view(dtype).astype(np.float64))
 
 
+def nibbles_of(quantized):
+    return torch.stack((quantized.data & 15, quantized.data >> 4), -1).flatten(-2)
+
+
 def codes_of(quantized):
     if "fp4" not in quantized.format:
         return decode(quantized.data, ml_dtypes.float8_e4m3fn)
-    return decode(
-        torch.stack((quantized.data & 15, quantized.data >> 4), -1).flatten(-2), ml_dtypes.float4_e2m1fn
-    )
+    return decode(nibbles_of(quantized), ml_dtypes.float4_e2m1fn)
 
 
 def scale_shape(format, shape):
@@ -67,6 +100,15 @@ def spread(scale, format, shape):
 def values_of(quantized):
     """In FP64, for a tensor that is not prepared or transposed."""
     scale = quantized.scale.cpu()
+    if quantized.format == "int4":
+        codes = (
+            nibbles_of(quantized)
+            .cpu()
+            .double()
+            .unflatten(-1, (scale.shape[-1], quantized.shape[-1] // scale.shape[-1]))
+        )
+        zero_point = 8 if quantized.zero_point is None else quantized.zero_point.cpu()[..., None]
+        return ((codes - zero_point) * scale[..., None]).flatten(-2)
     if scale.itemsize == 1:
         scale = decode(
             scale, ml_dtypes.float8_e4m3fn if quantized.format == "nvfp4" else ml_dtypes.float8_e8m0fnu
@@ -77,8 +119,20 @@ def values_of(quantized):
     )
 
 
+def exact_integers(kind, shape):
+    blocks = (*shape[:-1], shape[-1] // kind.size_in(shape[-1]) if shape[-1] else 1)
+    return QuantizedTensor(
+        torch.randint(256, (*shape[:-1], shape[-1] // 2), dtype=torch.uint8),
+        (torch.randint(1, 8, blocks) / 4).to(kind.scale_dtype or kind.dtype),
+        "int4",
+        zero_point=torch.randint(17, blocks, dtype=torch.uint8) if kind.has_zero_point else None,
+    )
+
+
 def exact_quantized(format, *shape, is_small=False):
     """Its scales differ from block to block, and most are no powers of two where the format allows that."""
+    if isinstance(format, Integers):
+        return exact_integers(format, shape)
     blocks = scale_shape(format, shape)
     if "fp4" in format:
         codes = torch.tensor([0, 2, 10])[torch.randint(3, shape)] if is_small else torch.randint(16, shape)
@@ -96,6 +150,13 @@ def exact_quantized(format, *shape, is_small=False):
     return QuantizedTensor(data, torch.randint(1, 8, blocks) / 4, format)
 
 
+def quantized_as(values, format):
+    if not isinstance(format, Integers):
+        return raggedmm.quantize(values, format)
+    options = {"group_size": format.size_in(values.shape[-1]), "symmetric": not format.has_zero_point}
+    return raggedmm.quantize(values.to(format.scale_dtype or format.dtype), "int4", **options)
+
+
 def amid_nan(tensor, device, spare_columns=0, offset=0):
     """A copy whose rows are `spare_columns` longer. Every byte round its elements is NaN."""
     if tensor.dim() < 2:
@@ -107,15 +168,24 @@ def amid_nan(tensor, device, spare_columns=0, offset=0):
 
 
 def placed_quantized(quantized, device, layout):
-    data, scale = quantized.data, quantized.scale
-    if layout == "column":
-        data, scale = (amid_nan(each.mT, device).mT for each in (data, scale))
-    elif layout == "odd":
-        data, scale = amid_nan(data, device, 3, 1), amid_nan(scale, device, 1 + scale.shape[-1] % 2, 3)
-    elif layout == "padded":
-        data, scale = (amid_nan(each, device, 16 + -each.shape[-1] % 16) for each in (data, scale))
-    global_scale = None if quantized.global_scale is None else quantized.global_scale.to(device)
-    return QuantizedTensor(data.to(device), scale.to(device), quantized.format, global_scale)
+    def place(tensor, is_data=False):
+        if tensor is None:
+            return None
+        if layout == "column":
+            return amid_nan(tensor.mT, device).mT
+        if layout == "odd":
+            return amid_nan(tensor, device, *((3, 1) if is_data else (1 + tensor.shape[-1] % 2, 3)))
+        return (
+            amid_nan(tensor, device, 16 + -tensor.shape[-1] % 16) if layout == "padded" else tensor.to(device)
+        )
+
+    return QuantizedTensor(
+        place(quantized.data, is_data=True),
+        place(quantized.scale),
+        quantized.format,
+        None if quantized.global_scale is None else quantized.global_scale.to(device),
+        zero_point=place(quantized.zero_point),
+    )
 
 
 @dataclass(frozen=True)
@@ -131,12 +201,16 @@ class QuantizedProduct:
     is_list: bool = False
     is_prepared: bool = False
     layout: str = "dense"  # or "padded", "odd" or "column"
-    out_dtype: torch.dtype = torch.bfloat16
+    out_dtype: torch.dtype | None = None
     out_layout: str = "padded row"
     bias_dtype: torch.dtype | None = None
     accumulate: bool = False
     size_kind: str | None = None
     tuning: raggedmm.Tuning | None = None
+
+    @property
+    def dtype(self):
+        return self.pair[1].dtype if isinstance(self.pair[1], Integers) else torch.bfloat16
 
     def operands(self):
         """On the CPU, with the weights as they are stored."""
@@ -146,7 +220,7 @@ class QuantizedProduct:
         shape = (groups, rows, self.k) if self.is_slabs else (rows, self.k)
         is_unused = torch.arange(rows) >= (sizes[:, None] if self.is_slabs else sizes.sum())
         if self.pair[0] is None:
-            a = exact(*shape, dtype=torch.bfloat16)
+            a = exact(*shape, dtype=self.dtype)
             a[is_unused] = NAN
         else:
             a = exact_quantized(self.pair[0], *shape, is_small=True)
@@ -183,7 +257,7 @@ class QuantizedProduct:
         )
         a, b, keywords = self.arguments(a, b, device)
         keywords["bias"] = None if bias is None else placed(bias, self.bias_dtype, device, "spread")
-        out = Guarded(expected.shape, self.out_dtype, device, self.out_layout)
+        out = Guarded(expected.shape, self.out_dtype or self.dtype, device, self.out_layout)
         check_product(a, b, keywords, out, expected, self.accumulate, repeats)
 
     def check_input_gradient(self, device, repeats=1):
@@ -191,9 +265,9 @@ class QuantizedProduct:
         rows, stored = self.operands()
         grad = exact(*rows.shape[:-1], self.n).where(rows[..., :1].isfinite(), NAN)
         expected = reference(grad, values_of(stored), self.sizes)
-        grad, weights, keywords = self.arguments(grad.bfloat16(), stored, device)
+        grad, weights, keywords = self.arguments(grad.to(self.dtype), stored, device)
         call = keywords | {"mat_a": grad, "mat_b": transposed(weights), "tuning": plain_form(self.tuning)}
-        out = Guarded(expected.shape, self.out_dtype, device, self.out_layout)
+        out = Guarded(expected.shape, self.out_dtype or self.dtype, device, self.out_layout)
         with raggedmm.record_launches() as launches:
             product_into(out.tensor, False, call)
         assert_same(out.tensor, expected)

@@ -17,7 +17,16 @@ from layer_harness import (
     poison_free_memory,
     running_its_variant,
 )
-from quantized_harness import FORMATS, FP8_PAIRS, PAIRS, exact_quantized
+from quantized_harness import (
+    FORMATS,
+    FP8_PAIRS,
+    FP16_INTEGER_FORMATS,
+    INTEGER_FORMATS,
+    PAIRS,
+    Integers,
+    exact_quantized,
+    quantized_as,
+)
 from raggedmm import QuantizedTensor, Tuning, quantize
 from test_layer import ACTIVATIONS
 
@@ -34,12 +43,13 @@ class QuantizedLayer(Layer):
 
     def call(self, device):
         """The function and its keywords, with weights whose scales differ from row to row."""
-        layer = dataclasses.replace(self, is_list=False)
+        format = self.pair[1]
+        layer = dataclasses.replace(self, is_list=False, dtype=getattr(format, "dtype", self.dtype))
         function, keywords = layer.arguments(layer.leaves(layer.values()[0], device))
 
         def quantized(weights):
             sizes = 0.5 + torch.arange(weights.shape[1], device=device)[:, None] / weights.shape[1]
-            stored = quantize(weights * sizes, self.pair[1])
+            stored = quantized_as(weights * sizes, format)
             stored = stored.prepare() if self.is_prepared else stored
             return list(stored) if self.is_list else stored
 
@@ -59,7 +69,7 @@ class QuantizedLayer(Layer):
 def dequantized(keywords):
     def values(weights):
         if isinstance(weights, QuantizedTensor):
-            return weights.dequantize()
+            return weights.dequantize(keywords["x"].dtype)
         return type(weights)(values(each) for each in weights)
 
     return (
@@ -154,14 +164,14 @@ def test_quantizing_in_the_epilogue_gives_the_bits_of_the_separate_kernels(activ
             assert_same(actual, expected)
 
 
-def check_fusion_with_expanded_weights(format, is_prepared, device):
+def check_fusion_with_expanded_weights(format, is_prepared, device, rows=None):
     for fields in (
-        {"order": "interleaved", "activation": "gpt_oss", "bias_dtype": BF16, "tokens": 300},
+        {"order": "interleaved", "activation": "gpt_oss", "bias_dtype": torch.float32, "tokens": 300},
         {"activation": "gelu", "features": 64, "tokens": 40},
-        {"order": "up_first", "features": 160, "bias_dtype": BF16, "tokens": 40},
+        {"order": "up_first", "features": 160, "bias_dtype": getattr(format, "dtype", BF16), "tokens": 40},
         {"order": "two tensors", "features": 96, "tokens": 40},
     ):
-        layer = QuantizedLayer(pair=(None, format), is_prepared=is_prepared, experts=2, **fields)
+        layer = QuantizedLayer(pair=(rows, format), is_prepared=is_prepared, experts=2, **fields)
         function, keywords = layer.call(device)
         keywords["x"].requires_grad_()
         with fusing():
@@ -174,7 +184,7 @@ def check_fusion_with_expanded_weights(format, is_prepared, device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("is_prepared", [False, True])
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", [*FORMATS, *INTEGER_FORMATS, *FP16_INTEGER_FORMATS], ids=str)
 def test_fusing_with_expanded_weights_gives_the_bits_of_the_separate_kernels(format, is_prepared):
     check_fusion_with_expanded_weights(format, is_prepared, "cuda")
 
@@ -225,11 +235,15 @@ def test_a_nan_stays_in_its_token(pair, device):
     assert function(**keywords).isnan().any(1).nonzero().tolist() == [[7]]
 
 
-@pytest.mark.parametrize("pair", [BLOCK_FP8, ("mxfp4", "mxfp4"), (None, "nvfp4")], ids=str)
+@pytest.mark.parametrize(
+    "pair",
+    [BLOCK_FP8, ("mxfp4", "mxfp4"), (None, "nvfp4"), (None, Integers()), ("fp8_1x128", "mxfp4")],
+    ids=str,
+)
 def test_a_token_has_the_same_bits_in_any_batch(pair, device):
     function, keywords = QuantizedLayer(pair=pair, tokens=400).call(device)
     expected = function(**keywords)
-    for tokens in (1, 9):
+    for tokens in (1, 9, 60):
         first = {name: keywords[name][:tokens] for name in ("x", "topk_ids", "topk_weights")}
         assert_same(function(**keywords | first), expected[:tokens])
 

@@ -12,9 +12,13 @@ from quantized_harness import (
     E8M0,
     FORMATS,
     FP8_PAIRS,
+    FP16_INTEGER_FORMATS,
+    INTEGER_FORMATS,
     PAIRS,
+    Integers,
     QuantizedProduct,
     exact_quantized,
+    quantized_as,
     values_of,
 )
 from raggedmm import QuantizedTensor, Tuning, grouped_mm, quantize
@@ -26,8 +30,11 @@ SERVED = {
     "fp8": [(pair, False) for pair in FP8_PAIRS[:4]],
     "w8a16": [((None, format), False) for format in FORMATS[:5]],
     "w4a16": [((None, format), is_prepared) for format in FORMATS[5:] for is_prepared in (False, True)],
+    "w4a8": [(("fp8_1x128", "mxfp4"), is_prepared) for is_prepared in (False, True)],
+    "int4": [((None, format), index != 2) for index, format in enumerate(INTEGER_FORMATS)],
 }
 SERVED["quantized"] = [each for served in SERVED.values() for each in served]
+SERVED["int4fp16"] = [((None, format), index == 0) for index, format in enumerate(FP16_INTEGER_FORMATS)]
 SERVED |= {format: [((format, format), False)] for format in FORMATS[4:]}
 FORCED = [
     pytest.param(variant, pair, is_prepared, id=f"{variant}-{pair}-{is_prepared}", marks=pytest.mark.gpu)
@@ -58,7 +65,7 @@ def test_any_layout_and_no_padding_reaches_a_result(pair, device):
 
 @every_pair
 def test_small_and_empty_shapes(pair, device):
-    step = {"nvfp4": 16, "mxfp4": 32, "mxfp8": 32}.get(pair[1], 1)
+    step = {"nvfp4": 16, "mxfp4": 32, "mxfp8": 32, Integers(): 32}.get(pair[1], 1)
     for n, k in [(1, step), (9, 129 * step if step == 1 else 3 * step), (8, 0), (0, 32)]:
         QuantizedProduct(pair, n=n, k=k, bias_dtype=BF16, is_prepared=True).check(device)
     for sizes, spare in [((0, 0), 0), ((0, 0), 300), ((), 3)]:
@@ -109,21 +116,26 @@ def test_a_row_has_the_same_bits_in_any_batch_with_any_kernel_and_prepared(pair,
     torch.manual_seed(0)
     x, weights = (
         torch.randn(300, 1184, dtype=BF16, device=device),
-        quantize(torch.randn(1, 200, 1184, device=device), pair[1]),
+        quantized_as(torch.randn(1, 200, 1184, device=device), pair[1]),
     )
     a = x if pair[0] is None else quantize(x, pair[0])
     expected = grouped_mm(a, weights.mT, offs=[300], out_dtype=torch.float32)
     values = (a if pair[0] is None else a.dequantize(torch.float32)).double() @ weights.dequantize(
-        torch.float64
-    )[0].mT
+        BF16 if weights.format == "int4" else torch.float64
+    )[0].double().mT
     assert (expected - values).abs().max() < 0.05
     assert_same(grouped_mm(a, weights.prepare().mT, offs=[300]), expected)
     assert_same(grouped_mm(a, weights.mT, offs=[7])[:7], expected[:7])
-    family = "fp8" if pair in FP8_PAIRS else "w4a16" if "fp4" in pair[1] else "w8a16"
+    others = "w4a16" if "fp4" in pair[1] else "w8a16"
+    family = (
+        "fp8"
+        if pair in FP8_PAIRS
+        else {"fp8_1x128": "w4a8"}.get(pair[0], "int4" if weights.format == "int4" else others)
+    )
     prefix = {
         "sm100": f"sm100_{pair[0]}" if pair[0] in FORMATS[4:] else "portable_quantized",
         "portable": "portable_quantized",
-    }.get(raggedmm.backend(device), f"sm90_{family}")
+    }.get(raggedmm.backend(device), f"sm90_{family}_")
     for variant in (
         each
         for each in QUANTIZED_VARIANTS + PORTABLE_VARIANTS
@@ -182,7 +194,7 @@ def test_fp32_scales_are_used_as_they_are(scale, device):
 def test_zero_blocks_give_zero(pair, device):
     x, weights = (
         torch.zeros(4, 256, dtype=BF16, device=device),
-        quantize(torch.zeros(1, 8, 256, device=device), pair[1]),
+        quantized_as(torch.zeros(1, 8, 256, device=device), pair[1]),
     )
     assert not grouped_mm(quantize(x, pair[0]) if pair[0] else x, weights.mT, offs=[4]).any()
 
@@ -282,7 +294,8 @@ def test_bad_input_gets_a_message(device):
     x = torch.ones(4, 64, dtype=BF16, device=device)
     w = {format: quantize(x.expand(2, 4, 64), format) for format in FORMATS}
     square = quantize(x.new_ones(2, 64, 64), "mxfp8")
-    accepted = "expected bfloat16 by any format; fp8_1x128 by fp8_128x128; fp8_row by fp8_row or fp8_tensor"
+    accepted = "expected bfloat16 by any format; "
+            "float16 by int4; fp8_1x128 by fp8_128x128 or mxfp4; fp8_row by fp8_row or fp8_tensor")
     for a, b, message in [
         (x, square, "mat_b has blocks that do not run along the reduction, expected them to: store it as"),
         (square[0].mT, square.mT, "mat_a has blocks that do not run along the reduction"),

@@ -35,7 +35,8 @@ def register(name: str, schema: str, real: Any, fake: Any, vmap: Any = None) -> 
     names = torch_private.argument_names(operator)
 
     def checked_fake(*arguments: Any) -> Any:
-        require_one_device(zip(names, map(_tensors_in, arguments), strict=True))
+        # PyTorch leaves out the last arguments where they have their defaults.
+        require_one_device(zip(names, map(_tensors_in, arguments), strict=False))
         return fake(*arguments)
 
     def under_autograd(*arguments: Any) -> Any:

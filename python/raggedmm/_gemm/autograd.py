@@ -10,7 +10,15 @@ from raggedmm._bridge import torch_private
 from raggedmm._bridge.operators import differentiates, needs_function
 from raggedmm._bridge.tuning import without_variant
 from raggedmm._gemm.buffers import add_product, hold_buffers, now_or_later
-from raggedmm._gemm.operands import Operand, flatten, is_quantized, transposed, unflatten, unstacked
+from raggedmm._gemm.operands import (
+    Operand,
+    dtype_of_result,
+    flatten,
+    is_quantized,
+    transposed,
+    unflatten,
+    unstacked,
+)
 from raggedmm._gemm.product import PRODUCT, product, sizes_of
 from raggedmm._gemm.slots import Call
 from raggedmm._gemm.subclasses import through_aten, wants_aten
@@ -66,7 +74,7 @@ class _Product(torch.autograd.Function):
             b_form,
             (mat_a if isinstance(mat_a, Tensor) else mat_a.data).stride(),
             parts[0].stride(),
-            parts[0].dtype,
+            parts[0].dtype if parts[0].itemsize > 1 else dtype_of_result(mat_a),
             None if bias is None else bias.dtype,
             call.get("tuning"),
             call.get("cast_to"),
@@ -100,7 +108,7 @@ class _Product(torch.autograd.Function):
 
         grad_a = grad_bias = None
         grads_b: Sequence[Tensor | None] = [None] * len(needs_each_b)
-        grad = grad.to(cast_to or (dtype if dtype.itemsize > 1 else torch.bfloat16))
+        grad = grad.to(cast_to or dtype)
         if needs_a:
             weights = transposed(unflatten(parts, b_form))
             own = shared if cast_to is None else shared | {"cast_to": cast_to}

@@ -14,7 +14,13 @@ from raggedmm._bridge.operators import needs_autograd
 from raggedmm._bridge.tuning import Tuning, plain_form
 from raggedmm._gemm.autograd import differentiable_product, recorded_product
 from raggedmm._gemm.dtensor import is_dtensor, sharded_product
-from raggedmm._gemm.operands import as_operand, guard_cut_gradients, is_quantized, items_of, under_autocast
+from raggedmm._gemm.operands import (
+    as_operand,
+    dtype_of_result,
+    guard_cut_gradients,
+    items_of,
+    under_autocast,
+)
 from raggedmm._gemm.product import PRODUCT, product_into
 from raggedmm._gemm.slots import Call
 from raggedmm._gemm.subclasses import has_own_product, through_aten, wants_aten
@@ -110,8 +116,7 @@ def _check(call: Call) -> None:
         for name in ("mat_a", "mat_b", "bias"):
             call[name] = under_autocast(call[name])
     if call["out_dtype"] is not None:
-        has_codes = is_quantized(call["mat_a"]) or is_quantized(call["mat_b"])
-        check_out_dtype(call["out_dtype"], torch.bfloat16 if has_codes else call["mat_a"].dtype)
+        check_out_dtype(call["out_dtype"], dtype_of_result(call["mat_a"]))
 
 
 def _checked_out(out: Tensor | Sequence[Tensor], call: Call) -> Tensor | list[Tensor]:

@@ -24,6 +24,10 @@ def is_quantized(operand: Operand) -> bool:
     return isinstance(operand, QuantizedTensor)
 
 
+def dtype_of_result(rows: Operand) -> torch.dtype:
+    return torch.bfloat16 if is_quantized(rows) else items_of(rows)[0].dtype
+
+
 def shape_of(operand: Operand) -> list[int]:
     return [len(operand), *operand[0].shape] if isinstance(operand, list) else list(operand.shape)
 
@@ -86,6 +90,7 @@ def flatten(operand: Operand) -> tuple[list[Tensor], str]:
     items = items_of(operand)
     format, is_prepared, is_transposed, _ = traits_of(items[0])
     form += " " + format + (" prepared" if is_prepared else "") + (" transposed" if is_transposed else "")
+    form += "" if items[0].zero_point is None else " asymmetric"
     return [part for each in items for part in parts_of(each)], form
 
 
@@ -98,7 +103,7 @@ def unflatten(tensors: Sequence[Tensor], form: str) -> Operand:
     if not words:
         return list(tensors)
     traits = words[0], "prepared" in words, "transposed" in words, False
-    step = 3 if FORMATS[words[0]].has_global_scale else 2
+    step = 3 if FORMATS[words[0]].has_global_scale or "asymmetric" in words else 2
     items = [from_parts(tensors[start : start + step], traits) for start in range(0, len(tensors), step)]
     return items if kind == "list" else items[0]
 
@@ -123,6 +128,8 @@ def as_operand(name: str, value: Any, *, is_transposed: bool = False) -> Operand
             )
         if (each.format, each.is_prepared) != (first.format, first.is_prepared):
             raise ValueError(f"{where} differs from {name}[0], expected one format, and all prepared or none")
+        if (each.zero_point is None) != (first.zero_point is None):
+            raise ValueError(f"{where} differs from {name}[0], expected zero points for all or for none")
     return value if first is value else tensors
 
 

@@ -10,8 +10,8 @@ from raggedmm._bridge.operators import is_observed, mark_changed, register
 from raggedmm._gemm.operands import (
     Operand,
     cast,
+    dtype_of_result,
     flatten,
-    is_quantized,
     items_of,
     made_readable,
     shape_of,
@@ -69,11 +69,7 @@ def _new_result(call: Call) -> Tensor:
         if type(groups) is int and groups > _native.MAX_GROUPS:
             raise ValueError(f"there are {groups} groups, expected at most {_native.MAX_GROUPS}")
         shape = [groups, *shape]
-    dtype = (
-        call.get("out_dtype")
-        or call.get("cast_to")
-        or (torch.bfloat16 if is_quantized(call["mat_b"]) else None)
-    )
+    dtype = call.get("out_dtype") or call.get("cast_to") or dtype_of_result(call["mat_a"])
     return flatten(call["mat_a"])[0][0].new_empty(shape, dtype=dtype)
 
 

@@ -211,7 +211,8 @@ def _as_stack(name: str, matrix: Any) -> Operand:
         raise ValueError(f"{name} has shape {shape}, expected 2 dimensions")
     if not is_quantized(matrix):
         return matrix[None]
-    return from_parts((matrix.data[None], matrix.scale[None], matrix.global_scale), traits_of(matrix))
+    last = matrix.global_scale if matrix.zero_point is None else matrix.zero_point[None]
+    return from_parts((matrix.data[None], matrix.scale[None], last), traits_of(matrix))
 
 
 def _checked_block(call: Call, returns_routing: bool) -> list[Tensor]:

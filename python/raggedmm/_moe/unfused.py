@@ -9,13 +9,14 @@ from raggedmm._bridge.checks import check_memory
 from raggedmm._bridge.operators import require_one_device
 from raggedmm._bridge.tuning import without_variant
 from raggedmm._gemm.autograd import differentiable_product
-from raggedmm._gemm.operands import is_quantized, shape_of, transposed
+from raggedmm._gemm.operands import is_quantized, items_of, shape_of, transposed
 from raggedmm._gemm.product import sizes_of
 from raggedmm._gemm.slots import Call
 from raggedmm._moe.buffers import asked_buffer, refuse_overlaps
 from raggedmm._moe.dispatch import combine, dispatch
 from raggedmm._moe.passes import LAYER, WEIGHTS
 from raggedmm._moe.slabs import with_ids_for_slabs
+from raggedmm._quant.formats import FORMATS
 
 
 def unfused_layer(call: Call) -> Tensor:
@@ -122,8 +123,10 @@ def _check_shapes(call: Call) -> None:
                 f"expected {list(x.shape)} and {x.dtype}"
             )
     for name in [name for name in WEIGHTS if call.get(name) is not None]:
-        if is_quantized(call[name]) and x.dtype != torch.bfloat16:
-            raise ValueError(f"x has dtype {x.dtype} and {name} is quantized, expected bfloat16")
+        if is_quantized(call[name]) and x.dtype not in FORMATS[items_of(call[name])[0].format].row_dtypes():
+            raise ValueError(
+                f"x has dtype {x.dtype} and {name} is quantized, expected bfloat16, or for int4 float16"
+            )
         shape = shape_of(call[name])
         if len(shape) != 3 or shape[1 if name == "down" else 2] != x.shape[1] or shape[0] != experts:
             sides = f"{x.shape[1]}, I" if name == "down" else f"any width, {x.shape[1]}"

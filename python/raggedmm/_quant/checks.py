@@ -10,7 +10,11 @@ from raggedmm._bridge.operators import is_observed
 from raggedmm._quant.formats import Format
 
 VALUE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-_OTHER_SCALE_DTYPES = {torch.float32: (torch.bfloat16, torch.float16), torch.float8_e8m0fnu: (torch.uint8,)}
+_OTHER_SCALE_DTYPES = {
+    torch.float32: (torch.bfloat16, torch.float16),
+    torch.bfloat16: (torch.float16, torch.float32),
+    torch.float8_e8m0fnu: (torch.uint8,),
+}
 
 
 def block_scales_in_fp32(scale: Tensor) -> Tensor:
@@ -51,7 +55,14 @@ def checked_scale(scale: Tensor, facts: Format, shape: tuple[int, ...], device: 
         accepted = " or ".join([str(each) for each in dtypes])
         raise ValueError(f"scale has dtype {scale.dtype}, expected {accepted} for {facts.name}")
     expected = facts.scale_shape(shape)
-    if tuple(scale.shape) != (*expected, *[1] * (scale.dim() - len(expected))):
+    if facts.is_integer:
+        blocks = [shape[-1] // side if side else 1 for side in facts.group_sizes(shape[-1])]
+        if tuple(scale.shape[:-1]) != shape[:-1] or scale.shape[-1] not in blocks:
+            raise ValueError(
+                f"scale has shape {list(scale.shape)}, expected {list(shape[:-1])} and then one of {blocks}, "
+                f"for groups of {facts.group_sizes(shape[-1])} in {facts.name} values of shape {list(shape)}"
+            )
+    elif tuple(scale.shape) != (*expected, *[1] * (scale.dim() - len(expected))):
         raise ValueError(
             f"scale has shape {list(scale.shape)}, expected {list(expected)} "
             f"for {facts.name} values of shape {list(shape)}"
@@ -60,6 +71,23 @@ def checked_scale(scale: Tensor, facts: Format, shape: tuple[int, ...], device: 
         raise ValueError(f"scale is on {scale.device}, expected {device}, where data is")
     scale = frozen("scale", scale)
     return scale.float() if facts.scale_dtype == torch.float32 else scale
+
+
+def checked_zero_point(zero_point: Tensor | None, facts: Format, scale: Tensor) -> Tensor | None:
+    if zero_point is None:
+        return None
+    if not facts.is_integer:
+        raise ValueError(f"zero_point is given for {facts.name}, expected one for int4 only")
+    check_type("zero_point", zero_point, Tensor)
+    if zero_point.dtype != torch.uint8:
+        raise ValueError(f"zero_point has dtype {zero_point.dtype}, expected torch.uint8")
+    if zero_point.shape != scale.shape:
+        raise ValueError(
+            f"zero_point has shape {list(zero_point.shape)}, expected {list(scale.shape)}, that of scale"
+        )
+    if zero_point.device != scale.device:
+        raise ValueError(f"zero_point is on {zero_point.device}, expected {scale.device}, where data is")
+    return zero_point
 
 
 def checked_global_scale(scale: Tensor | float | None, facts: Format, matrices: Tensor) -> Tensor | None:

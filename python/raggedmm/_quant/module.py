@@ -6,7 +6,7 @@ from torch import Tensor
 from raggedmm._bridge.checks import check_type
 from raggedmm._bridge.layouts import readable
 from raggedmm._bridge.torch_private import DtypeKeepingModule
-from raggedmm._quant.tensor import QuantizedTensor, from_parts, traits_of
+from raggedmm._quant.tensor import QuantizedTensor, from_parts, names_of_parts, traits_of
 
 
 class QuantizedWeights(DtypeKeepingModule):
@@ -19,6 +19,7 @@ class QuantizedWeights(DtypeKeepingModule):
 
     scale: Tensor
     global_scale: Tensor | None
+    zero_point: Tensor | None
 
     def __init__(self, weights: QuantizedTensor) -> None:
         super().__init__()
@@ -29,10 +30,12 @@ class QuantizedWeights(DtypeKeepingModule):
         is_e8m0 = weights.scale.dtype == torch.float8_e8m0fnu  # which few of PyTorch's functions know
         self.register_buffer("scale", weights.scale.view(torch.uint8) if is_e8m0 else weights.scale)
         self.register_buffer("global_scale", weights.global_scale)
+        self.register_buffer("zero_point", weights.zero_point)
         self.register_load_state_dict_pre_hook(_refuse_other_dtypes)
 
     def forward(self) -> QuantizedTensor:
-        return from_parts([getattr(self, self.data_name), self.scale, self.global_scale], self.traits)
+        last = getattr(self, names_of_parts(self.traits[0])[2])
+        return from_parts([getattr(self, self.data_name), self.scale, last], self.traits)
 
     def after_moving(self) -> None:
         """Prepared weights get their padding back, or each call would copy their scales."""

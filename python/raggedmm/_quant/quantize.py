@@ -9,7 +9,7 @@ from raggedmm._bridge.checks import check_extents, check_type
 from raggedmm._bridge.operators import is_observed
 from raggedmm._quant.checks import VALUE_DTYPES, checked_global_scale, frozen
 from raggedmm._quant.conversions import quantize_parts
-from raggedmm._quant.formats import format_named
+from raggedmm._quant.formats import Format, format_named
 from raggedmm._quant.tensor import QuantizedTensor
 
 
@@ -20,6 +20,8 @@ def quantize(
     rounding: Literal["up", "floor"] = "up",
     global_scale: Tensor | float | None = None,
     counts: Tensor | None = None,
+    group_size: int | None = None,
+    symmetric: bool = True,
 ) -> QuantizedTensor:
     """Quantizes each matrix of `x`, with blocks along its last dimension.
 
@@ -34,6 +36,8 @@ def quantize(
         rounding: Of MX scales: "up" never clips, and "floor" is the OCP rule.
         global_scale: For "nvfp4": a calibrated one, in place of each matrix's own.
         counts: For a [G, R, K] `x`: each matrix's valid rows. The others count as zeros.
+        group_size: For "int4": 32, which is the default, 64, 128 or K. Its scales have the dtype of `x`.
+        symmetric: For "int4": if False, each group gets a zero point.
 
     Raises:
         TypeError: An argument has the wrong type.
@@ -55,8 +59,29 @@ def quantize(
     given = checked_global_scale(global_scale, facts, x)
     tensors = [each for each in (x, counts, given) if each is not None]
     function = torch.ops.raggedmm.quantize.default if is_observed(tensors) else quantize_parts
-    data, scale, *found = function(frozen("x", x), format, rounding == "floor", given, counts)
-    result = QuantizedTensor(data, scale, format, found[0] if found else given)
+    group_size = _checked_group_size(group_size, symmetric, facts, x.shape[-1])
+    data, scale, *more = function(
+        frozen("x", x), format, rounding == "floor", given, counts, group_size, not symmetric
+    )
+    last = more[0] if more else given
+    global_scale, zero_point = (last, None) if symmetric else (None, last)
+    result = QuantizedTensor(data, scale, format, global_scale, zero_point=zero_point)
     if x.requires_grad and torch.is_grad_enabled():
         result._cuts_gradient = True
     return result
+
+
+def _checked_group_size(given: int | None, symmetric: bool, facts: Format, columns: int) -> int:
+    check_type("symmetric", symmetric, bool)
+    if not facts.is_integer:
+        if given is not None or not symmetric:
+            name = "symmetric" if given is None else "group_size"
+            raise ValueError(f"{name} is set for {facts.name}, expected that for int4 only")
+        return 0
+    size = facts.block_columns if given is None else given
+    check_type("group_size", size, int)
+    if size not in facts.group_sizes(columns):
+        raise ValueError(
+            f"group_size is {size}, expected one of {facts.group_sizes(columns)} for a K of {columns}"
+        )
+    return size

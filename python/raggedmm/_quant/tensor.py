@@ -10,7 +10,13 @@ from raggedmm._bridge import torch_private
 from raggedmm._bridge.checks import as_device, check_type
 from raggedmm._bridge.layouts import readable
 from raggedmm._bridge.library import backend
-from raggedmm._quant.checks import VALUE_DTYPES, checked_data, checked_global_scale, checked_scale
+from raggedmm._quant.checks import (
+    VALUE_DTYPES,
+    checked_data,
+    checked_global_scale,
+    checked_scale,
+    checked_zero_point,
+)
 from raggedmm._quant.conversions import Codes, prepared
 from raggedmm._quant.formats import FORMATS, format_named
 
@@ -31,13 +37,15 @@ class QuantizedTensor(Codes):
     mxfp8        e4m3                    E8M0 or uint8 [..., R, K/32]
     mxfp4        uint8 [..., R, K/2]     E8M0 or uint8 [..., R, K/32]
     nvfp4        uint8 [..., R, K/2]     e4m3 [..., R, K/16]
+    int4         uint8 [..., R, K/2]     BF16, FP16 or FP32 [..., R, K/g]
     ===========  ======================  ==========================================
 
     Args:
         data: 4-bit codes have the even element in the low nibble.
-        scale: Multiplies the codes. It may have trailing dimensions of size 1. BF16 and FP16 are widened
-            to FP32.
+        scale: Multiplies the codes. It may have trailing dimensions of size 1. Where the table
+            has only FP32, BF16 and FP16 are widened to that. For int4, its shape gives g: 32, 64, 128 or K.
         global_scale: For nvfp4 only: an FP32 multiplier, a scalar or one for each group.
+        zero_point: For int4 only: uint8 in the shape of `scale`, subtracted from the codes. By default 8.
         is_prepared: Whether `data` is that of a tensor from `prepare()`.
 
     Raises:
@@ -52,6 +60,7 @@ class QuantizedTensor(Codes):
         format: str,
         global_scale: Tensor | float | None = None,
         *,
+        zero_point: Tensor | None = None,
         is_prepared: bool = False,
     ) -> None:
         facts = format_named("format", format)
@@ -64,6 +73,7 @@ class QuantizedTensor(Codes):
             )
         self.scale = checked_scale(scale, facts, shape, data.device)
         self.global_scale = checked_global_scale(global_scale, facts, data)
+        self.zero_point = checked_zero_point(zero_point, facts, scale)
         if facts.has_global_scale and global_scale is None:
             raise ValueError(
                 f"global_scale is None, expected an FP32 scalar or one value for each group for {format}"
@@ -88,7 +98,7 @@ class QuantizedTensor(Codes):
     def mT(self) -> "QuantizedTensor":
         """The transpose of each matrix. Its `data` and `scale` stay as they are stored."""
         traits = self.format, self.is_prepared, not self.is_transposed, self._cuts_gradient
-        return from_parts((self.data, self.scale, self.global_scale), traits)
+        return from_parts(parts_of(self), traits)
 
     def dequantize(self, dtype: torch.dtype = torch.bfloat16) -> Tensor:
         """The values: each is computed in FP32, and rounded once."""
@@ -97,21 +107,28 @@ class QuantizedTensor(Codes):
             raise ValueError(f"dtype is {dtype}, expected bfloat16, float16, float32 or float64")
         computed = torch.float32 if dtype == torch.float64 else dtype
         values: Tensor = torch.ops.raggedmm.dequantize.default(
-            self.data, self._trimmed_scale(), self.format, self.global_scale, self.is_prepared, computed
+            self.data,
+            self._trimmed_scale(),
+            self.format,
+            self.global_scale,
+            self.is_prepared,
+            computed,
+            self.zero_point,
         ).to(dtype)
         return values.mT if self.is_transposed else values
 
     def prepare(self) -> "QuantizedTensor":
         """The same weights, laid out once for speed. Every result stays the same.
 
-        4-bit codes are reordered, but for Blackwell's kernels, which take them as they are. Whatever a GPU
-        call would have to copy is copied now.
+        4-bit codes are reordered for 16-bit rows, but for Blackwell's kernels, which take floats as they are.
+        FP8 rows are faster without that. Whatever a GPU call would have to copy is copied now.
         """
-        data = self.data
-        is_reorderable = FORMATS[self.format].bits == 4 and data.shape[-1] % 16 == 0
-        if self.is_prepared or not is_reorderable or (data.is_cuda and backend(data.device) == "sm100"):
+        data, facts = self.data, FORMATS[self.format]
+        is_reorderable = facts.bits == 4 and data.shape[-1] % 16 == 0
+        is_native = not facts.is_integer and data.is_cuda and backend(data.device) == "sm100"
+        if self.is_prepared or not is_reorderable or is_native:
             return readable_codes(self)
-        other = self._with(prepared(data), self.scale, self.global_scale)
+        other = self._with(prepared(data, self.format), *parts_of(self)[1:])
         other.is_prepared = True
         return readable_codes(other)
 
@@ -174,10 +191,9 @@ class QuantizedTensor(Codes):
         """Some of a stack of matrices."""
         if self.data.dim() == 2 or not isinstance(index, int | slice):
             raise TypeError(f"index is {index!r}, expected an int or a slice of a stack of matrices")
-        global_scale = self.global_scale
-        if global_scale is not None and global_scale.numel() != 1:
-            global_scale = global_scale[index]
-        return self._with(self.data[index], self.scale[index], global_scale)
+        if self.global_scale is not None and self.global_scale.numel() == 1:
+            return self._with(self.data[index], self.scale[index], self.global_scale)
+        return self._map(lambda part: part[index])
 
     def __repr__(self) -> str:
         return f"QuantizedTensor({self.format}, shape={list(self.shape)}, device={self.device})"
@@ -185,8 +201,8 @@ class QuantizedTensor(Codes):
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_cuts_gradient"}
 
-    def _with(self, data: Tensor, scale: Tensor, global_scale: Tensor | None = None) -> "QuantizedTensor":
-        return from_parts([data, scale, global_scale], traits_of(self))
+    def _with(self, *parts: Tensor) -> "QuantizedTensor":
+        return from_parts(parts, traits_of(self))
 
     def _map(self, function: Callable[[Tensor], Tensor]) -> "QuantizedTensor":
         return self._with(*[function(part) for part in parts_of(self)])
@@ -200,7 +216,13 @@ Traits = tuple[str, bool, bool, bool]  # all of a QuantizedTensor that is no ten
 
 
 def parts_of(tensor: QuantizedTensor) -> list[Tensor]:
-    return [tensor.data, tensor.scale] + ([] if tensor.global_scale is None else [tensor.global_scale])
+    """A third part is the global scale or the zero point: no format has both."""
+    last = tensor.global_scale if tensor.zero_point is None else tensor.zero_point
+    return [tensor.data, tensor.scale] if last is None else [tensor.data, tensor.scale, last]
+
+
+def names_of_parts(format: str) -> tuple[str, str, str]:
+    return "data", "scale", "zero_point" if FORMATS[format].is_integer else "global_scale"
 
 
 def traits_of(tensor: QuantizedTensor) -> Traits:
@@ -211,7 +233,8 @@ def from_parts(parts: Iterable[Any], traits: Traits) -> QuantizedTensor:
     """It skips the checks: `.mT` is on the path of every call, and a pytree's leaves may be anything."""
     tensor = object.__new__(QuantizedTensor)
     padded: tuple[Any, ...] = (*parts, None)
-    tensor.data, tensor.scale, tensor.global_scale = padded[:3]
+    tensor.data, tensor.scale, last = padded[:3]
+    tensor.global_scale, tensor.zero_point = (None, last) if FORMATS[traits[0]].is_integer else (last, None)
     tensor.format, tensor.is_prepared, tensor.is_transposed, tensor._cuts_gradient = traits
     return tensor
 
@@ -219,14 +242,19 @@ def from_parts(parts: Iterable[Any], traits: Traits) -> QuantizedTensor:
 def readable_codes(tensor: QuantizedTensor) -> QuantizedTensor:
     """The same, with a copy of whatever a GPU cannot read in place, or not at full speed."""
     scale = tensor._trimmed_scale()
+    if FORMATS[tensor.format].is_integer:
+        return tensor._with(readable(tensor.data), *[each.contiguous() for each in parts_of(tensor)[1:]])
     return tensor._with(
-        readable(tensor.data), scale if scale.itemsize > 1 else readable(scale), tensor.global_scale
+        readable(tensor.data), scale if scale.itemsize > 1 else readable(scale), *parts_of(tensor)[2:]
     )
 
 
 def _layout_of(tensor: QuantizedTensor) -> str:
     states = [name for name in ("is_prepared", "is_transposed") if getattr(tensor, name)]
     scales = [] if tensor.global_scale is None else [f"{tensor.global_scale.numel()} global scales"]
+    if FORMATS[tensor.format].is_integer:
+        scales = [f"{tensor.scale.shape[-1]} scales in a row", f"scales in {tensor.scale.dtype}"]
+        scales += [] if tensor.zero_point is None else ["zero points"]
     return ", ".join([f"format {tensor.format}", f"shape {list(tensor.shape)}", *scales, *states])
 
 
@@ -242,7 +270,7 @@ torch_private.register_pytree(
     flatten_with_keys_fn=lambda tensor: (
         list(
             zip(
-                map(torch_private.AttributeKey, ("data", "scale", "global_scale")),
+                map(torch_private.AttributeKey, names_of_parts(tensor.format)),
                 parts_of(tensor),
                 strict=False,
             )

@@ -32,6 +32,10 @@ class LayerOperands:
         for each in self.inputs:
             each.requires_grad_(case.is_step)
 
+    def use_weights(self, gate_up: Tensor, down: Tensor) -> None:
+        self.inputs = (*self.inputs[:2], gate_up, down)
+        self._references = self._compute_references()
+
     def activate(self, pre: Tensor) -> Tensor:
         if not self.case.gated:
             return pre.relu().square()

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -38,19 +39,25 @@ def comparisons(dtype: torch.dtype, device: torch.device, rounds: int) -> Iterat
         yield from compare_each("row FP8", products, lambda case: row_fp8(case, device, rounds))
         yield from compare_each("MXFP4", products, lambda case: weights_only("mxfp4", case, device, rounds))
         yield from compare_each("NVFP4", products, lambda case: weights_only("nvfp4", case, device, rounds))
+        for size in (128, 32):
+            measure = functools.partial(weights_only, "int4", device=device, rounds=rounds, group_size=size)
+            yield from compare_each(f"INT4 in groups of {size}", products, measure)
         own = [each for each in workloads.standard_workloads() if each.regime == regime]
         layers = [each.layer_case("layer_forward") for each in own]
         yield from compare_each("block-FP8 layer", layers, lambda case: fp8_layer(case, device, rounds))
+        yield from compare_each("MXFP4-by-FP8 layer", layers, lambda case: mxfp4_layer(case, device, rounds))
     yield from with_geometric_mean("quantize", quantizing(device, rounds))
 
 
 class QuantizedOperands:
     """A forward case, quantized. `values` holds what its codes stand for, and checks results against that."""
 
-    def __init__(self, case: Case, device: torch.device, rows: str | None, weights: str) -> None:
+    def __init__(
+        self, case: Case, device: torch.device, rows: str | None, weights: str, group_size: int | None = None
+    ) -> None:
         self.values = Operands(case, _BF16, device)
         self.rows = None if rows is None else raggedmm.quantize(self.values.mat_a, rows)
-        self.weights = raggedmm.quantize(self.values.mat_b.mT, weights)
+        self.weights = raggedmm.quantize(self.values.mat_b.mT, weights, group_size=group_size)
         exact_rows = self.values.mat_a if self.rows is None else self.rows.dequantize(torch.float32)
         self.values.expect(exact_rows, lambda group: self.weights[group].dequantize(torch.float32).mT)
 
@@ -88,9 +95,11 @@ def row_fp8(case: Case, device: torch.device, rounds: int) -> dict[str, float]:
     return median_seconds(operands.with_peers({"torch": _torch_scaled}), device, rounds)
 
 
-def weights_only(format: str, case: Case, device: torch.device, rounds: int) -> dict[str, float]:
+def weights_only(
+    format: str, case: Case, device: torch.device, rounds: int, group_size: int | None = None
+) -> dict[str, float]:
     """Prepared weights, beside the same as they are stored, and beside BF16 ones."""
-    operands = QuantizedOperands(case, device, None, format)
+    operands = QuantizedOperands(case, device, None, format, group_size)
     calls = {
         OURS: operands.ours(operands.weights.prepare()),
         "not prepared": operands.ours(operands.weights),
@@ -101,25 +110,43 @@ def weights_only(format: str, case: Case, device: torch.device, rounds: int) -> 
 
 def fp8_layer(case: LayerCase, device: torch.device, rounds: int) -> dict[str, float]:
     operands = LayerOperands(case, _BF16, device)
-    x, weights, *stored = operands.inputs
-    gate_up, down = (raggedmm.quantize(each, "fp8_128x128") for each in stored)
-
-    def forward(turn: int, tuning: raggedmm.Tuning | None = None) -> Tensor:
-        ids = operands.routings[turn]
-        return raggedmm.moe_experts(
-            x, ids, weights, gate_up, down, activation_format="fp8_1x128", tuning=tuning
-        )
-
-    # Four operands have each lost all but 4 bits.
-    if not operands.are_right((forward(0),), tolerance=2**-3):
-        raise WrongResultError(f"{case.name}, {case.regime}, block-FP8 layer: raggedmm's result is wrong")
-    unfused = raggedmm.Tuning(fuse_activation=False)
-    forwards: dict[str, layer_contenders.Forward] = {
-        OURS: forward,
-        "nothing fused": lambda turn: forward(turn, unfused),
+    weights = [raggedmm.quantize(each, "fp8_128x128") for each in operands.inputs[2:]]
+    forward = functools.partial(_checked_layer, operands, weights, activation_format="fp8_1x128")
+    forwards = {
+        OURS: forward(),
+        "nothing fused": forward(tuning=raggedmm.Tuning(fuse_activation=False)),
         _OURS_IN_BF16: layer_contenders.ours(operands),
     }
     return layer_seconds(operands, forwards, rounds)
+
+
+def mxfp4_layer(case: LayerCase, device: torch.device, rounds: int) -> dict[str, float]:
+    """FP8 rows beside BF16 ones, each with the weights in the order that it is fastest with."""
+    operands = LayerOperands(case, _BF16, device)
+    weights = [raggedmm.quantize(each, "mxfp4") for each in operands.inputs[2:]]
+    operands.use_weights(*[each.dequantize() for each in weights])
+    forwards = {
+        OURS: _checked_layer(operands, weights, activation_format="fp8_1x128"),
+        "BF16 rows": _checked_layer(operands, [each.prepare() for each in weights]),
+    }
+    return layer_seconds(operands, forwards, rounds)
+
+
+def _checked_layer(
+    operands: LayerOperands, experts: list[QuantizedTensor], **keywords: Any
+) -> layer_contenders.Forward:
+    x, weights = operands.inputs[:2]
+
+    def forward(turn: int) -> Tensor:
+        return raggedmm.moe_experts(x, operands.routings[turn], weights, experts[0], experts[1], **keywords)
+
+    # Up to four operands have each lost all but 4 bits.
+    if not operands.are_right((forward(0),), tolerance=2**-3):
+        case = operands.case
+        raise WrongResultError(
+            f"{case.name}, {case.regime}, {experts[0].format} layer: raggedmm's result is wrong"
+        )
+    return forward
 
 
 def quantizing(

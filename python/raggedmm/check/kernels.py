@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator
 
 import torch
@@ -57,17 +58,21 @@ def _run(variant: Abilities, tuning: raggedmm.Tuning, device: torch.device) -> N
     if variant.streams and not variant.formats:
         _layer(variant.dtype, tuning, device)
     elif variant.streams:
-        _quantized_products(variant.formats, True, tuning, device)
-        _quantized_layer(*variant.formats[-1 if variant.formats[-1][0] is None else 0], tuning, device)
+        _quantized_products(variant.formats, True, tuning, device, variant.dtype)
+        _quantized_layer(
+            *variant.formats[-1 if variant.formats[-1][0] is None else 0], tuning, device, variant.dtype
+        )
     elif variant.formats and variant.is_fused:
         for rows, weights in variant.formats:
-            if rows == variant.out_format:
-                _quantized_layer(rows, weights, tuning, device)
+            if rows == variant.out_format or len(variant.formats) == 1:
+                _quantized_layer(rows, weights, tuning, device, variant.dtype)
     elif variant.formats:
         if "nt" in variant.layouts:
-            _quantized_products(variant.formats, variant.backend != "sm100", tuning, device)
+            _quantized_products(variant.formats, variant.backend != "sm100", tuning, device, variant.dtype)
         if "nn" in variant.layouts:
-            _input_gradients([weights for rows, weights in variant.formats if rows is None], tuning, device)
+            _input_gradients(
+                [weights for rows, weights in variant.formats if rows is None], tuning, device, variant.dtype
+            )
     elif variant.is_fused:
         _layer(variant.dtype, tuning, device)
     else:
@@ -101,28 +106,42 @@ def _products(
             )
 
 
+def _quantized(values: Tensor, format: str, dtype: torch.dtype) -> raggedmm.QuantizedTensor:
+    """Integers get zero points where their rows are long enough for larger groups."""
+    if not FORMATS[format].is_integer:
+        return raggedmm.quantize(values, format)
+    group_size = math.gcd(values.shape[-1], 128)
+    return raggedmm.quantize(values.to(dtype), format, group_size=group_size, symmetric=group_size < 128)
+
+
 def _quantized_products(
-    formats: list[_Formats], takes_prepared: bool, tuning: raggedmm.Tuning | None, device: torch.device
+    formats: list[_Formats],
+    takes_prepared: bool,
+    tuning: raggedmm.Tuning | None,
+    device: torch.device,
+    dtype: torch.dtype = torch.bfloat16,
 ) -> None:
     for (of_rows, of_weights), (columns, depth) in itertools.product(
         formats, ((_COLUMNS, _DEPTH), (72, _ALIGNED_DEPTH))
     ):
-        x = (torch.randn(ROWS, depth) * (0.5 + torch.rand(ROWS, 1))).bfloat16()
+        x = (torch.randn(ROWS, depth) * (0.5 + torch.rand(ROWS, 1))).to(dtype)
         stored = torch.randn(len(SIZES), columns, depth) * (0.5 + torch.rand(columns, 1))
         rows = x if of_rows is None else raggedmm.quantize(x, of_rows)
-        weights = raggedmm.quantize(stored, of_weights)
+        weights = _quantized(stored, of_weights, dtype)
         values = rows.float() if isinstance(rows, Tensor) else rows.dequantize(torch.float32)
         expected = reference.by_rows(values, weights.dequantize(torch.float32).mT)
         for each in (weights.to(device), weights.to(device).prepare())[: 1 + takes_prepared]:
             result = raggedmm.grouped_mm(rows.to(device), each.mT, offs=ENDS, tuning=tuning)
-            require_close(f"{of_rows or 'BF16'} by {of_weights}, K = {depth}", result, expected, 2**-7)
+            require_close(f"{of_rows or dtype} by {of_weights}, K = {depth}", result, expected, 2**-7)
 
 
-def _input_gradients(formats: list[str], tuning: raggedmm.Tuning, device: torch.device) -> None:
+def _input_gradients(
+    formats: list[str], tuning: raggedmm.Tuning, device: torch.device, dtype: torch.dtype
+) -> None:
     for format in formats:
-        grad = torch.randn(ROWS, _COLUMNS).bfloat16()
+        grad = torch.randn(ROWS, _COLUMNS).to(dtype)
         stored = torch.randn(len(SIZES), _COLUMNS, _DEPTH) * (0.5 + torch.rand(_COLUMNS, 1))
-        weights = raggedmm.quantize(stored, format)
+        weights = _quantized(stored, format, dtype)
         expected = reference.by_rows(grad.float(), weights.dequantize(torch.float32))
         for each in (weights.to(device), weights.to(device).prepare()):
             call = {"mat_a": grad.to(device), "mat_b": each, "offs": list(ENDS), "tuning": plain_form(tuning)}
@@ -163,16 +182,20 @@ def _layer(dtype: torch.dtype, tuning: raggedmm.Tuning | None, device: torch.dev
 
 
 def _quantized_layer(
-    of_rows: str | None, of_weights: str, tuning: raggedmm.Tuning | None, device: torch.device
+    of_rows: str | None,
+    of_weights: str,
+    tuning: raggedmm.Tuning | None,
+    device: torch.device,
+    dtype: torch.dtype = torch.bfloat16,
 ) -> None:
-    ids, (x, weights, *stored) = _layer_inputs(torch.bfloat16)
-    gate_up, down = (raggedmm.quantize(each, of_weights) for each in stored)
+    ids, (x, weights, *stored) = _layer_inputs(dtype)
+    gate_up, down = (_quantized(each, of_weights, dtype) for each in stored)
     first = gate_up.dequantize(torch.float32)
     if of_rows is None:  # as gpt-oss has them
         first = torch.cat((first[:, 0::2], first[:, 1::2]), dim=1)
     expected = reference.layer(x, ids, weights, first, down.dequantize(torch.float32))
     result = raggedmm.moe_experts(
-        x.to(device, torch.bfloat16),
+        x.to(device, dtype),
         ids.to(device),
         weights.to(device),
         gate_up.to(device),

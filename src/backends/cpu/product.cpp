@@ -52,10 +52,9 @@ void pack(const QuantizedMatrix& matrix, bool is_transposed, const Window& windo
   }
 }
 
-// FP32 scales that change along the sum go into BF16 weights, as on a GPU.
-void round_to_bfloat16(Block& block) {
+void round(Block& block, DType dtype) {
   for (Row& row : block) {
-    for (float& value : row) value = from_bfloat16(to_bfloat16(value));
+    for (float& value : row) value = rounded(value, dtype);
   }
 }
 
@@ -108,10 +107,13 @@ void add_product(const Request& request, const Tile& tile, Interruption& interru
       pack(problem.right.of(tile.group), problem.input_dtype, of_right, right);
     } else if (problem.blocks_lie_across) {
       pack({problem.right, scales.right}, false, of_right, right);
-      if (has_fp32_scales(problem.right_format)) round_to_bfloat16(right);
     } else {
       pack({problem.right.of(tile.group).transposed(), scales.right}, true, of_right, right);
     }
+    // As on a GPU, these scales go into 16-bit weights: INT4's, and FP32 ones that change along the sum.
+    if (is_integer(problem.right_format) ||
+        (problem.blocks_lie_across && has_fp32_scales(problem.right_format)))
+      round(right, problem.input_dtype);
     multiply_add(left, right, tile.rows, depth, sums);
   }
 }

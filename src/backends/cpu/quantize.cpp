@@ -73,6 +73,32 @@ void quantize_block(const QuantizeStep& step, const Block& block, TensorScale te
   }
 }
 
+void quantize_integers(const QuantizeStep& step, int32_t group, int32_t row, int32_t first, int32_t end) {
+  const Scales& scales = step.result.scales;
+  Reach reach;
+  for (int32_t column = first; column < end && !std::isnan(reach.above); ++column) {
+    const float value = value_of(step, group, row, column);
+    reach = {std::max(reach.below, -value), std::isnan(value) ? value : std::max(reach.above, value)};
+  }
+  const float stored = rounded(reach.scale(scales.has_zero_points()), scales.dtype);
+  const IntegerScale scale(stored, reach, scales.has_zero_points());
+  store(scales.blocks.data, scales.dtype, scales.offset(scales.blocks, group, row, first), stored);
+  step.store_zero_point(group, row, first, scale.zero_point());
+  const auto code_at = [&](int32_t column) { return scale.code_of(value_of(step, group, row, column)); };
+  uint8_t* line = static_cast<uint8_t*>(step.result.codes.data) + step.result.codes.offset(group, row, 0);
+  for (int32_t column = first; column < end; column += 2)
+    line[column / 2] = code_at(column) | code_at(column + 1) << 4;
+}
+
+void quantize_integers(const QuantizeStep& step) {
+  const Extents& extents = step.extents;
+  const int32_t width = step.integer_columns();
+  for_each_index(extents.all_rows(), extents.columns, [&](int32_t index) {
+    for (int32_t first = 0; first < extents.columns; first += width)
+      quantize_integers(step, index / extents.rows, index % extents.rows, first, first + width);
+  });
+}
+
 void swizzle(const ScaleMatrix& matrix, uint8_t* to) {
   for (int32_t block = 0; block < matrix.row_blocks(); ++block) {
     for (int line = 0; line < kAtomRows; ++line)
@@ -83,6 +109,10 @@ void swizzle(const ScaleMatrix& matrix, uint8_t* to) {
 }  // namespace
 
 void compute(const QuantizeStep& step) {
+  if (is_integer(step.format())) {
+    quantize_integers(step);
+    return;
+  }
   const int32_t rows = step.extents.rows;
   const int32_t columns = step.extents.columns;
   const int32_t height = std::max(block_rows(step.format()), 1);

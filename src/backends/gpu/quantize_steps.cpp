@@ -55,6 +55,10 @@ void enqueue(const QuantizeStep& step, const Launcher& launcher) {
     launcher.launch({"tensor_scale", tensor_scale_kernel(), kThreads, kSharedBytes},
                     launcher.allowed_blocks(step.extents.groups), &params);
   }
+  if (is_integer(step.format())) {
+    launch_over_stretches("quantize", integers_kernel(step.dtype), params, launcher);
+    return;
+  }
   const void* function = quantize_kernel(step.dtype, step.format());
   has_large_blocks(step.format()) ? launch_over_large_blocks(function, params, launcher)
                                   : launch_over_stretches("quantize", function, params, launcher);

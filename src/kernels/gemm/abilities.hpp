@@ -27,8 +27,9 @@ constexpr GemmLayout layout_of(pipeline::Major left, pipeline::Major right, bool
 constexpr pipeline::Method method_of(Format left, Format right) {
   using enum pipeline::Method;
   if (right == Format::kNone) return kPlain;
+  if (is_integer(right)) return kExpandIntegers;
   if (left == Format::kNone) return has_nibbles(right) ? kExpandNibbles : kExpandBytes;
-  if (has_fp32_scales(left)) return kFp8;
+  if (has_fp32_scales(left)) return has_nibbles(right) ? kNibblesToFp8 : kFp8;
   if (!has_nibbles(left)) return kMxFp8;
   return scale_dtype(left) == DType::kE8M0 ? kMxFp4 : kNvFp4;
 }
@@ -83,7 +84,7 @@ struct Abilities {
 constexpr Abilities abilities_of(const pipeline::Geometry& own) {
   using enum Extra;
   // An epilogue warp then takes the map updater's place.
-  const bool expands_and_fuses = own.expands() && own.fusion != Fusion::kNone;
+  const bool expands_and_fuses = (own.expands() || own.right_has_nibbles()) && own.fusion != Fusion::kNone;
   return {.backend = own.is_blackwell ? Backend::kSm100 : Backend::kSm90,
           .dtype = own.dtype,
           .layouts = {layout_of(own.left, own.right, own.ragged_depth)},
@@ -114,13 +115,16 @@ constexpr Abilities abilities_of(const portable::Geometry& own) {
   using enum GemmLayout;
   using enum pipeline::Method;
   const bool takes_any_layout = !own.is_short() && !own.expands;
+  const auto quantized = own.dtype == DType::kFloat16
+                             ? EnumSet{kExpandIntegers}
+                             : EnumSet{kFp8, kNibblesToFp8, kExpandBytes, kExpandNibbles, kExpandIntegers};
   return {.backend = Backend::kPortable,
           .dtype = own.dtype,
           .layouts = EnumSet{kNt, kNn}
                          .add(kTn, takes_any_layout)
                          .add(kTt, takes_any_layout)
                          .add(kWgrad, takes_any_layout),
-          .methods = own.expands ? EnumSet{kFp8, kExpandBytes, kExpandNibbles} : EnumSet{kPlain},
+          .methods = own.expands ? quantized : EnumSet{kPlain},
           .extras = {Extra::kLists, Extra::kAnyOutput, Extra::kRoughEdges},
           .is_tall = !own.is_short(),
           .blocks_per_sm = portable::kBlocksPerSm};
@@ -128,16 +132,15 @@ constexpr Abilities abilities_of(const portable::Geometry& own) {
 
 constexpr Abilities abilities_of(const streaming::Geometry& own) {
   using enum Extra;
-  return {
-      .backend = Backend::kSm90,
-      .dtype = own.dtype,
-      .layouts = {GemmLayout::kNt},
-      .methods = {own.method},
-      .fusions = {Fusion::kNone, Fusion::kActivation},
-      .out_formats = EnumSet{Format::kNone}.add(Format::kFp8Block1x128, own.method == pipeline::Method::kFp8),
-      .extras = {kGather, kBias, kPreactivations, kGateBesideUp, kOneMatrix},
-      .streams = true,
-      .blocks_per_sm = streaming::kBlocksPerSm};
+  return {.backend = Backend::kSm90,
+          .dtype = own.dtype,
+          .layouts = {GemmLayout::kNt},
+          .methods = {own.method},
+          .fusions = {Fusion::kNone, Fusion::kActivation},
+          .out_formats = EnumSet{Format::kNone}.add(Format::kFp8Block1x128, own.is_fp8()),
+          .extras = {kGather, kBias, kPreactivations, kGateBesideUp, kOneMatrix},
+          .streams = true,
+          .blocks_per_sm = streaming::kBlocksPerSm};
 }
 
 }  // namespace raggedmm

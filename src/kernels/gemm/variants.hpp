@@ -118,6 +118,21 @@ inline constexpr std::array kVariants = [] {
       Variant{"sm90_w8a16_streaming", Streaming{kBFloat16, kExpandBytes}},
       Variant{"sm90_w4a16_streaming", Streaming{kBFloat16, kExpandNibbles}},
       Variant{"sm90_w8a16_activation_pair", {kBFloat16, kK, kK, false, 2, kActivation, kExpandBytes}},
+      Variant{"sm90_int4_single", {kBFloat16, kK, kK, false, 1, kNone, kExpandIntegers}},
+      Variant{"sm90_int4_pair", {kBFloat16, kK, kK, false, 2, kNone, kExpandIntegers}},
+      Variant{"sm90_int4_activation_pair", {kBFloat16, kK, kK, false, 2, kActivation, kExpandIntegers}},
+      Variant{"sm90_int4_nn_pair", {kBFloat16, kK, kMN, false, 2, kNone, kExpandIntegers}},
+      Variant{"sm90_int4_streaming", Streaming{kBFloat16, kExpandIntegers}},
+      Variant{"sm90_int4fp16_single", {kFloat16, kK, kK, false, 1, kNone, kExpandIntegers}},
+      Variant{"sm90_int4fp16_pair", {kFloat16, kK, kK, false, 2, kNone, kExpandIntegers}},
+      Variant{"sm90_int4fp16_activation_pair", {kFloat16, kK, kK, false, 2, kActivation, kExpandIntegers}},
+      Variant{"sm90_int4fp16_nn_pair", {kFloat16, kK, kMN, false, 2, kNone, kExpandIntegers}},
+      Variant{"sm90_int4fp16_streaming", Streaming{kFloat16, kExpandIntegers}},
+      Variant{"portable_int4fp16_short", {}, {kFloat16, 32, true}},
+      Variant{"portable_int4fp16_tall", {}, {kFloat16, 64, true}},
+      Variant{"sm90_w4a8_pair", {kBFloat16, kK, kK, false, 2, kNone, kNibblesToFp8}},
+      Variant{"sm90_w4a8_activation_pair", {kBFloat16, kK, kK, false, 2, kActivation, kNibblesToFp8}},
+      Variant{"sm90_w4a8_streaming", Streaming{kBFloat16, kNibblesToFp8}},
   };
 }();
 

@@ -81,13 +81,36 @@ RAGGEDMM_DEVICE uint32_t larger_of_pairs(uint32_t first, uint32_t second) {
   return first;
 }
 
-// Half by half, in BF16. Subnormal values are kept.
+// Half by half. Subnormal values are kept.
+template <DType kDType = DType::kBFloat16>
 RAGGEDMM_DEVICE uint32_t multiply_pairs(uint32_t pair, uint32_t factors) {
-  asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(factors));
+  if constexpr (kDType == DType::kBFloat16) {
+    asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(factors));
+  } else {
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(factors));
+  }
   return pair;
 }
 
-// The same, with one half of `factors` for both.
+template <DType kDType>
+RAGGEDMM_DEVICE uint32_t multiply_add_pairs(uint32_t pair, uint32_t factors, uint32_t addends) {
+  if constexpr (kDType == DType::kBFloat16) {
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(factors), "r"(addends));
+  } else {
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(factors), "r"(addends));
+  }
+  return pair;
+}
+
+// As an operand of those two, it costs no instruction.
+RAGGEDMM_DEVICE uint32_t half_twice(uint32_t pair, int half) {
+  uint16_t halves[2] = {};
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(halves[half]));
+  return pair;
+}
+
+// In BF16, with one half of `factors` for both.
 template <int kHalf>
 RAGGEDMM_DEVICE uint32_t multiply_pair(uint32_t pair, uint32_t factors) {
   asm("{.reg .b16 half<2>; .reg .b32 both; mov.b32 {half0, half1}, %1; mov.b32 both, {half%2, half%2};"

@@ -35,6 +35,9 @@ RAGGEDMM_DEVICE uint64_t shuffle(uint64_t value, int lane) { return __shfl_sync(
 RAGGEDMM_DEVICE void* shuffle(void* global, int lane) {
   return __cvta_global_to_generic(shuffle(reinterpret_cast<uint64_t>(global), lane));
 }
+RAGGEDMM_DEVICE uint32_t shuffle_in_quad(uint32_t value, int lane) {
+  return __shfl_sync(kAllLanes, value, lane, 4);
+}
 RAGGEDMM_DEVICE int shuffle_up(int value, int distance) { return __shfl_up_sync(kAllLanes, value, distance); }
 RAGGEDMM_DEVICE float shuffle_xor(float value, int distance) {
   return __shfl_xor_sync(kAllLanes, value, distance);

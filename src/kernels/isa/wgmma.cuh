@@ -58,7 +58,8 @@ RAGGEDMM_DEVICE void pin(uint32_t (&a)[kCount]) {
                  : RAGGEDMM_SUMS_##N                                                                         \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(kAdds ? 1 : 0));
 
-#define RAGGEDMM_FROM_REGISTERS_CASE(...) RAGGEDMM_FROM_REGISTERS_ASM("k16.f32.bf16.bf16", ", 0;", __VA_ARGS__)
+#define RAGGEDMM_BF16_FROM_REGISTERS_CASE(...) RAGGEDMM_FROM_REGISTERS_ASM("k16.f32.bf16.bf16", ", 0;", __VA_ARGS__)
+#define RAGGEDMM_FP16_FROM_REGISTERS_CASE(...) RAGGEDMM_FROM_REGISTERS_ASM("k16.f32.f16.f16", ", 0;", __VA_ARGS__)
 #define RAGGEDMM_E4M3_FROM_REGISTERS_CASE(...) RAGGEDMM_FROM_REGISTERS_ASM("k32.f32.e4m3.e4m3", ";", __VA_ARGS__)
 // clang-format on
 
@@ -75,10 +76,14 @@ RAGGEDMM_DEVICE void wgmma_e4m3(float (&d)[kCount], uint64_t a, uint64_t b) {
   RAGGEDMM_FOR_EACH_WGMMA_WIDTH(RAGGEDMM_E4M3_CASE)
 }
 
-// In BF16. Register i of a holds a[16 w + l / 4 + 8 (i % 2)][8 (i / 2) + 2 (l % 4)] and the next element.
-template <bool kAdds, int kCount>
+// Register i of a holds a[16 w + l / 4 + 8 (i % 2)][8 (i / 2) + 2 (l % 4)] and the next element.
+template <DType kDType, bool kAdds, int kCount>
 RAGGEDMM_DEVICE void wgmma_from_registers(float (&d)[kCount], const uint32_t (&a)[4], uint64_t b) {
-  RAGGEDMM_FOR_EACH_WGMMA_WIDTH(RAGGEDMM_FROM_REGISTERS_CASE)
+  if constexpr (kDType == DType::kBFloat16) {
+    RAGGEDMM_FOR_EACH_WGMMA_WIDTH(RAGGEDMM_BF16_FROM_REGISTERS_CASE)
+  } else {
+    RAGGEDMM_FOR_EACH_WGMMA_WIDTH(RAGGEDMM_FP16_FROM_REGISTERS_CASE)
+  }
 }
 
 // Register i of a holds a[16 w + l / 4 + 8 (i % 2)][16 (i / 2) + 4 (l % 4)] and the next three elements.
@@ -89,7 +94,8 @@ RAGGEDMM_DEVICE void wgmma_e4m3(float (&d)[kCount], const uint32_t (&a)[4], uint
 
 #undef RAGGEDMM_E4M3_FROM_REGISTERS_CASE
 #undef RAGGEDMM_FROM_REGISTERS_ASM
-#undef RAGGEDMM_FROM_REGISTERS_CASE
+#undef RAGGEDMM_FP16_FROM_REGISTERS_CASE
+#undef RAGGEDMM_BF16_FROM_REGISTERS_CASE
 #undef RAGGEDMM_E4M3_CASE
 #undef RAGGEDMM_WGMMA_CASE
 #undef RAGGEDMM_WGMMA_ASM

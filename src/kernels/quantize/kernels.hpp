@@ -24,6 +24,7 @@ constexpr bool has_large_blocks(Format format) {
 const void* partial_maxima_kernel(DType dtype);  // a block for each
 const void* tensor_scale_kernel();
 const void* quantize_kernel(DType dtype, Format format);
+const void* integers_kernel(DType dtype);
 const void* dequantize_kernel(DType dtype);
 const void* prepare_kernel();
 

@@ -199,7 +199,7 @@ RAGGEDMM_DEVICE TensorScale scale_of_small_tensor(const QuantizeStep& step) {
 
 // A scale's elements lie in neighbouring lanes.
 template <DType kDType, Format kFormat>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, size_of(kDType) == 2 ? 3 : 2)
     small_blocks(const __grid_constant__ isa::KernelParameter<QuantizeStep> step) {
   constexpr int kLanes = std::max(block_columns(kFormat) / kPiece, 1);
   begin(step);
@@ -300,6 +300,57 @@ __global__ void __launch_bounds__(kThreads, size_of(kDType) == 2 ? 4 : 2)
   }
 }
 
+// A warp takes a row, and each of its blocks gets a team of lanes. They read it twice.
+template <DType kDType>
+__global__ void __launch_bounds__(kThreads, 2)
+    integers(const __grid_constant__ isa::KernelParameter<QuantizeStep> step) {
+  begin(step);
+  const Extents& extents = step.extents;
+  const Scales& scales = step.result.scales;
+  const int32_t width = step.integer_columns();
+  const int lanes = width == extents.columns ? isa::kWarpSize : width / kPiece;
+  const int32_t in_warp = isa::kWarpSize / lanes * width;
+  device::for_each_item(
+      extents.all_rows(), ceil_div(extents.columns, in_warp), [&](int32_t index, int32_t item) {
+        const Place corner{index / extents.rows, index % extents.rows,
+                           item * in_warp + isa::lane_index() / lanes * width};
+        const auto for_each_piece = [&](const auto& visit) {
+          for (int32_t own = isa::lane_index() % lanes * kPiece; own < width; own += lanes * kPiece)
+            visit(corner.column + own, Piece<kDType>(step, {corner.group, corner.row, corner.column + own}));
+        };
+        Reach reach;
+        const auto widen = [&](float below, float above) {
+          reach = {isa::max_or_nan(reach.below, below), isa::max_or_nan(reach.above, above)};
+        };
+        for_each_piece([&](int32_t /*column*/, const Piece<kDType>& piece) {
+#pragma unroll
+          for (int i = 0; i < kPiece; ++i) widen(-piece[i], piece[i]);
+        });
+        for (int distance = 1; distance < lanes; distance *= 2)
+          widen(isa::shuffle_xor(reach.below, distance), isa::shuffle_xor(reach.above, distance));
+        if (corner.column >= extents.columns) return;
+
+        const float exact = reach.scale(scales.has_zero_points());
+        const uint32_t bits = scales.dtype == DType::kFloat32   ? bits_of(exact)
+                              : scales.dtype == DType::kFloat16 ? isa::round_pair<DType::kFloat16>(exact, 0)
+                                                                : isa::round_pair<DType::kBFloat16>(exact, 0);
+        const IntegerScale scale(from_scale_bits(scales.dtype, bits), reach, scales.has_zero_points());
+        if (isa::lane_index() % lanes == 0) {
+          const int64_t at = scales.offset(scales.blocks, corner.group, corner.row, corner.column);
+          if (scales.dtype == DType::kFloat32) static_cast<uint32_t*>(scales.blocks.data)[at] = bits;
+          if (scales.dtype != DType::kFloat32) static_cast<uint16_t*>(scales.blocks.data)[at] = bits;
+          step.store_zero_point(corner.group, corner.row, corner.column, scale.zero_point());
+        }
+        const Matrix& codes = step.result.codes;
+        uint8_t* line = static_cast<uint8_t*>(codes.data) + codes.offset(corner.group, corner.row, 0);
+        for_each_piece([&](int32_t column, const Piece<kDType>& piece) {
+#pragma unroll
+          for (int i = 0; i < kPiece; i += 2)
+            line[(column + i) / 2] = scale.code_of(piece[i]) | scale.code_of(piece[i + 1]) << 4;
+        });
+      });
+}
+
 template <DType kDType>
 auto kernel_of(Format format) {
   return with_format(format, [](auto own) {
@@ -319,6 +370,10 @@ const void* partial_maxima_kernel(DType dtype) {
 }
 
 const void* tensor_scale_kernel() { return reinterpret_cast<const void*>(&tensor_scale); }
+
+const void* integers_kernel(DType dtype) {
+  return device::kernel_for(dtype, [](auto type) { return &integers<decltype(type)::value>; });
+}
 
 const void* quantize_kernel(DType dtype, Format format) {
   return device::kernel_for(dtype, [&](auto type) { return kernel_of<decltype(type)::value>(format); });

@@ -15,15 +15,25 @@ enum class Major : uint8_t { kK, kMN };
 
 // How the operands reach the tensor cores.
 enum class Method : uint8_t {
-  kPlain,          // both are 16-bit
-  kFp8,            // both are FP8, and a tile's rows are the MMA's N, as they are in all but the next
-  kTallFp8,        // both are FP8, and the rows are its M
-  kExpandBytes,    // `left` is BF16, and 8-bit weights become BF16 in registers
-  kExpandNibbles,  // the same for 4-bit weights
+  kPlain,           // both are 16-bit
+  kFp8,             // both are FP8, and a tile's rows are the MMA's N, as they are in all but the next
+  kTallFp8,         // both are FP8, and the rows are its M
+  kNibblesToFp8,    // `left` is FP8, and MXFP4 weights become FP8 in registers
+  kExpandBytes,     // `left` is 16-bit, and 8-bit weights become that in registers
+  kExpandNibbles,   // the same for 4-bit floats
+  kExpandIntegers,  // and for INT4
   kMxFp8,  // this and the rest are Blackwell's: both operands have the format, and the MMA scales them
   kMxFp4,
   kNvFp4,
 };
+
+constexpr bool expands_4_bits(Method method) {
+  return method == Method::kExpandNibbles || method == Method::kExpandIntegers;
+}
+// Whether 4-bit weights pass through registers.
+constexpr bool widens_4_bits(Method method) {
+  return expands_4_bits(method) || method == Method::kNibblesToFp8;
+}
 
 inline constexpr int kSwizzleBytes = 128;  // a line of a box in shared memory
 inline constexpr int kBlockDepth = 64;     // the 16-bit values in a line
@@ -44,19 +54,17 @@ struct Geometry {
   [[nodiscard]] constexpr bool is_tall() const { return method == Method::kTallFp8; }
   [[nodiscard]] constexpr bool quantizes_result() const { return is_tall() && fusion != Fusion::kNone; }
   [[nodiscard]] constexpr bool expands() const {
-    return method == Method::kExpandBytes || method == Method::kExpandNibbles;
+    return method == Method::kExpandBytes || expands_4_bits(method);
   }
   // For an input gradient: a line of codes lies along the columns, and so the scales change with each k.
   [[nodiscard]] constexpr bool expands_across() const { return expands() && right == Major::kMN; }
   [[nodiscard]] constexpr bool is_block_scaled() const { return method >= Method::kMxFp8; }
   [[nodiscard]] constexpr bool left_has_nibbles() const { return method >= Method::kMxFp4; }
   [[nodiscard]] constexpr bool right_has_nibbles() const {
-    return left_has_nibbles() || method == Method::kExpandNibbles;
+    return left_has_nibbles() || widens_4_bits(method);
   }
   // For streaming 4-bit weights, which must be fetched in whole lines, and spend little time on each.
-  [[nodiscard]] constexpr bool has_deep_stages() const {
-    return method == Method::kExpandNibbles && cluster_size == 1;
-  }
+  [[nodiscard]] constexpr bool has_deep_stages() const { return expands_4_bits(method) && cluster_size == 1; }
 
   // Expanding those is one long chain of instructions, so an SM needs more warps than one block has.
   [[nodiscard]] constexpr int blocks_per_sm() const { return has_deep_stages() ? 2 : 1; }
@@ -70,7 +78,7 @@ struct Geometry {
   }
   [[nodiscard]] constexpr int strip_line_bytes() const {
     if (expands_across()) return kStrips * kStripColumns / (right_has_nibbles() ? 2 : 1);
-    return method == Method::kExpandNibbles ? stage_depth() / 2 : kSwizzleBytes;
+    return widens_4_bits(method) ? stage_depth() / 2 : kSwizzleBytes;
   }
   // Lines that lie across the reduction serve both strips, which halves TMA's requests.
   [[nodiscard]] constexpr int strip_lines() const { return expands_across() ? stage_depth() : kStripColumns; }
@@ -98,7 +106,7 @@ struct Geometry {
   [[nodiscard]] constexpr int max_rows() const {
     if (is_block_scaled() || expands_across()) return 192;
     if (method == Method::kPlain) return has_fourth_warpgroup() ? 192 : 256;
-    if (method == Method::kExpandNibbles) return has_deep_stages() ? 32 : 192;
+    if (expands_4_bits(method)) return has_deep_stages() ? 32 : 192;
     return is_tall() ? warpgroups() * kMmaRows : 128;
   }
   // The rows that one TMA load of `left` brings. An MN-major box is one line wide.

@@ -1,7 +1,7 @@
-// The mainloop for quantized operands. Codes cross the memory bus as they are stored, and become BF16 in
-// shared memory. One-byte scales go into those values, which is exact; FP32 ones apply to each 128 elements'
-// sum. For an input gradient a line of codes lies across the reduction, and FP32 scales go into the values
-// too.
+// The mainloop for quantized operands. Codes cross the memory bus as they are stored, and become 16-bit in
+// shared memory. INT4's scales go into those values, as do one-byte ones, which is exact; FP32 ones apply to
+// each 128 elements' sum. For an input gradient a line of codes lies across the reduction, and FP32 scales go
+// into the values too.
 #pragma once
 
 #include <algorithm>
@@ -15,7 +15,7 @@
 namespace raggedmm::portable {
 
 // One operand's codes, in pieces of 16 bytes. A thread expands the pieces that it has copied itself.
-template <int kExtent, bool kHasNibbles, bool kIsKMajor = true>
+template <DType kDType, int kExtent, bool kHasNibbles, bool kIsKMajor = true>
 class CodeLoader {
  public:
   // `first` is the tile's first row or column.
@@ -36,7 +36,8 @@ class CodeLoader {
 
   RAGGEDMM_DEVICE void expand(const uint8_t* codes, uint8_t* panel, int32_t first_k, int32_t depth) const {
     const Window window = window_at(first_k, depth);
-    const bool takes_scales = !kIsKMajor || has_byte_scales(scales_.format);
+    const bool takes_scales = !kIsKMajor || !has_fp32_scales(scales_.format);
+    const bool are_integers = kHasNibbles && (kDType == DType::kFloat16 || is_integer(scales_.format));
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const auto piece = *reinterpret_cast<const Piece*>(codes + place(pass));
@@ -47,11 +48,16 @@ class CodeLoader {
         const float scale =
             is_scaled ? scales_.of_block(group_, window.first_line + line(pass), window.first_code + code)
                       : 1;
+        const float zero_point =
+            are_integers && is_scaled
+                ? scales_.zero_point_of(group_, window.first_line + line(pass), window.first_code + code)
+                : 0;
 #pragma unroll
         for (int octet = first; octet < first + kScaledTogether; octet += 8) {
           *reinterpret_cast<Piece*>(panel + place_in_panel(line(pass), own_code() + octet)) =
-              kHasNibbles && scales_.is_prepared ? values_of<true>(piece, octet, scale)
-                                                 : values_of<false>(piece, octet, scale);
+              are_integers                         ? integers_of(piece, octet, zero_point, scale)
+              : kHasNibbles && scales_.is_prepared ? values_of<true>(piece, octet, scale)
+                                                   : values_of<false>(piece, octet, scale);
         }
       }
     }
@@ -90,7 +96,23 @@ class CodeLoader {
     return (pass * kThreads + isa::thread_index()) * kPieceSize;
   }
 
-  // Eight of a piece's codes, from `first` on, as BF16.
+  // Eight of a piece's codes, from `first` on, as 16-bit values.
+  [[nodiscard]] RAGGEDMM_DEVICE Piece integers_of(const Piece& piece, int first, float zero_point,
+                                                  float scale) const {
+    Piece values;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t pair = scales_.is_prepared
+                                ? piece.words[i] >> first / 2
+                                : prepared_integers(piece.words[first / 8] >> 8 * i & 0xFF, 0);
+      const auto value = [&](int half) {
+        return (static_cast<float>(pair >> 16 * half & 15) - zero_point) * scale;
+      };
+      values.words[i] = isa::round_pair<kDType>(value(0), value(1));
+    }
+    return values;
+  }
+
   template <bool kIsPrepared>
   static RAGGEDMM_DEVICE Piece values_of(const Piece& piece, int first, float scale) {
     const auto value = [&](int i) {
@@ -142,11 +164,12 @@ RAGGEDMM_DEVICE void multiply_codes(const Params& params, const Tile& tile, Sums
   uint8_t* const expanded = ring + Config::kRingBytes;
   const Source rows = Source::left(params.problem, tile, kIsLeftFp8 ? 1 : sizeof(uint16_t), true);
   PanelLoader<Config::kRows, true> plain_left(rows);
-  const CodeLoader<Config::kRows, false> left(rows, params.scales.left, tile.group, tile.first_row);
+  const CodeLoader<Config::kDType, Config::kRows, false> left(rows, params.scales.left, tile.group,
+                                                              tile.first_row);
   Source columns = Source::right(params.problem, tile, 1, kIsKMajor);
   if (kHasNibbles && !kIsKMajor) columns.start -= tile.first_column / 2;  // two columns share a byte
-  const CodeLoader<Config::kColumns, kHasNibbles, kIsKMajor> right(columns, params.scales.right, tile.group,
-                                                                   tile.first_column);
+  const CodeLoader<Config::kDType, Config::kColumns, kHasNibbles, kIsKMajor> right(
+      columns, params.scales.right, tile.group, tile.first_column);
   uint32_t written = 0;
   const auto load_stage = [&](int32_t k) {
     const isa::SharedAddress to = isa::shared_address(ring) + written;
@@ -180,7 +203,7 @@ RAGGEDMM_DEVICE void multiply_codes(const Params& params, const Tile& tile, Sums
     }
     const int32_t end = k + kLineValues;
     if (end >= tile.depth ||
-        (kIsKMajor && has_fp32_scales(params.scales.right.format) && end % kFp8Block == 0))
+        (kIsKMajor && (kIsLeftFp8 || has_fp32_scales(params.scales.right.format)) && end % kFp8Block == 0))
       add_scaled<Config, kIsKMajor>(params.scales, tile, k, product, sums);
   }
 }

@@ -13,8 +13,14 @@ RAGGEDMM_DEVICE void multiply_any(const Params& params, const Tile& tile, Sums<C
   const Problem& problem = params.problem;
   if constexpr (kRaggedDepth) {
     multiply<Config, false, false>(problem, tile, sums);
+  } else if constexpr (Config::kExpands && Config::kDType == DType::kFloat16) {
+    params.is_right_k_major ? multiply_codes<Config, false, true>(params, tile, sums)
+                            : multiply_codes<Config, false, true, false>(params, tile, sums);
   } else if constexpr (Config::kExpands) {
-    if (problem.left_format != Format::kNone) return multiply_codes<Config, true, false>(params, tile, sums);
+    if (problem.left_format != Format::kNone) {
+      return has_nibbles(problem.right_format) ? multiply_codes<Config, true, true>(params, tile, sums)
+                                               : multiply_codes<Config, true, false>(params, tile, sums);
+    }
     if (!params.is_right_k_major) {
       return has_nibbles(problem.right_format)
                  ? multiply_codes<Config, false, true, false>(params, tile, sums)

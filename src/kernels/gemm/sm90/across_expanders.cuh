@@ -123,7 +123,7 @@ class AcrossByteExpander {
               ? StagedScales::Words{only_scale_, only_scale_, only_scale_, only_scale_}
               : StagedScales::in<Config>(stage_).stored[panel * kRunsInPanel / 2 + i][isa::lane_index() % 4];
     }
-    if (!kHasOneScaleInStage && has_byte_scales(source_.format())) {
+    if (!kHasOneScaleInStage && has_byte_scales(source_.kind().format)) {
 #pragma unroll
       for (int i = 0; i < 2 * kRunsInPanel; ++i) {
         uint32_t& word = scales[i / 4].of[i % 4];

@@ -38,7 +38,12 @@ struct StagedScales {
   }
 };
 
-// A warp. It fills the same stages as the loader. Lane 4g + t has thread t's lines of runs 2g and 2g + 1.
+// Lane 4g + t of a scale loader has thread t's lines of runs 2g and 2g + 1.
+RAGGEDMM_DEVICE int32_t first_line_of_lane() {
+  return isa::lane_index() / 4 * 16 + isa::lane_index() % 4 * 2;
+}
+
+// A warp. It fills the same stages as the loader.
 template <class Config>
 class AcrossScaleLoader {
  public:
@@ -64,10 +69,6 @@ class AcrossScaleLoader {
   struct Lines {
     uint32_t words[kWords][4];
   };
-
-  static RAGGEDMM_DEVICE int32_t first_line() {
-    return isa::lane_index() / 4 * 16 + isa::lane_index() % 4 * 2;
-  }
 
   // Loads run a stage ahead.
   template <int kWords>
@@ -100,7 +101,7 @@ class AcrossScaleLoader {
     const bool is_square = is_fp32 && has_square_blocks(format);
     const int64_t line_pitch = is_square ? 0 : pitch;
     return {static_cast<const uint8_t*>(own.data) + own.offset(tile.group, 0, first) * size +
-                first_line() * line_pitch,
+                first_line_of_lane() * line_pitch,
             line_pitch, is_square ? pitch : Config::kStageDepth * pitch, count * size};
   }
 
@@ -112,7 +113,7 @@ class AcrossScaleLoader {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int line = i / 2 * kRunLines + i % 2;
-        visit(i, source.own + line * source.line_pitch, first_line() + line < rest);
+        visit(i, source.own + line * source.line_pitch, first_line_of_lane() + line < rest);
       }
     };
     if (!params_.are_scales_skewed && source.bytes >= 4 * kWords) {
@@ -190,7 +191,7 @@ class AcrossScales {
   RAGGEDMM_DEVICE void next(uint32_t (& /*lines*/)[kLines][2]) const {}
   RAGGEDMM_DEVICE void end_tile() const {}
 
-  [[nodiscard]] RAGGEDMM_DEVICE Format format() const { return params_.scales.right.format; }
+  [[nodiscard]] RAGGEDMM_DEVICE const Scales& kind() const { return params_.scales.right; }
   // Among the block's consumers. Its 16 columns lie in one block of any format.
   [[nodiscard]] RAGGEDMM_DEVICE uint32_t warp() const { return warp_; }
 

@@ -25,8 +25,9 @@ struct Config : Layout<kGeometry> {
   static constexpr int kBlocksPerSm = kGeometry.blocks_per_sm();
   static constexpr bool kQuantizes = kGeometry.quantizes_result();
   static constexpr bool kExpands = kGeometry.expands();
-  // Scales that lie across the reduction travel in the stages instead.
-  static constexpr bool kHasScaleRing = kIsQuantized && !Base::kExpandsAcross;
+  static constexpr bool kHasIntegers = kMethod == Method::kExpandIntegers;
+  // Scales that lie across the reduction travel in the stages instead, and the consumers load INT4's.
+  static constexpr bool kHasScaleRing = kIsQuantized && !Base::kExpandsAcross && !kHasIntegers;
   static constexpr int kPendingRows = kMaxRows;
   static constexpr int kHeldFp32Rows = kIsQuantized ? 0 : kPendingRows / 2;  // in the same registers
 
@@ -70,10 +71,10 @@ struct Config : Layout<kGeometry> {
   static constexpr int kFourthRegisters = kRegisters - kWarpgroups * kConsumerRegisters - kProducerRegisters;
 
   // FP8 has a scale for each row, and for each strip. Expanding has one for each column.
-  using ScaleRing =
-      device::ScaleRing<kExpands ? kStrips * kStripColumns : kMaxRows + 8, kConsumerWarps,
-                        kMethod == Method::kFp8 ? device::ScaleOrder::kRowsOnN : device::ScaleOrder::kRowsOnM,
-                        kGeometry.scale_chunks()>;
+  using ScaleRing = device::ScaleRing<kExpands ? kStrips * kStripColumns : kMaxRows + 8, kConsumerWarps,
+                                      kExpands || kGeometry.is_tall() ? device::ScaleOrder::kRowsOnM
+                                                                      : device::ScaleOrder::kRowsOnN,
+                                      kGeometry.scale_chunks()>;
   using Exchange = device::MaximaExchange<kConsumerWarps>;
 
   static constexpr int kMaxSharedBytes = (228 / kBlocksPerSm - 1) * 1024;
@@ -81,8 +82,10 @@ struct Config : Layout<kGeometry> {
       round_up<int>(1024 + (kHasScaleRing ? sizeof(ScaleRing::Storage::words) : 0) +
                         (kQuantizes ? sizeof(typename Exchange::Storage) : 0),
                     1024);
+  static constexpr int kLeastStageBytes = std::min(stage_bytes(1), Base::low_rank_stage_bytes(1));
   static constexpr int kPoolBytes =
-      kMaxSharedBytes - kBookkeepingBytes - kWarpgroups * kStagingBuffers * kStagingBytes;
+      std::min(kMaxSharedBytes - kBookkeepingBytes - kWarpgroups * kStagingBuffers * kStagingBytes,
+               16 * kLeastStageBytes - 1024);
 
   using Ring = device::StageRing<kPoolBytes, kClusterSize, kConsumerWarps,
                                  1 + kGatherers + (Base::kExpandsAcross ? 1 : 0)>;
@@ -115,7 +118,7 @@ struct Config : Layout<kGeometry> {
 
   static_assert(kPoolBytes % 1024 == 0, "the swizzle repeats every 1024 bytes");
   static_assert(kPoolBytes >= (kExpands ? 2 : 4) * stage_bytes(kMaxRows));
-  static_assert(kPoolBytes < Ring::kSlots * std::min(stage_bytes(1), Base::low_rank_stage_bytes(1)));
+  static_assert(kPoolBytes < Ring::kSlots * kLeastStageBytes);
   static_assert(kPoolBytes >= 2 * Base::low_rank_stage_bytes(kMaxRows));
   static_assert(sizeof(Shared) <= kMaxSharedBytes);
   static_assert(kWarpgroups * kConsumerRegisters + kProducerRegisters <= kRegisters);

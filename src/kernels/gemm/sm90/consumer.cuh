@@ -9,11 +9,14 @@
 #include "kernels/gemm/pipeline/epilogue_fp32.cuh"
 #include "kernels/gemm/pipeline/listed_maps.cuh"
 #include "kernels/gemm/sm90/across_expanders.cuh"
+#include "kernels/gemm/sm90/across_integers.cuh"
 #include "kernels/gemm/sm90/config.cuh"
 #include "kernels/gemm/sm90/expanding_mainloop.cuh"
 #include "kernels/gemm/sm90/fp8_mainloop.cuh"
 #include "kernels/gemm/sm90/handover_epilogue.cuh"
+#include "kernels/gemm/sm90/integer_expander.cuh"
 #include "kernels/gemm/sm90/mainloop.cuh"
+#include "kernels/gemm/sm90/nibble_fp8_mainloop.cuh"
 #include "kernels/gemm/sm90/quantizing_epilogue.cuh"
 #include "kernels/gemm/sm90/tail.cuh"
 #include "kernels/gemm/sm90/tall_epilogue.cuh"
@@ -120,6 +123,25 @@ RAGGEDMM_DEVICE void expand_nibbles(const Params& params, typename Config::Share
       : expand_tiles<Config, ExpanderOfNibbles<Config, kFormat, false>>(params, shared, warp);
 }
 
+template <class Config>
+RAGGEDMM_DEVICE void expand_integers(const Params& params, typename Config::Shared& shared, int warp) {
+  if constexpr (Config::kExpandsAcross) {
+    expand_tiles<Config, AcrossIntegerExpander<Config>>(params, shared, warp);
+  } else {
+    using enum ScaleKind;
+    const ScaleKind kind = kind_of<Config::kDType>(params.scales.right);
+    if constexpr (Config::kDType == DType::kBFloat16) {
+      if (kind == kSimple)
+        return expand_tiles<Config, IntegerExpander<Config, kSimple>>(params, shared, warp);
+    }
+    if constexpr (Config::kClusterSize == 1) {  // tall tiles hide the longest loop behind their MMAs
+      if (kind == kNative)
+        return expand_tiles<Config, IntegerExpander<Config, kNative>>(params, shared, warp);
+    }
+    expand_tiles<Config, IntegerExpander<Config, kAny>>(params, shared, warp);
+  }
+}
+
 // Picks the mainloop.
 template <class Config>
 RAGGEDMM_DEVICE void consume(const Params& params, typename Config::Shared& shared, int warp) {
@@ -127,6 +149,10 @@ RAGGEDMM_DEVICE void consume(const Params& params, typename Config::Shared& shar
     compute_tall_tiles<Config>(params, shared, warp);
   } else if constexpr (Config::kMethod == Method::kFp8) {
     compute_with<Config, Fp8Mainloop<Config>>(params, shared, warp);
+  } else if constexpr (Config::kMethod == Method::kNibblesToFp8) {
+    compute_with<Config, NibbleFp8Mainloop<Config>>(params, shared, warp);
+  } else if constexpr (Config::kHasIntegers) {
+    expand_integers<Config>(params, shared, warp);
   } else if constexpr (Config::kExpandsAcross && !Config::kRightHasNibbles) {
     has_square_blocks(params.scales.right.format) || has_one_scale(params.scales.right.format)
         ? expand_tiles<Config, AcrossByteExpander<Config, true>>(params, shared, warp)

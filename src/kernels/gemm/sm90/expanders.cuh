@@ -49,6 +49,27 @@ struct OwnLines {
   uint32_t for_matrices = thread_in_warpgroup() / isa::kWarpSize * 16 + thread_in_warpgroup() % 16;
 };
 
+struct alignas(kPreparedRunBytes) Run {
+  uint32_t words[4];
+};
+
+// Of one of the thread's two columns.
+template <class Config>
+RAGGEDMM_DEVICE const Run& stored_run(const uint8_t* strip, OwnLines lines, int run, int column) {
+  constexpr int kLineBytes = Config::kStripLineBytes;
+  return *reinterpret_cast<const Run*>(strip +
+                                       swizzled<kLineBytes>(lines.first_column, run * kPreparedRunBytes) +
+                                       column * Config::kLinesToSecondColumn * kLineBytes);
+}
+
+// The thread's words of a panel: the first run of either column, and then the second.
+template <int kLineBytes>
+RAGGEDMM_DEVICE void load_prepared(uint32_t (&words)[4], const uint8_t* strip, OwnLines lines, int panel) {
+  const uint32_t lane = isa::lane_index();
+  const uint32_t own = swizzled<kLineBytes>(lines.for_matrices, lane / 16 * kPreparedRunBytes);
+  isa::load_matrices(words, isa::shared_address(strip) + (own ^ panel * 2 * kPreparedRunBytes));
+}
+
 // An E4M3 scale times 2^126 would overflow, so NVFP4's sums come out this much too small.
 constexpr int missing_bits_of(Format format) { return has_e4m3_scales(format) ? 7 : 0; }
 
@@ -98,13 +119,7 @@ class NibbleExpander {
     for (int i = 0; i < 4; ++i) {
       const int run = i / 2;
       const int column = i % 2;
-      struct alignas(kPreparedRunBytes) Run {
-        uint32_t words[4];
-      } stored{};
-      if constexpr (!kIsPrepared)
-        stored = *reinterpret_cast<const Run*>(
-            strip_ + swizzled<kLineBytes>(lines_.first_column, (2 * panel + run) * kPreparedRunBytes) +
-            column * Config::kLinesToSecondColumn * kLineBytes);
+      const Run stored = kIsPrepared ? Run{} : stored_run<Config>(strip_, lines_, 2 * panel + run, column);
 #pragma unroll
       for (int pair = 0; pair < 4; ++pair) {
         fragments.of_step[2 * run + pair / 2][pair % 2 * 2 + column] =
@@ -121,11 +136,8 @@ class NibbleExpander {
   static constexpr int kHeldLines = std::min(kLinesInStage, 2);  // more would spill
 
   RAGGEDMM_DEVICE void load_words(int panel) {
-    if (!kIsPrepared || panel >= Config::kLeftPanels) return;
-    const uint32_t lane = isa::lane_index();
-    const uint32_t own = swizzled<kLineBytes>(lines_.for_matrices, lane / 16 * kPreparedRunBytes);
-    isa::load_matrices(words_[panel % 2],
-                       isa::shared_address(strip_) + (own ^ panel * 2 * kPreparedRunBytes));
+    if (kIsPrepared && panel < Config::kLeftPanels)
+      load_prepared<kLineBytes>(words_[panel % 2], strip_, lines_, panel);
   }
 
   RAGGEDMM_DEVICE void scale(int panel, Fragments& fragments) const {
@@ -146,8 +158,7 @@ class NibbleExpander {
   const uint8_t* strip_;
   Scales& source_;
   OwnLines lines_;
-  // For two panels: the first run of either column, and then the second.
-  uint32_t words_[2][4] = {};
+  uint32_t words_[2][4] = {};  // for two panels
   uint32_t scales_[kHeldLines][2] = {};
   bool are_large_ = false;
 };

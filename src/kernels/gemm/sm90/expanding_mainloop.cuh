@@ -1,5 +1,5 @@
-// The mainloop for BF16 rows and quantized weights. The strip is the MMA's A, the one operand that can come
-// from registers, so the weights are never BF16 in any memory. Each panel's weights are expanded during the
+// The mainloop for 16-bit rows and quantized weights. The strip is the MMA's A, the one operand that can come
+// from registers, so the weights are never 16-bit in any memory. Each panel's weights are expanded during the
 // last one's MMAs.
 #pragma once
 
@@ -88,9 +88,11 @@ class ExpandingMainloop {
 #pragma unroll
       for (int step = 0; step < kMmasPerBlock; ++step) {
         if (Expander::kScalesSums && panel == 0 && step == 0) {
-          isa::wgmma_from_registers<false>(sums, fragments.of_step[step], rows_.at(offset, step));
+          isa::wgmma_from_registers<Config::kDType, false>(sums, fragments.of_step[step],
+                                                           rows_.at(offset, step));
         } else {
-          isa::wgmma_from_registers<true>(sums, fragments.of_step[step], rows_.at(offset, step));
+          isa::wgmma_from_registers<Config::kDType, true>(sums, fragments.of_step[step],
+                                                          rows_.at(offset, step));
         }
       }
       isa::wgmma_commit();

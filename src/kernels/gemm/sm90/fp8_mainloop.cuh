@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "kernels/gemm/pipeline/epilogue.cuh"
+#include "kernels/gemm/sm90/expanders.cuh"
 #include "kernels/gemm/sm90/mainloop.cuh"
 #include "kernels/isa/math.cuh"
 
@@ -22,6 +23,21 @@ RAGGEDMM_DEVICE void start_fp8_block(float (&product)[kCount], const OperandDesc
 #pragma unroll
   for (int step = 1; step < kMmasPerBlock; ++step)
     isa::wgmma_e4m3<true>(product, a.at(stage, step), b.at(stage, step));
+  isa::wgmma_commit();
+}
+
+// The same, with A in registers.
+template <int kCount>
+RAGGEDMM_DEVICE void start_fp8_block(float (&product)[kCount], Fragments& a,
+                                     const OperandDescriptor<Major::kK>& b, uint32_t stage) {
+  isa::pin(product);
+#pragma unroll
+  for (auto& each : a.of_step) isa::pin(each);
+  isa::wgmma_fence();
+  isa::wgmma_e4m3<false>(product, a.of_step[0], b.at(stage, 0));
+#pragma unroll
+  for (int step = 1; step < kMmasPerBlock; ++step)
+    isa::wgmma_e4m3<true>(product, a.of_step[step], b.at(stage, step));
   isa::wgmma_commit();
 }
 

@@ -63,6 +63,15 @@ RAGGEDMM_DEVICE void run_epilogues(const Params& params, typename Config::Shared
 }
 
 template <class Config>
+RAGGEDMM_DEVICE void load_scales(const Params& params, typename Config::Shared& shared) {
+  using Across =
+      std::conditional_t<Config::kHasIntegers, AcrossIntegerLoader<Config>, AcrossScaleLoader<Config>>;
+  using Along = std::conditional_t<Config::kHasIntegers || Config::kMethod == Method::kNibblesToFp8,
+                                   ScalePrefetcher<Config>, ScaleLoader<Config>>;
+  copy_for_tiles<Config>(shared, std::conditional_t<Config::kExpandsAcross, Across, Along>(params, shared));
+}
+
+template <class Config>
 RAGGEDMM_DEVICE void produce(const Params& params, typename Config::Shared& shared, int warp) {
   if (warp == Config::kLoaderWarp) {
     if (isa::elect_one()) load_tiles<Config>(params, shared);
@@ -72,8 +81,7 @@ RAGGEDMM_DEVICE void produce(const Params& params, typename Config::Shared& shar
     update_maps<Config>(params, shared);
   } else if constexpr (Config::kIsQuantized) {
     if (warp == Config::kScaleLoaderWarp) {
-      using Own = std::conditional_t<Config::kExpandsAcross, AcrossScaleLoader<Config>, ScaleLoader<Config>>;
-      copy_for_tiles<Config>(shared, Own(params, shared));
+      load_scales<Config>(params, shared);
     } else if constexpr (Config::kHasEpilogueWarps) {
       run_epilogues<Config, false>(params, shared);
     }

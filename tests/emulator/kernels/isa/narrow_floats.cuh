@@ -53,18 +53,25 @@ uint32_t larger_of_pairs(uint32_t first, uint32_t second) {
   return larger(0x7FFF) | larger(0x7FFF'0000) | ((first ^ second) & 0x8000'8000);
 }
 
-inline uint32_t multiply_pairs(uint32_t pair, uint32_t factors) {
-  const auto product = [&](int shift) {
-    const double factor = widen<DType::kBFloat16>(factors >> shift);
-    return emulator::round_to(emulator::Number::kBf16, factor * widen<DType::kBFloat16>(pair >> shift))
-           << shift;
+template <DType kDType>
+uint32_t multiply_add_pairs(uint32_t pair, uint32_t factors, uint32_t addends) {
+  const auto result = [&](int shift) {
+    const double product = double{widen<kDType>(pair >> shift)} * widen<kDType>(factors >> shift);
+    return emulator::round_to(number_of(kDType), product + widen<kDType>(addends >> shift)) << shift;
   };
-  return product(0) | product(16);
+  return result(0) | result(16);
 }
+
+template <DType kDType = DType::kBFloat16>
+uint32_t multiply_pairs(uint32_t pair, uint32_t factors) {
+  return multiply_add_pairs<kDType>(pair, factors, 0x8000'8000);
+}
+
+inline uint32_t half_twice(uint32_t pair, int half) { return (pair >> 16 * half & 0xFFFF) * 0x1'0001; }
 
 template <int kHalf>
 uint32_t multiply_pair(uint32_t pair, uint32_t factors) {
-  return multiply_pairs(pair, (factors >> 16 * kHalf & 0xFFFF) * 0x1'0001);
+  return multiply_pairs(pair, half_twice(factors, kHalf));
 }
 
 }  // namespace raggedmm::isa

@@ -9,6 +9,12 @@
 namespace raggedmm::isa {
 
 inline void prefetch_line(const void* /*address*/) {}
+inline void prefetch_near(const void* /*address*/) {}
+
+template <class Element>
+Element load_constant(const Element* address) {
+  return *address;
+}
 
 inline void copy_or_zero(SharedAddress to, const void* from, bool reads) {
   emulator::start_thread_copy(to, from, 16, reads ? 16 : 0);

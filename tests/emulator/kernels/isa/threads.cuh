@@ -53,6 +53,9 @@ inline int shuffle(int value, int lane) { return gather("shfl", value)[lane & 31
 inline float shuffle(float value, int lane) { return gather("shfl of a float", value)[lane & 31]; }
 inline uint64_t shuffle(uint64_t value, int lane) { return gather("shfl of 64 bits", value)[lane & 31]; }
 inline void* shuffle(void* global, int lane) { return gather("shfl of a pointer", global)[lane & 31]; }
+inline uint32_t shuffle_in_quad(uint32_t value, int lane) {
+  return shuffle(static_cast<int>(value), lane_index() / 4 * 4 + lane);
+}
 inline int shuffle_up(int value, int distance) {
   return shuffle(value, lane_index() - (lane_index() >= distance ? distance : 0));
 }

@@ -27,9 +27,9 @@ void wgmma_e4m3(float (&d)[kCount], uint64_t a, uint64_t b) {
   emulator::start_wgmma({emulator::Number::kE4M3, d, a, b, kAdds});
 }
 
-template <bool kAdds, int kCount>
+template <DType kDType, bool kAdds, int kCount>
 void wgmma_from_registers(float (&d)[kCount], const uint32_t (&a)[4], uint64_t b) {
-  emulator::start_wgmma({emulator::Number::kBf16, d, 0, b, kAdds, false, false, a});
+  emulator::start_wgmma({number_of(kDType), d, 0, b, kAdds, false, false, a});
 }
 
 template <bool kAdds, int kCount>

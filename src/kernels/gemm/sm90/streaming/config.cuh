@@ -9,6 +9,7 @@
 #include "kernels/device/stage_ring.cuh"
 #include "kernels/device/swizzled.cuh"
 #include "kernels/device/tile_queue.cuh"
+#include "kernels/gemm/sm90/lane_scales.cuh"
 #include "kernels/gemm/sm90/streaming/params.hpp"
 
 namespace raggedmm::streaming {
@@ -34,8 +35,10 @@ template <Geometry kGeometry>
 struct Config {
   static constexpr DType kDType = kGeometry.dtype;
   static constexpr Method kMethod = kGeometry.method;
-  static constexpr bool kIsFp8 = kMethod == Method::kFp8;
-  static constexpr bool kHasScales = kMethod != Method::kPlain;
+  static constexpr bool kIsFp8 = kGeometry.is_fp8();
+  static constexpr bool kHasLaneScales =
+      kMethod == Method::kExpandIntegers || kMethod == Method::kNibblesToFp8;
+  static constexpr bool kStagesScales = kMethod != Method::kPlain && !kHasLaneScales;  // the weights'
   static constexpr int kStageDepth = kGeometry.stage_depth();
   static constexpr int kStripLineBytes = kSwizzleBytes;
   static constexpr int kLeftElementBytes = kIsFp8 ? 1 : 2;
@@ -53,8 +56,9 @@ struct Config {
           panel_bytes(round_up<uint32_t>(rows, kHeightStep) * kSwizzleBytes),
           scales(left + kLeftPanels * panel_bytes),
           left_scales(scales + kScaleLineBytes),
-          bytes(scales + (kHasScales ? round_up<uint32_t>(product.scale_words * kScaleLineBytes, 1024) : 0)) {
-    }
+          bytes(scales + (kStagesScales || kIsFp8
+                              ? round_up<uint32_t>(product.scale_words * kScaleLineBytes, 1024)
+                              : 0)) {}
   };
 
   static constexpr int kMaxSharedBytes = (228 / kBlocksPerSm - 1) * 1024;
@@ -94,11 +98,18 @@ struct Config {
   static_assert(sizeof(Shared) <= kMaxSharedBytes);
 };
 
-// Where a feature's weights have their first scale. One past the edge has those of the last.
+// One past the edge has the scales of the last.
+RAGGEDMM_DEVICE sm90::ScaleRow scale_row_of(const Product& product, const Tile& tile, int half,
+                                            int32_t feature) {
+  const Scales& scales = product.halves[half].scales;
+  return {scales, scales.first_row + std::min(feature, tile.columns - 1) * product.scale_row_step};
+}
+
+// Where a feature's weights have their first scale.
 RAGGEDMM_DEVICE const uint8_t* scales_of(const Product& product, const Tile& tile, int half, int32_t feature,
                                          bool are_fp32) {
   const Scales& scales = product.halves[half].scales;
-  const uint32_t row = scales.first_row + std::min(feature, tile.columns - 1) * product.scale_row_step;
+  const uint32_t row = scale_row_of(product, tile, half, feature).row;
   const int64_t offset = scales.blocks.offset(
       tile.group, are_fp32 && has_square_blocks(scales.format) ? row / kFp8Block : row, 0);
   return static_cast<const uint8_t*>(scales.blocks.data) + offset * (are_fp32 ? sizeof(float) : 1);

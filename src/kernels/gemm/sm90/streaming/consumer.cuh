@@ -4,7 +4,9 @@
 
 #include <cstdint>
 
+#include "kernels/gemm/sm90/integer_expander.cuh"
 #include "kernels/gemm/sm90/streaming/epilogue.cuh"
+#include "kernels/gemm/sm90/streaming/fp8_loops.cuh"
 #include "kernels/gemm/sm90/streaming/mainloops.cuh"
 
 namespace raggedmm::streaming {
@@ -29,6 +31,8 @@ class Consumer {
  private:
   template <Format kFormat, bool kIsPrepared>
   using Nibbles = sm90::NibbleExpander<Config, kFormat, kIsPrepared, StagedScales<!kIsPrepared>>;
+  template <sm90::ScaleKind kKind>
+  using Integers = sm90::IntegerExpander<Config, kKind, OwnScales<Config, kKind>>;
   template <bool kIsMx>
   using Bytes = sm90::ByteExpander<Config, kIsMx, StagedScales<kIsMx>>;
 
@@ -37,6 +41,14 @@ class Consumer {
     if constexpr (Config::kMethod == Method::kExpandNibbles) {
       scales.format == Format::kMxFp4 ? expand_nibbles<Format::kMxFp4>(pass, rounded)
                                       : expand_nibbles<Format::kNvFp4>(pass, rounded);
+    } else if constexpr (Config::kMethod == Method::kExpandIntegers) {
+      using enum sm90::ScaleKind;
+      const sm90::ScaleKind kind = sm90::kind_of<Config::kDType>(scales);
+      if constexpr (Config::kDType == DType::kBFloat16) {
+        if (kind == kSimple) return multiply_with<Integers<kSimple>>(pass, rounded);
+      }
+      kind == kNative ? multiply_with<Integers<kNative>>(pass, rounded)
+                      : multiply_with<Integers<kAny>>(pass, rounded);
     } else if constexpr (Config::kMethod == Method::kExpandBytes) {
       has_byte_scales(scales.format) ? multiply_with<Bytes<true>>(pass, rounded)
                                      : multiply_with<Bytes<false>>(pass, rounded);
@@ -65,7 +77,9 @@ class Consumer {
     constexpr int kEights = kRows / kRowStep;
     Sums<kOwnStrips, kEights> sums = {};
     if (pass.tile.depth > 0) {
-      if constexpr (Config::kIsFp8) {
+      if constexpr (Config::kMethod == Method::kNibblesToFp8) {
+        NibbleFp8Loop<Config, kOwnStrips, kEights>::multiply(pass, pool_, ring_, sums);
+      } else if constexpr (Config::kIsFp8) {
         Fp8Loop<Config, kOwnStrips, kEights>::multiply(pass, pool_, ring_, sums);
       } else {
         MmaLoop<Config, Expander, kOwnStrips, kEights>(pass).multiply(pool_, ring_, sums);

@@ -26,10 +26,13 @@ struct Geometry {
   DType dtype = DType::kBFloat16;  // of all that is 16-bit
   Method method = Method::kPlain;
 
+  [[nodiscard]] constexpr bool is_fp8() const {
+    return method == Method::kFp8 || method == Method::kNibblesToFp8;
+  }
   // A stage has one line of each column.
   [[nodiscard]] constexpr int stage_depth() const {
     if (method == Method::kPlain) return pipeline::kBlockDepth;
-    return method == Method::kExpandNibbles ? 2 * kSwizzleBytes : kSwizzleBytes;
+    return pipeline::widens_4_bits(method) ? 2 * kSwizzleBytes : kSwizzleBytes;
   }
 };
 

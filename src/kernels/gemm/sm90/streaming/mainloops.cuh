@@ -1,6 +1,6 @@
-// The mainloops of a streaming kernel. Each sums in the order of Hopper's other kernels, and so gives their
-// bits: mma.sync rounds 16-bit products as wgmma does. It lets each warp go its own pace, and costs only the
-// rows that there are. In FP8 the two differ, so that loop takes wgmma.
+// The 16-bit mainloop of a streaming kernel. It sums in the order of Hopper's other kernels, and so gives
+// their bits: mma.sync rounds 16-bit products as wgmma does. It lets each warp go its own pace, and costs
+// only the rows that there are.
 #pragma once
 
 #include <cstdint>
@@ -78,6 +78,26 @@ class StagedScales {
   uint32_t skew_bits_[kHalves] = {};
 };
 
+// The same, for scales that the thread loads itself.
+template <class Config, sm90::ScaleKind kKind>
+class OwnScales {
+ public:
+  RAGGEDMM_DEVICE OwnScales(const Pass& pass, int strip) : kind_(&pass.product.halves[0].scales) {
+    const int32_t feature = pass.first_feature + strip * kStripFeatures + feature_in_strip();
+    lanes_.begin({scale_row_of(pass.product, pass.tile, 0, feature),
+                  scale_row_of(pass.product, pass.tile, 1, feature)},
+                 pass.tile);
+  }
+
+  RAGGEDMM_DEVICE void begin_stage(const uint8_t* /*scales*/, int /*strip*/) const {}
+  [[nodiscard]] RAGGEDMM_DEVICE const Scales& kind() const { return *kind_; }
+  RAGGEDMM_DEVICE auto take(int chunk) { return lanes_.take(*kind_, chunk); }
+
+ private:
+  const Scales* kind_;
+  sm90::LaneScales<kKind, Config::kStageDepth / kFp8Block> lanes_;
+};
+
 // For weights that an MMA takes as they are. A step is 32 bytes of each line.
 class Unexpanded {
  public:
@@ -150,7 +170,13 @@ class MmaLoop {
     if constexpr (Expander::kIsLight) {
       if (add_together(std::make_integer_sequence<int, kOwnStrips>(), stage, left, sums)) return;
     }
-    if constexpr (!Expander::kIsLight || Expander::kMayBeLarge) {
+    if constexpr (!Expander::kIsLight && Config::kHasLaneScales) {
+#pragma unroll
+      for (int strip = 0; strip < kOwnStrips; ++strip) {
+        Expander expander = expander_of(stage, strip, scales_[strip]);
+        add_one(expander, left, sums[strip]);
+      }
+    } else if constexpr (!Expander::kIsLight || Expander::kMayBeLarge) {
       // The strips trade registers, so that one copy of the code serves both.
 #pragma unroll 1
       for (int strip = 0; strip < kOwnStrips; ++strip) {
@@ -222,73 +248,6 @@ class MmaLoop {
   Config::Stage layout_;
   sm90::OwnLines lines_;
   Expander::Scales scales_[kStrips];
-};
-
-// As in fp8_mainloop.cuh, each block's product is summed on its own, and then scaled and added in FP32.
-template <class Config, int kOwnStrips, int kEights>
-class Fp8Loop {
- public:
-  using Sums = streaming::Sums<kOwnStrips, kEights>;
-
-  static RAGGEDMM_DEVICE void multiply(const Pass& pass, const uint8_t* pool, Config::Ring::Consumer& ring,
-                                       Sums& sums) {
-    const typename Config::Stage layout(pass.product, kOwnStrips, kEights * kRowStep);
-    const sm90::OperandDescriptor<pipeline::Major::kK> rows(isa::shared_address(pool) + layout.left);
-    const bool has_squares = has_square_blocks(pass.product.problem.right_format);
-    const sm90::OwnLines lines = own_lines();
-    uint32_t of_column[kOwnStrips][1][kHalves] = {};
-#pragma unroll 1
-    for (int32_t k = 0; k < pass.tile.depth; k += Config::kStageDepth) {
-      const uint32_t offset = ring.wait(layout.bytes);
-#pragma unroll
-      for (int strip = 0; strip < kOwnStrips; ++strip) {
-        StagedScales<false> scales;
-        Fragments fragments;
-        Unexpanded(pool + offset + ptrdiff_t{strip} * kStripBytes, scales, lines).expand(0, fragments);
-        scales.begin_stage(pool + offset + layout.scales, strip);
-        scales.next(of_column[strip]);
-        float product[4 * kEights] = {};
-        multiply_block(product, fragments, rows, offset);
-        const auto* of_rows = reinterpret_cast<const TwoRows*>(pool + offset + layout.left_scales);
-#pragma unroll
-        for (int eight = 0; eight < kEights; ++eight) {
-          const TwoRows own = of_rows[4 * eight + isa::lane_index() % 4];
-#pragma unroll
-          for (int i = 0; i < 4; ++i) {
-            const float factor = own.scales[i % 2] * (has_squares ? float_of(of_column[strip][0][i / 2]) : 1);
-            sums[strip][eight][i] = isa::multiply_add(product[4 * eight + i], factor, sums[strip][eight][i]);
-          }
-        }
-      }
-      isa::sync_warp();
-      ring.template release<0>();
-    }
-    if (has_squares) return;
-#pragma unroll
-    for (int i = 0; i < kOwnStrips * kEights * 4; ++i)
-      sums[i / 4 / kEights][i / 4 % kEights][i % 4] *= float_of(of_column[i / 4 / kEights][0][i / 2 % 2]);
-  }
-
- private:
-  struct alignas(8) TwoRows {
-    float scales[2];
-  };
-
-  static RAGGEDMM_DEVICE void multiply_block(float (&product)[4 * kEights], Fragments& fragments,
-                                             const sm90::OperandDescriptor<pipeline::Major::kK>& rows,
-                                             uint32_t offset) {
-    isa::pin(product);
-#pragma unroll
-    for (auto& each : fragments.of_step) isa::pin(each);
-    isa::wgmma_fence();
-    isa::wgmma_e4m3<false>(product, fragments.of_step[0], rows.at(offset, 0));
-#pragma unroll
-    for (int step = 1; step < 4; ++step)
-      isa::wgmma_e4m3<true>(product, fragments.of_step[step], rows.at(offset, step));
-    isa::wgmma_commit();
-    isa::wgmma_wait<0>();
-    isa::pin(product);
-  }
 };
 
 }  // namespace raggedmm::streaming

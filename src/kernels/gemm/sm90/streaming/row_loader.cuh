@@ -41,11 +41,13 @@ class RowLoader {
         const auto stage = ring_.acquire(layout.bytes);
         const isa::SharedAddress to = isa::shared_address(shared_.pool) + stage.offset;
         copy_stage(rows, tile, k, to + layout.left, layout.panel_bytes);
-        if constexpr (Config::kIsFp8) {
-          isa::copy_words<1>(
-              to + layout.left_scales + isa::lane_index() * sizeof(float),
-              static_cast<const float*>(scales.data) + scales.offset(tile.group, source, k / kFp8Block),
-              sizeof(float));
+#pragma unroll
+        for (int panel = 0; panel < Config::kLeftPanels && Config::kIsFp8; ++panel) {
+          if (panel > 0 && k + panel * kFp8Block >= tile.depth) break;
+          isa::copy_words<1>(to + layout.left_scales + (panel * kMaxRows + isa::lane_index()) * sizeof(float),
+                             static_cast<const float*>(scales.data) +
+                                 scales.offset(tile.group, source, k / kFp8Block + panel),
+                             sizeof(float));
         }
         isa::arrive_after_thread_copies(stage.full);
       }

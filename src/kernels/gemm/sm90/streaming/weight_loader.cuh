@@ -22,7 +22,7 @@ class ScaleCopier {
         are_fp32_(Config::kIsFp8 || (Config::kMethod == Method::kExpandBytes &&
                                      has_fp32_scales(product.problem.right_format))) {
 #pragma unroll
-    for (int box = 0; box < kStrips * kHalves && Config::kHasScales; ++box) {
+    for (int box = 0; box < kStrips * kHalves && Config::kStagesScales; ++box) {
       rows_[box] = scales_of(product, tile, box % kHalves,
                              first_feature + box / kHalves * kStripFeatures + isa::lane_index(), are_fp32_);
     }
@@ -104,7 +104,7 @@ class WeightLoader {
 #pragma unroll
     for (int box = 0; box < kStrips * kHalves; ++box) {
       if (box == kHalves && product.strips == 1) break;
-      const isa::Coordinates<3> from{Config::kMethod == Method::kExpandNibbles ? k >> 1 : k,
+      const isa::Coordinates<3> from{pipeline::widens_4_bits(Config::kMethod) ? k >> 1 : k,
                                      first_feature + box / kHalves * kStripFeatures, slab};
       isa::load_box(to + box * kStripBytes / kHalves, &product.weights[box % kHalves], from, full,
                     product.policy);
@@ -115,6 +115,11 @@ class WeightLoader {
     const typename Config::Stage layout(product, product.strips, tile.rows);
     const ScaleCopier<Config> scales(product, tile, first_feature);
 #pragma unroll 1
+    for (int box = 0; Config::kHasLaneScales && tile.depth > 0 && box < product.strips * kHalves; ++box) {
+      const int32_t feature = first_feature + box / kHalves * kStripFeatures + isa::lane_index();
+      sm90::prefetch_scales(scale_row_of(product, tile, box % kHalves, feature), tile);
+    }
+#pragma unroll 1
     for (int32_t k = 0; k < tile.depth; k += Config::kStageDepth) {
       isa::sync_warp();
       const auto stage = ring_.acquire(layout.bytes);
@@ -123,7 +128,7 @@ class WeightLoader {
         isa::arrive_expecting(stage.full, layout.left);
         load_boxes(product, tile, first_feature, k, to, stage.full);
       }
-      if constexpr (Config::kHasScales) {
+      if constexpr (Config::kStagesScales) {
         scales.copy(k, tile.depth, to + layout.scales);
         isa::arrive_after_thread_copies(stage.full);
       }
