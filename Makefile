@@ -9,7 +9,7 @@ export PATH := $(BIN):$(PATH)
 # Ninja cannot reach the job server that these name.
 unexport MAKEFLAGS
 
-.PHONY: demo test library build newest-transformers oldest-peft torchao torchtitan megatron compilers emulate inspect memcheck sanitize quick-packages packages lint format clean
+.PHONY: demo test library build newest-transformers oldest-peft torchao producers torchtitan megatron compilers emulate inspect memcheck sanitize quick-packages packages lint format clean
 
 demo: library
 	$(BIN)/raggedmm bench --quick
@@ -74,6 +74,11 @@ torchao: build
 	$(PIP) install --quiet --no-deps --upgrade --target build/torchao 'torchao==0.18.*'
 	PYTHONPATH=build/torchao $(BIN)/python -c 'import torchao'
 	PYTHONPATH=build/torchao $(BIN)/python -m pytest -q tests/python/test_transforms.py -k torchao $(PYTEST_FLAGS)
+
+# Checkpoints that each producer's own package writes, and a quantized one of every family of models.
+producers: build
+	$(PIP) install --quiet --no-deps --upgrade --target build/producers --requirement tests/producers/requirements.txt
+	PYTHONPATH=build/producers $(BIN)/python -m pytest -q tests/producers $(PYTEST_FLAGS)
 
 # Each installs every release that its integration knows. micromamba fetches the Python for the newest.
 torchtitan megatron: build

@@ -14,7 +14,7 @@ from raggedmm._moe.lora import LoRA
 from raggedmm._moe.route import Routing, route
 from raggedmm._moe.sharded import sharded_moe_experts
 from raggedmm._moe.workspace import workspace_bytes
-from raggedmm._quant.checkpoints import load_experts
+from raggedmm._quant.checkpoint.load import load_experts
 from raggedmm._quant.module import QuantizedWeights
 from raggedmm._quant.quantize import quantize
 from raggedmm._quant.swizzle import swizzle_scales, transform_and_load_data_ptrs_on_device

@@ -186,7 +186,7 @@ def test_a_missing_or_misshapen_tensor_is_named(checkpoint, name, change, messag
 def test_no_convention_is_guessed(tmp_path):
     saved(each_expert("nvfp4")[0], tmp_path)
     for convention, message in [
-        ("block_fp8", "0.gate_proj.weight_scale_inv is missing"),
+        ("block_fp8", "0.gate_proj.weight has dtype torch.uint8, expected"),
         ("gpt_oss_mxfp4", "gate_up_proj_blocks is missing"),
         ("nvfp4", "convention is 'nvfp4', expected one of"),
     ]:
@@ -296,7 +296,7 @@ def test_loaded_experts_do_not_map_their_file(name, tmp_path):
 def test_a_message_lists_the_names_that_are_nearest(tmp_path):
     tensors = each_expert("fp8_128x128")[0]
     tensors[f"{PREFIX}.3.up_proj.weight_scale"] = tensors.pop(f"{PREFIX}.3.up_proj.weight_scale_inv")
-    with pytest.raises(ValueError, match=re.escape("Names near it: [") + ".*'3.up_proj.weight_scale'"):
+    with pytest.raises(ValueError, match=re.escape("Names near it: [") + ".*'weight_scale'"):
         load(saved(tensors, tmp_path))
     with pytest.raises(ValueError, match=re.escape(f"such as ['{PREFIX}'")):
         load_experts(tmp_path, "model.layers.1.moe.experts", convention="block_fp8")

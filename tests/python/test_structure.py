@@ -39,7 +39,7 @@ INCLUDES = {
 }
 # Each may import those before it. The last few are users of the whole package.
 IMPORTS = ["_native", "_bridge", "_quant", "_gemm", "_moe", "integrations", "_quantized", "_tuning"]
-IMPORTS += ["__init__", "bench", "check", "cli", "__main__"]
+IMPORTS += ["__init__", "bench", "check", "inspection", "cli", "__main__"]
 
 
 def includes_in_source():

@@ -25,6 +25,7 @@ from raggedmm._gemm.slots import Call
 from raggedmm._moe.buffers import separate_buffers
 from raggedmm._moe.lora import LoRA, separate_adapters
 from raggedmm._moe.passes import BIASES, LAYER, WEIGHTS
+from raggedmm._moe.reordering import separate_orders
 from raggedmm._moe.workspace import WorkspaceQuery
 from raggedmm._native import MAX_EXTENT
 from raggedmm._quant.formats import format_named
@@ -81,6 +82,8 @@ def check(call: Call, training: Training) -> None:
             call[weights], call[bias] = _as_weights(name, call[weights]), _as_bias(name + "_bias", call[bias])
     _check_options(call)
     _check_extras(call)
+    if call["column_order"] is not None:
+        separate_orders(call)
     if torch_private.is_autocasting():
         _autocast(call, router)
     separate_adapters(call, *training[:2])

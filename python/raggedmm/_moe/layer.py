@@ -28,6 +28,7 @@ from raggedmm._moe.arguments import (
 from raggedmm._moe.autograd import differentiable_layer, recorded_layer
 from raggedmm._moe.lora import LoRA, with_plain_adapters
 from raggedmm._moe.passes import WEIGHTS, new_out
+from raggedmm._moe.reordering import ColumnOrder
 from raggedmm._moe.slabs import flatten_slabs
 from raggedmm._moe.unfused import unfused_layer
 from raggedmm._moe.workspace import WorkspaceQuery
@@ -59,6 +60,7 @@ def moe_experts(
     addend: Tensor | None = None,
     expert_map: Tensor | None = None,
     capacity: int | None = None,
+    column_order: ColumnOrder | None = None,
 ) -> Tensor:
     """Sends each token to its experts, and returns the weighted sum of their outputs: [T, H].
 
@@ -98,6 +100,9 @@ def moe_experts(
         expert_map: int32. Each id's place among these experts, or -1 if another rank has it.
         capacity: The most pairs that these experts take. Buffers then have no more rows. On a GPU, more pairs
             make their tokens NaN, and `raise_device_errors` reports that.
+        column_order: (gate_up's [E, H], down's [E, I]), for weights whose columns are stored in another order
+            for each expert, as `load_experts` gives for GPTQ's `desc_act`. Column j of expert e multiplies
+            element `order[e, j]`. Either may be None, and the first a pair. The layer then runs unfused.
 
     Raises:
         TypeError: An argument has the wrong type.
@@ -124,6 +129,7 @@ def moe_experts(
             "workspace": workspace,
             "addend": addend,
             "capacity": capacity,
+            "column_order": column_order,
         },
         (gate_up_lora, down_lora, grad_buffers, delay),
     )
@@ -154,6 +160,7 @@ def grouped_mlp(
     workspace: Tensor | None = None,
     addend: Tensor | None = None,
     capacity: int | None = None,
+    column_order: ColumnOrder | None = None,
 ) -> Tensor:
     """`moe_experts` for rows that are already sorted by expert. Rows that belong to no expert are zero.
 
@@ -189,6 +196,7 @@ def grouped_mlp(
         "workspace": workspace,
         "addend": addend,
         "capacity": capacity,
+        "column_order": column_order,
     }
     training = gate_up_lora, down_lora, grad_buffers, delay
     if not isinstance(x, Tensor | QuantizedTensor) or len(x.shape) != 3:
@@ -210,7 +218,12 @@ def run_layer(call: Call, training: Training) -> Tensor:
 
 def try_binding(call: Call, training: Training) -> Tensor | None:
     """The binding serves a call that needs nothing of Python, and leaves any other untouched."""
-    if training[2] is not None or training[3] is not None or is_compiling():
+    if (
+        training[2] is not None
+        or training[3] is not None
+        or call["column_order"] is not None
+        or is_compiling()
+    ):
         return None
     whole = call if training[0] is None is training[1] else with_plain_adapters(call, *training[:2])
     if whole is None or not (found := _native.try_layer(whole)):

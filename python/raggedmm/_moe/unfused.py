@@ -15,6 +15,7 @@ from raggedmm._gemm.slots import Call
 from raggedmm._moe.buffers import asked_buffer, refuse_overlaps
 from raggedmm._moe.dispatch import combine, dispatch
 from raggedmm._moe.passes import LAYER, WEIGHTS
+from raggedmm._moe.reordering import in_stored_order
 from raggedmm._moe.slabs import with_ids_for_slabs
 from raggedmm._quant.formats import FORMATS
 
@@ -30,7 +31,9 @@ def unfused_layer(call: Call) -> Tensor:
     shared["tuning"] = without_variant(call["tuning"])
 
     def project(rows: Tensor, name: str) -> Tensor:
-        own = {"mat_a": rows, "mat_b": transposed(call[name]), "bias": call[name + "_bias"], **shared}
+        order = call.get(f"{name}_columns")  # Adapters keep the model's order.
+        ordered = rows if order is None else in_stored_order(rows, order, shared)
+        own = {"mat_a": ordered, "mat_b": transposed(call[name]), "bias": call[name + "_bias"], **shared}
         own |= {
             "cast_to": call.get("cast_to"),
             "grad_buffer": _buffer_of(call, name),

@@ -70,6 +70,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source.add_argument("--quick", action="store_true", help="three layers of the standard suite")
     source.add_argument("--workloads", type=Path, metavar="FILE", help="JSON: see docs/performance.md")
     source.add_argument(
+        "--checkpoint", type=Path, metavar="PATH", help="the shapes of its layers, timed in --dtype"
+    )
+    source.add_argument(
         "--layer",
         type=_positive,
         nargs=4,
@@ -83,7 +86,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     shapes.add_argument(
         "--tokens",
         type=_positive,
-        help="for --layer or --suite other (default: 8192, 512 and 16), or --suite block",
+        help="for --layer, --checkpoint or --suite other (default: 8192, 512 and 16), or --suite block",
     )
     shapes.add_argument("--skew", type=float, help="of their routing: 0 is uniform (default: 0.5)")
     parser.add_argument("--regime", choices=(*REGIME_TOKENS, SINGLE), action="append", help="keep only these")
@@ -251,8 +254,9 @@ def _are_one_file(one: Path, other: Path) -> bool:
 def _cases(options: argparse.Namespace, device: torch.device) -> list[Case | LayerCase]:
     if (options.shape is None) != (options.sizes is None):
         raise ValueError("--shape and --sizes go together")
-    if (options.tokens or options.skew is not None) and not (options.layer or options.suite == "other"):
-        raise ValueError("--tokens and --skew need --layer or --suite other")
+    is_routed = options.layer or options.checkpoint or options.suite == "other"
+    if (options.tokens or options.skew is not None) and not is_routed:
+        raise ValueError("--tokens and --skew need --layer or --suite other, or --checkpoint")
     if options.shape is not None:
         if min(options.sizes) < 0 or not any(options.sizes):
             raise ValueError(f"--sizes is {options.sizes}, expected row counts that are not all zero")
@@ -282,6 +286,8 @@ def _workloads(options: argparse.Namespace, device: torch.device) -> list[Worklo
             raise ValueError(
                 f"--layer has TOP_K {layers[0].top_k}, expected at most its {layers[0].experts} experts"
             )
+    elif options.checkpoint is not None:
+        layers = workloads.layers_in_checkpoint(options.checkpoint, lambda note: print(note, file=sys.stderr))
     elif options.suite == "other":
         layers = workloads.OTHER_LAYERS
     elif options.suite in (None, "layer") and device.type == "cpu":

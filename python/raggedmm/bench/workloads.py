@@ -12,6 +12,9 @@ from typing import Any
 
 import torch
 
+from raggedmm._quant.checkpoint.config import Config
+from raggedmm._quant.checkpoint.files import Files
+from raggedmm._quant.checkpoint.survey import survey
 from raggedmm.bench.limits import require_room
 
 REGIME_TOKENS = {"train": 8192, "batch": 512, "decode": 16}
@@ -187,6 +190,34 @@ def routed(layer: Layer, regime: str, tokens: int, skew: float) -> Workload:
     chosen = torch.multinomial(popularity.expand(tokens, -1), layer.top_k, generator=generator)
     sizes = tuple(chosen.flatten().bincount(minlength=layer.experts).tolist())
     return Workload(layer.name, regime, layer.hidden, layer.intermediate, sizes, layer.gated, layer.top_k)
+
+
+def layers_in_checkpoint(path: Path, note: Callable[[str], None]) -> tuple[Layer, ...]:
+    """One for each shape that it has. `note` hears of layers that are left out."""
+    shapes: dict[tuple[int, int, int, bool], None] = {}
+    refusals = []
+    with Files(path) as checkpoint:
+        config = Config.in_folder(checkpoint.folder)
+        for _, layer in survey(checkpoint, config):
+            if isinstance(layer, str):
+                refusals.append(layer)
+            else:
+                shapes[layer.experts, layer.hidden, layer.intermediate, layer.naming.is_gated] = None
+    if not shapes:
+        raise ValueError(refusals[0])
+    if refusals:
+        note(f"{len(refusals)} of the layers are left out, as they do not load: {refusals[0]}")
+    top_k, fewest = config.top_k(), min(experts for experts, *_ in shapes)
+    if top_k is None or not 1 <= top_k <= fewest:
+        raise ValueError(
+            f"{config.source}: num_experts_per_tok is {'missing' if top_k is None else top_k}, "
+            f"expected 1 to {fewest}. --layer takes the sizes without a config"
+        )
+    name = _printable(config.model_type or "checkpoint")
+    return tuple(
+        Layer(f"{name} {number}" if len(shapes) > 1 else name, experts, top_k, hidden, inner, is_gated)
+        for number, (experts, hidden, inner, is_gated) in enumerate(shapes, 1)
+    )
 
 
 def standard_workloads() -> list[Workload]:

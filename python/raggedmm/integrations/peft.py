@@ -67,7 +67,7 @@ def _get_param(stock: Callable[..., Tensor], wrapper: Any) -> Tensor:
 def _merge(stock: Callable[..., Any], wrapper: Any, *arguments: Any, **keywords: Any) -> Any:
     """Quantizing the sum again would round most of an adapter away."""
     experts, name = wrapper.get_base_layer(), wrapper.parameter_name
-    if codes_of(experts, name) is not None:
+    if codes_of(experts, name):
         restore_values(experts, name)
     elif shape_of_values(experts, name) is not None:
         raise ValueError(

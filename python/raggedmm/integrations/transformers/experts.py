@@ -23,7 +23,7 @@ from raggedmm.integrations.transformers.options import (
     refuse_unknown_options,
     refuse_unknown_tensors,
 )
-from raggedmm.integrations.transformers.quantized import codes_of
+from raggedmm.integrations.transformers.quantized import as_stored, codes_of, orders_of
 
 _ACTIVATION_FORMATS = {"fp8_128x128": "fp8_1x128", "fp8_row": "fp8_row"}
 _BLOCK = 128
@@ -54,7 +54,7 @@ class Layer(NamedTuple):
 def register_transformers() -> None:
     """Makes `experts_implementation="raggedmm"` valid in Transformers. Calling it again is harmless.
 
-    PEFT's adapters on such experts then run inside the layer.
+    `from_pretrained` then keeps such experts quantized, and PEFT's adapters on them run inside the layer.
 
     Raises:
         ImportError: Transformers is missing, or too old.
@@ -69,8 +69,10 @@ def register_transformers() -> None:
         raise ImportError(f"This Transformers is too old to describe its experts' weights: {advice}")
 
     from raggedmm.integrations.peft import register_peft
+    from raggedmm.integrations.transformers.quantizer import register_quantizer
 
     register_peft()
+    register_quantizer()
     prepare_for_compile()
     learn_options(use_experts_implementation)
     ALL_EXPERTS_FUNCTIONS.register("raggedmm", _experts_forward)
@@ -115,14 +117,14 @@ def _plain_layer(experts: Any) -> Layer:
     refuse_unknown_tensors(experts, (_WEIGHTS_AND_BIASES if experts.has_bias else _WEIGHTS)[has_gate])
     gate_up, down = experts.gate_up_proj if has_gate else experts.up_proj, experts.down_proj
     if gate_up.dim() == 1 or down.dim() == 1:
-        gate_up, down = (_bf16_or_codes(experts, name) for name in projections_of(experts))
-        dtype = torch.bfloat16
+        dtype, gate_up, down, keywords = _layer_of_codes(experts)
     else:
         if experts.is_transposed:
             gate_up, down = gate_up.mT, down.mT
-        dtype = product_dtype(down)
+        dtype, keywords = product_dtype(down), {}
 
-    keywords = (gated_keywords(experts) if has_gate else ungated_keywords(experts)) | buffer_keywords(experts)
+    keywords.update(gated_keywords(experts) if has_gate else ungated_keywords(experts))
+    keywords.update(buffer_keywords(experts))
     if experts.has_bias:
         gate_up_bias = experts.gate_up_proj_bias if has_gate else experts.up_proj_bias
         keywords["gate_up_bias"] = fp32_unless(dtype, gate_up_bias)
@@ -130,11 +132,26 @@ def _plain_layer(experts: Any) -> Layer:
     return Layer(dtype, gate_up, down, keywords)
 
 
-def _bf16_or_codes(experts: Any, name: str) -> Tensor | QuantizedTensor:
-    if (codes := codes_of(experts, name)) is not None:
-        return codes
-    weights: Tensor = getattr(experts, name).bfloat16()
-    return weights.mT if experts.is_transposed else weights
+def _layer_of_codes(experts: Any) -> Layer:
+    """Either weight may yet be plain. Only INT4 takes FP16 rows."""
+    names = projections_of(experts)
+    codes = [codes_of(experts, name) for name in names]
+    takes_fp16 = all(each.format == "int4" for parts in codes for each in parts)
+    dtype = (
+        torch.float16 if takes_fp16 and product_dtype(experts.down_proj) == torch.float16 else torch.bfloat16
+    )
+    gate_up, down = [
+        _one_or_pair(parts) if parts else as_stored(experts, getattr(experts, name).to(dtype))
+        for name, parts in zip(names, codes, strict=True)
+    ]
+    orders = [orders_of(experts, name) or [None] for name in names]
+    is_reordered = any(each is not None for own in orders for each in own)
+    keywords = {"column_order": tuple([_one_or_pair(own) for own in orders])} if is_reordered else {}
+    return Layer(dtype, gate_up, down, keywords)
+
+
+def _one_or_pair(parts: list[Any]) -> Any:
+    return parts[0] if len(parts) == 1 else tuple(parts)
 
 
 def _fp8_layer(experts: Any) -> Layer:
