@@ -9,7 +9,7 @@ export PATH := $(BIN):$(PATH)
 # Ninja cannot reach the job server that these name.
 unexport MAKEFLAGS
 
-.PHONY: demo test library build newest-transformers oldest-peft torchao producers torchtitan megatron compilers emulate inspect memcheck sanitize quick-packages packages lint format clean
+.PHONY: demo test library build newest-transformers oldest-peft torchao producers engines oldest-vllm torchtitan megatron compilers emulate inspect memcheck sanitize quick-packages packages lint format clean
 
 demo: library
 	$(BIN)/raggedmm bench --quick
@@ -79,6 +79,13 @@ torchao: build
 producers: build
 	$(PIP) install --quiet --no-deps --upgrade --target build/producers --requirement tests/producers/requirements.txt
 	PYTHONPATH=build/producers $(BIN)/python -m pytest -q tests/producers $(PYTEST_FLAGS)
+
+# The real layer of each engine, through its plug-in.
+engines: build
+	PYTEST_FLAGS='$(PYTEST_FLAGS)' tests/engines/run.sh vllm-0.36.0 sglang-1.0.1
+
+oldest-vllm: build
+	PYTEST_FLAGS='$(PYTEST_FLAGS)' tests/engines/run.sh vllm-0.26.0
 
 # Each installs every release that its integration knows. micromamba fetches the Python for the newest.
 torchtitan megatron: build

@@ -26,6 +26,7 @@ from raggedmm.bench import (
     quantized,
     report,
     training,
+    vllm_race,
     workloads,
 )
 from raggedmm.bench.layer_measure import compare_fusions, measure_layer
@@ -51,6 +52,7 @@ _COMPARISONS = {
     "fusions": ("GPU time of the layer with each fusion", compare_fusions),
     "quantized": ("GPU time with quantized operands", quantized.comparisons),
     "training": ("Time of a step with buffers, adapters or quantized weights", training.comparisons),
+    "vllm": ("GPU time of vLLM's layer, with the plug-in and without", vllm_race.comparisons),
     "forms": ("GPU time of the product's other forms", alternatives.compare_forms),
     "defaults": ("GPU time with each default overridden", alternatives.compare_defaults),
 }

@@ -7,7 +7,7 @@ import os
 
 from raggedmm.integrations.releases import known_release
 
-_RELEASES = {"vllm": ("0.26.0", "0.36.0"), "sglang": ("1.0.1",)}
+RELEASES = {"vllm": ("0.26.0", "0.36.0"), "sglang": ("1.0.1",)}
 
 
 def register_vllm() -> None:
@@ -36,7 +36,7 @@ def _register(engine: str) -> None:
     if value == "0":
         return
     try:
-        known_release(engine, _RELEASES[engine])
+        known_release(engine, RELEASES[engine])
     except ImportError as error:
         log_refusal(engine, error)
     else:
