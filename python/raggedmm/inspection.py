@@ -52,7 +52,7 @@ def run(options: argparse.Namespace) -> int:
                     raise ValueError(layer)
                 launches = _launches(layer, config.top_k() or 1) if options.runs_layers else ()
                 alike[(*_facts(layer, files), *launches)].append(prefix)
-            except ValueError as error:
+            except (ValueError, FileNotFoundError) as error:
                 refusals[str(error).replace(prefix[:-1], "")].append((prefix, str(error)))
 
     method = f"quant_method {config.method}" if config.method else "no quantization_config"

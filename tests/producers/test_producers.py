@@ -109,20 +109,22 @@ def by_modelopt(folder, recipe):
     reference = copy.deepcopy(model)
     mtq.disable_quantizer(reference, "*input_quantizer*")
     export_hf_checkpoint(model, export_dir=folder)
-    return reference if "NVFP4" not in recipe else dequantized_by_modelopt(folder)
+    return reference if recipe.startswith(("FP8", "INT8")) else dequantized_by_modelopt(folder, recipe)
 
 
-def dequantized_by_modelopt(folder):
-    """It simulates NVFP4 only on a GPU."""
-    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+def dequantized_by_modelopt(folder, recipe):
+    """It simulates formats with small blocks only on a GPU."""
+    from modelopt.torch.quantization import qtensor
 
+    kind = getattr(qtensor, recipe.partition("_")[0] + "QTensor")
     stored, values = load_file(folder / "model.safetensors"), saved_plain(folder / "plain")
     for name in [name for name in values if f"{name}_scale" in stored]:
-        scales = {"scale": stored[f"{name}_scale"], "double_scale": stored[f"{name}_scale_2"]}
-        dequantized = NVFP4QTensor(values[name].shape, torch.float32, stored[name]).dequantize(
-            **scales, block_sizes={-1: 16}
+        scales = {"scale": stored[f"{name}_scale"], "double_scale": stored.get(f"{name}_scale_2")}
+        blocks = {-1: 16 if "NVFP4" in recipe else 32}
+        dequantized = kind(values[name].shape, torch.float32, stored[name]).dequantize(
+            **scales, block_sizes=blocks
         )
-        assert error_of(dequantized, values[name]) < 0.12
+        assert error_of(dequantized, values[name]) < 0.15
         values[name] = dequantized
     return model_with(values, folder / "plain")
 
@@ -224,6 +226,8 @@ CASES = [
     case(by_modelopt, "fp8_row", "FP8_DEFAULT_CFG"),
     case(by_modelopt, "fp8_row", "FP8_PER_CHANNEL_PER_TOKEN_CFG"),
     case(by_modelopt, "fp8_128x128", "FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG"),
+    case(by_modelopt, "mxfp8", "MXFP8_DEFAULT_CFG"),
+    case(by_modelopt, "mxfp4", "MXFP4_DEFAULT_CFG"),
     case(by_modelopt, "nvfp4", "NVFP4_DEFAULT_CFG"),
     case(by_modelopt, "nvfp4", "NVFP4_EXPERTS_ONLY_CFG"),
     case(by_gptqmodel, "int4", group_size=128, sym=True, desc_act=False),

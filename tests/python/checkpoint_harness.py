@@ -95,6 +95,7 @@ SCHEMES = {
     "mxfp8": Scheme("mxfp8", floats("mxfp8", "weight_scale_inv", change=as_bytes), {"quant_method": "mxfp8"}),
     "deepseek fp8": Scheme("fp8_128x128", floats("fp8_128x128", "scale"), FP8),
     "deepseek fp4": Scheme("mxfp4", floats("mxfp4", "scale", change=lambda scale: scale.view(E8M0)), FP8),
+    "transformers fp4": Scheme("mxfp4", floats("mxfp4", "weight_scale_inv"), FP8),
     "compressed fp8": Scheme(
         "fp8_row",
         floats("fp8_row", "weight_scale", change=lambda scale: scale[:, None]),

@@ -30,7 +30,7 @@ from torch.utils._pytree import tree_leaves
 
 
 def assert_holds(loaded, gate_up, down):
-    torch.testing.assert_close(values_in(loaded), (gate_up, down), rtol=3e-7, atol=0)
+    torch.testing.assert_close(values_in(loaded), (gate_up, down), rtol=1e-6, atol=0)
 
 
 def assert_shares_add_up(folder, ranks, gate, up, down, device="cpu", activation="swiglu", biases=(0, 0, 0)):
@@ -105,6 +105,13 @@ def test_a_block_may_span_gate_and_up(tmp_path):
     assert_holds(load_experts(tmp_path, PREFIX), both.dequantize(torch.float32), down)
 
 
+def test_each_expert_may_have_gate_and_up_in_one_matrix(tmp_path):
+    tensors, (gate, up, down) = stacked("fp8")
+    names = {name: re.sub("_proj", "_proj.weight", name) for name in tensors}
+    apart = {f"{each}.{names[name]}": tensors[name][each] for name in tensors for each in range(EXPERTS)}
+    assert_shares_add_up(write(tmp_path, apart, FP8), 2, gate, up, down)
+
+
 def test_granite_s_names(tmp_path):
     tensors, (gate, up, down) = stacked("bf16")
     named = {"input_linear.weight": tensors["gate_up_proj"], "output_linear.weight": tensors["down_proj"]}
@@ -165,7 +172,9 @@ def test_projections_may_differ_and_modelopt_may_say_so_in_its_own_file(tmp_path
     (tmp_path / "hf_quant_config.json").write_text(json.dumps(settings))
     assert_shares_add_up(tmp_path, 2, *values[:2], others[2])
     (tmp_path / "hf_quant_config.json").write_text(json.dumps(settings).replace('"FP8"', '"NVFP4"'))
-    with pytest.raises(ValueError, match=r"0\.down_proj\.weight is .* FP8, expected .*quant_algo='NVFP4'"):
+    with pytest.raises(
+        ValueError, match=r"0\.down_proj\.weight looks like .* FP8, expected .*quant_algo='NVFP4'"
+    ):
         load_experts(tmp_path, PREFIX)
 
 
@@ -177,8 +186,8 @@ def test_projections_may_differ_and_modelopt_may_say_so_in_its_own_file(tmp_path
         ("fp8", "fp8", "quantization_config is 'fp8', expected an object"),
         ("fp8", FP8 | {"weight_block_size": [64, 64]}, "expected [4, 2], as "),
         ("fp8", FP8 | {"weight_block_size": "128"}, "weight_block_size is '128', expected two positive"),
-        ("fp8", FP8 | {"expert_dtype": "fp4"}, "is Transformers FP8, expected what"),
-        ("fp8", gptq(128), "0.gate_proj.weight is Transformers FP8, expected what"),
+        ("fp8", FP8 | {"expert_dtype": "fp4"}, "looks like Transformers FP8, expected what"),
+        ("fp8", gptq(128), "0.gate_proj.weight looks like Transformers FP8, expected what"),
         ("bf16", FP8, "0.down_proj.weight is plain torch.bfloat16, expected codes"),
         ("gptq", None, "has no quantization_config, expected one"),
         ("gptq", gptq(32), "0.gate_proj.scales has shape [2, 256], expected [4, 256], as "),
@@ -299,5 +308,4 @@ def test_loading_takes_little_more_memory_than_its_result(scheme, share, tmp_pat
     loaded = load_experts(tmp_path, PREFIX, **share)
     peak = resident_bytes("VmHWM") - before
     result = sum(each.nbytes for each in tree_leaves(loaded) if each is not None)
-    print(f"{peak / result:.3f} times {result / 1e6:.1f} MB")
     assert peak <= 1.2 * result

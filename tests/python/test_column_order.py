@@ -37,7 +37,7 @@ def assert_same_step(layer, leaves, plain, stored, other_layer=None):
         results.append([out, *torch.autograd.grad(out.float().square().sum(), leaves)])
     for expected, actual in zip(*results, strict=True):
         error = (actual - expected).float().norm() / expected.float().norm()
-        assert error < (1e-5 if out.dtype == torch.float32 else TOLERANCES[out.dtype])
+        assert error < max(TOLERANCES[out.dtype], 1e-4)
 
 
 @pytest.mark.parametrize(

@@ -44,9 +44,10 @@ def test_it_groups_layers_and_names_their_formats_kernels_and_faults(tmp_path, c
         assert "sm90_bf16_nt_single" not in quantized
 
 
-def test_it_runs_the_layers_on_request(tmp_path, capsys):
+def test_it_runs_the_layers_on_request(tmp_path, capsys, device, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: device == "cuda")
     assert main(["inspect", write_layers(tmp_path, {0: "fp8"}), "--run"]) == 0
-    assert "Ran 1 token on " in printed(capsys)
+    assert f"Ran 1 token on {raggedmm.backend(device)}: " in printed(capsys)
 
 
 @pytest.mark.parametrize(

@@ -74,8 +74,7 @@ def test_experts_stay_quantized(scheme, dtype, tmp_path, device):
     assert_computes(model, reference)
     with pytest.raises(ValueError, match="not serializable"):
         model.save_pretrained(tmp_path / "again")
-    model.dequantize().set_experts_implementation("raggedmm")
-    assert_computes(model, reference)
+    assert_computes(model.dequantize(), reference)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="Transformers' own FP8 modules then hold them")
@@ -113,6 +112,21 @@ def test_gpt_oss(tmp_path, device):
     assert model.generate(tokens()[:1].to(device), max_new_tokens=2, min_new_tokens=2).shape == (1, 18)
     plain = load(tmp_path, quantization_config=transformers.Mxfp4Config(dequantize=True))
     assert experts_of(plain).down_proj.dim() == 3
+
+
+def test_quantize_experts_takes_options_and_a_format_for_the_rows():
+    model = new_model("qwen3_moe", dtype=BF16)
+    for keywords, message in [
+        ({"group_size": 64}, "64"),
+        ({"activation_format": "fp8_row"}, "goes with int4"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            quantize_experts(model, "int4", **keywords)
+        assert experts_of(model).gate_up_proj.dim() == 3
+    quantize_experts(model, "mxfp4")
+    before = model(tokens()).logits
+    quantize_experts(model, "mxfp4", activation_format="fp8_1x128")
+    assert 0 < (model(tokens()).logits - before).norm() < 0.2 * before.norm()
 
 
 def test_scales_that_config_json_does_not_mention_are_read(tmp_path):

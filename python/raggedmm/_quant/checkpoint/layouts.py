@@ -127,7 +127,7 @@ class Naming(NamedTuple):
         return "{}" not in self.down
 
 
-_APART = Naming(("{}.gate_proj.", "{}.up_proj."), "{}.down_proj.")
+_APART = Naming(("{}.gate_proj.", "{}.up_proj."), "{}.down_proj.", neighbours=("e_score_correction_bias",))
 _MIXTRAL = Naming(("{}.w1.", "{}.w3."), "{}.w2.")
 _STACKED = Naming(("gate_up_proj",), "down_proj", omits_weight=True)
 _GPT_OSS_STACKED = _STACKED._replace(is_interleaved=True, activation="gpt_oss")

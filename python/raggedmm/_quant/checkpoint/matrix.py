@@ -172,9 +172,9 @@ def _schemes_for(place: Place, encoding: Encoding, config: Config) -> list[Schem
             "format for: FP8, MXFP8, MXFP4, NVFP4, or INT4 as compressed-tensors, GPTQ or AWQ's gemm packs it"
         )
     if config.method and not allowed:
-        place.require_dtype(encoding.codes, encoding.codes_dtypes)
+        place.require_dtype(encoding.codes, encoding.codes_dtypes)  # or else nothing is like it
         said = " or ".join(each.words for each in schemes) or "no quantized weights"
-        raise ValueError(f"{name} is {encoding.name}, expected what {config.source} says: {said}")
+        raise ValueError(f"{name} looks like {encoding.name}, expected what {config.source} says: {said}")
     if encoding.needs_config and not config.method:
         raise ValueError(
             f"{name} is there and {config.source} has no quantization_config, expected one: "

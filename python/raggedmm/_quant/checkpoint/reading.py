@@ -1,5 +1,7 @@
 """Reads a rank's share of a layer's experts into the keywords of the layer."""
 
+import itertools
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +11,8 @@ from raggedmm._quant.checkpoint.decoding import Stack, scale_rows_of
 from raggedmm._quant.checkpoint.layer import Projection, StoredLayer
 from raggedmm._quant.checkpoint.matrix import width_multiple
 
-_RELEASES = 32  # how often the files are unmapped while a projection is read
+_RELEASES = 16  # how often the files are unmapped while a projection is read
+_PIECE = 128  # A matrix is read in pieces of some multiple of these rows, which cuts no block.
 
 
 class _Band(NamedTuple):
@@ -107,13 +110,18 @@ def _read(
     bias = None
     if projection.has_bias:
         bias = torch.empty(stack.data.shape[:2], dtype=_bias_dtype(projection), device=device)
-    for index in range(0 if device.type == "meta" else experts):
-        for start, band in zip(range(0, stack.data.shape[1], band_rows), bands, strict=True):
-            place, (rows, scale_rows) = band.projection.places[index], band.rows_of(features[index])
+    # A slice of columns maps the pages of whole rows.
+    releases = _RELEASES * projection.matrix.columns // len(columns)
+    at_once = _PIECE * math.ceil(len(features[0]) * experts / (releases * _PIECE))
+    for index in range(experts):
+        start = 0
+        for band, some in itertools.product(bands, features[index].split(at_once)):
+            place, (rows, scale_rows) = band.projection.places[index], band.rows_of(some)
             stack.fill(index, start, place, rows, scale_rows, band.projection.orders[index])
             if bias is not None:
-                bias[index, start : start + band_rows] = place.stored("bias")[rows]
-            if index % max(experts // _RELEASES, 1) == 0:
+                bias[index, start : start + len(rows)] = place.stored("bias")[rows]
+            start += len(rows)
+            if index % max(experts // releases, 1) == 0:
                 files.release()
     return stack.finished(projection.global_scales), bias
 

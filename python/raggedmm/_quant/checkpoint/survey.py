@@ -9,7 +9,7 @@ from raggedmm._quant.checkpoint.layer import StoredLayer, describe_layer
 from raggedmm._quant.checkpoint.layouts import CONVENTIONS, NAMINGS
 
 # Most layers are called "experts". The others are known by the name of their down projection.
-_OWN_STEMS = [re.escape(each.down) for each in NAMINGS if each.neighbours]
+_OWN_STEMS = [re.escape(each.down) for each in NAMINGS if each.is_stacked and not each.omits_weight]
 _PREFIX = re.compile(rf"(.*\bexperts\.)|(?!.*shared)(.*\.)(?:{'|'.join(_OWN_STEMS)})")
 
 

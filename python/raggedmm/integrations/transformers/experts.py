@@ -146,7 +146,11 @@ def _layer_of_codes(experts: Any) -> Layer:
     ]
     orders = [orders_of(experts, name) or [None] for name in names]
     is_reordered = any(each is not None for own in orders for each in own)
-    keywords = {"column_order": tuple([_one_or_pair(own) for own in orders])} if is_reordered else {}
+    keywords: dict[str, Any] = {}
+    if is_reordered:
+        keywords["column_order"] = tuple([_one_or_pair(own) for own in orders])
+    if all(codes) and (activation_format := getattr(experts, "raggedmm_activation_format", None)):
+        keywords["activation_format"] = activation_format
     return Layer(dtype, gate_up, down, keywords)
 
 

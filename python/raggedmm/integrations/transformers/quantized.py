@@ -12,22 +12,33 @@ from raggedmm._quant.tensor import QuantizedTensor
 from raggedmm.integrations.transformers.modules import experts_in, projections_of
 
 
-def quantize_experts(model: nn.Module, format: str = "mxfp4") -> None:
+def quantize_experts(
+    model: nn.Module, format: str = "mxfp4", *, activation_format: str | None = None, **options: Any
+) -> None:
     """Replaces the weights of every expert by frozen codes. The experts then compute in BF16.
 
     Each weight keeps its name, as an empty parameter, so that PEFT can target it. One that was loaded in
     this format stays as it is. With "int4", the experts of an FP16 model compute in FP16.
+
+    Args:
+        activation_format: As in `moe_experts`.
+        options: Those of `quantize`, such as `group_size`.
 
     Raises:
         ValueError: The model has no experts that run on raggedmm, or they do not suit the format. It is
             then left as it was.
     """
     facts = format_named("format", format)
+    if (
+        activation_format is not None
+        and format not in format_named("activation_format", activation_format).weights
+    ):
+        raise ValueError(f"activation_format is {activation_format!r}, expected one that goes with {format}")
     targets = [
         (experts, name)
         for experts in experts_in(model)
         for name in projections_of(experts)
-        if {each.format for each in codes_of(experts, name)} != {format}
+        if options or {each.format for each in codes_of(experts, name)} != {format}
     ]
     for experts, name in targets:
         weights, where = getattr(experts, name), f"{type(experts).__name__}.{name}"
@@ -36,9 +47,12 @@ def quantize_experts(model: nn.Module, format: str = "mxfp4") -> None:
         if type(weights) is not nn.Parameter or weights.is_meta:
             raise ValueError(f"{where} is sharded, offloaded or parametrized, expected a plain parameter")
         facts.check_width(where, tuple(as_stored(experts, weights).shape))
+        quantize(as_stored(experts, weights.detach())[:, :1], format, **options)  # checks the options
     for experts, name in targets:
-        codes = quantize(as_stored(experts, getattr(experts, name).detach()), format)
+        codes = quantize(as_stored(experts, getattr(experts, name).detach()), format, **options)
         hold_codes(experts, name, [codes], [None])
+    for experts in experts_in(model):
+        experts.raggedmm_activation_format = activation_format
 
 
 def hold_codes(experts: Any, name: str, parts: list[QuantizedTensor], orders: list[Tensor | None]) -> None:
