@@ -202,7 +202,8 @@ class TestOnOneRank:
         check_padding(layer, checkpoint)
         layer.finish_loading()
         check(layer, checkpoint)
-        assert forward(layer, *batch(0)).shape == (0, HIDDEN)
+        x, logits = batch(0)
+        assert layer.experts.forward_modular(x, *routing(logits)).shape == (0, HIDDEN)
 
     @on_gpu
     @pytest.mark.parametrize("name", SCHEMES)
