@@ -100,8 +100,7 @@ class Executor {
 
 // For ask_for_copy.
 inline constexpr const char* kDenseCodes =
-    "along the reduction, where one-byte scales must be dense too, in rows that for prepared weights start "
-    "at "
-    "multiples of 4 bytes";
+    "along the reduction, where any but FP8's scales must be dense too, in rows that for prepared floats "
+    "start at multiples of 4 bytes";
 
 }  // namespace raggedmm

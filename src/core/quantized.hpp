@@ -22,10 +22,13 @@ struct Scales {
   // For INT4. Without zero points, each is kMiddleCode.
   Matrix zero_points;
   DType dtype = DType::kBFloat16;
-  int32_t block_bits = 0;  // as block_column_bits
+  int32_t block_bits = 0;  // as block_column_bits, and 31 for a whole row
 
   [[nodiscard]] RAGGEDMM_HOST_DEVICE int column_bits() const {
     return is_integer(format) ? block_bits : block_column_bits(format);
+  }
+  [[nodiscard]] RAGGEDMM_HOST_DEVICE int scale_bytes() const {
+    return size_of(is_integer(format) ? dtype : scale_dtype(format));
   }
   [[nodiscard]] RAGGEDMM_HOST_DEVICE bool has_zero_points() const {
     return zero_points.data != nullptr || zero_points.list != nullptr;
@@ -33,9 +36,7 @@ struct Scales {
   // Whether one kernel can read both in step.
   [[nodiscard]] bool is_like(const Scales& other) const {
     return format == other.format && is_prepared == other.is_prepared && dtype == other.dtype &&
-           block_bits == other.block_bits && has_zero_points() == other.has_zero_points() &&
-           (!is_integer(format) || (blocks.column_stride == other.blocks.column_stride &&
-                                    zero_points.column_stride == other.zero_points.column_stride));
+           block_bits == other.block_bits && has_zero_points() == other.has_zero_points();
   }
 
   // Where in blocks.of(group) an element's scale lies.
@@ -115,6 +116,9 @@ struct QuantizeStep {
   Routing routing;
   bool keeps_tokens = false;  // the routing then only tells which tokens bear on a tensor's scale
   Matrix expanded;            // on a GPU, it may get each code times its block's one-byte scale, as BF16
+  // On a GPU and for fp8_1x128, the values may be the activations of these.
+  Halves pre;
+  Activation activation;
   // For a tensor's scale on a GPU: [groups], and [groups, partial_maxima_in_group()]. Null if it is small.
   TensorScale* tensor_scales = nullptr;
   float* partial_maxima = nullptr;
@@ -181,7 +185,7 @@ struct QuantizeStep {
 
   // Of an INT4 block.
   [[nodiscard]] RAGGEDMM_HOST_DEVICE int32_t integer_columns() const {
-    return result.scales.blocks.column_stride == 0 ? extents.columns : 1 << result.scales.block_bits;
+    return static_cast<int32_t>(std::min<uint32_t>(extents.columns, 1U << result.scales.block_bits));
   }
 
   RAGGEDMM_HOST_DEVICE void store_zero_point(int32_t group, int32_t row, int32_t column,

@@ -132,9 +132,6 @@ void Forward::activate_in(Request product) {
 void Forward::activate_apart() {
   const Preactivations pre =
       layer_.pre.data != nullptr ? pass_.given_preactivations() : pass_.new_preactivations();
-  ActivationStep step = pass_.activation_step(pre.halves);
-  step.activations = activation_values_ =
-      pass_.executor().new_matrix(layer_.rows(), layer_.features, layer_.dtype());
   const QuantizedMatrix rows = pass_.input_rows();
   const bool needs_values = layer_.experts.gate_up.adapter.a || layer_.experts.up.adapter.a;
   const Matrix values = needs_values && rows.scales.format != Format::kNone
@@ -142,6 +139,14 @@ void Forward::activate_apart() {
                             : rows.codes;
   project(pass_, layer_.experts.gate_up, rows, values, pre.gate_up);
   project(pass_, layer_.experts.up, rows, values, pre.up);
+  if (layer_.products.on_gpu && layer_.activation_format == Format::kFp8Block1x128 &&
+      !layer_.experts.down.adapter.a && layer_.fuse_activation != RAGGEDMM_DO_NOT_FUSE) {
+    activations_ = pass_.activation_rows(pre.halves);
+    return;
+  }
+  ActivationStep step = pass_.activation_step(pre.halves);
+  step.activations = activation_values_ =
+      pass_.executor().new_matrix(layer_.rows(), layer_.features, layer_.dtype());
   pass_.activate(step);
   activations_ = pass_.activation_rows(activation_values_);
 }

@@ -88,12 +88,14 @@ Matrix Pass::rows_of(const Matrix& tokens, const PairValues& scale) {
 }
 
 // A token is quantized once, and its codes are written to each of its rows.
-QuantizedMatrix Pass::quantize(const Matrix& values, int32_t columns, bool are_tokens) {
+QuantizedMatrix Pass::quantize(const Matrix& values, int32_t columns, bool are_tokens, const Halves& pre) {
   const Format format = layer_.activation_format;
   QuantizeStep step{.extents = {1, are_tokens ? layer_.tokens : layer_.rows(), columns},
                     .values = values,
                     .dtype = layer_.dtype(),
-                    .result = executor_.new_quantized(layer_.rows(), columns, format)};
+                    .result = executor_.new_quantized(layer_.rows(), columns, format),
+                    .pre = pre,
+                    .activation = layer_.activation};
   if (are_tokens && !layer_.is_sorted) {
     step.routing = routing();
   } else {
@@ -149,6 +151,11 @@ QuantizedMatrix Pass::input_rows() {
 QuantizedMatrix Pass::activation_rows(const Matrix& activations) {
   if (layer_.activation_format == Format::kNone) return {activations};
   return quantize(activations, layer_.features, false);
+}
+
+QuantizedMatrix Pass::activation_rows(const Halves& pre) {
+  routing();
+  return quantize({}, layer_.features, false, pre);
 }
 
 Matrix Pass::column_of(const PairValues& scale) {

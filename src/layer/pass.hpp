@@ -46,6 +46,7 @@ class Pass {
   // The same, and the activations, as the layer's products take them: quantized, if it has a format for that.
   QuantizedMatrix input_rows();
   QuantizedMatrix activation_rows(const Matrix& activations);
+  QuantizedMatrix activation_rows(const Halves& pre);  // in one kernel, for fp8_1x128 on a GPU
   // For a product that gathers them itself: in that format too, or expanded from it.
   QuantizedMatrix tokens();
   // A column with each row's scale.
@@ -67,7 +68,7 @@ class Pass {
 
  private:
   [[nodiscard]] Preactivations arrange(const Matrix& whole, int32_t up_column) const;
-  QuantizedMatrix quantize(const Matrix& values, int32_t columns, bool are_tokens);
+  QuantizedMatrix quantize(const Matrix& values, int32_t columns, bool are_tokens, const Halves& pre = {});
   QuantizedMatrix gather_codes();
   void route(const GatherStep& gather);
   Matrix gather(const Matrix& tokens, const PairValues& scale, const Matrix& rows, int32_t columns);

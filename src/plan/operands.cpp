@@ -187,9 +187,9 @@ ScaleLayout scale_layout_of(const Scales& weights, const Problem& problem) {
   for (int32_t group = 0; group < (weights.blocks.list == nullptr ? 1 : shape.groups); ++group) {
     const Matrix own = weights.blocks.of(group);
     if (is_integer(weights.format)) {
-      constexpr int64_t kMaxStride = 1 << 26;  // so that a kernel's step along a row fits 32 bits
-      if (std::max(own.column_stride, weights.zero_points.of(group).column_stride) > kMaxStride)
-        return ScaleLayout::kUnreadable;
+      const bool is_dense = own.column_stride == 1 &&
+                            (!weights.has_zero_points() || weights.zero_points.of(group).column_stride == 1);
+      if (!is_dense && along_blocks >> weights.block_bits > 1) return ScaleLayout::kUnreadable;
       continue;
     }
     if (own.column_stride != 1 && along_blocks > block_columns(weights.format))

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "kernels/gemm/variants.hpp"
+#include "plan/scale_staging.hpp"
 #include "plan/variant_choice.hpp"
 
 namespace raggedmm::plan {
@@ -25,7 +26,7 @@ double likely_groups(const Shape& shape) {
 
 int32_t scale_words_of(const Request& request, const Choice& choice) {
   const Format format = request.problem.right_format;
-  if (!has_byte_scales(format) || kVariants.at(choice.variant).streaming.is_fp8()) return 1;
+  if (!has_byte_scales(format)) return 1;
   const int32_t bytes = kVariants.at(choice.variant).streaming.stage_depth() >> byte_block_bits(format);
   return bytes / 4 + (choice.are_scales_skewed ? 1 : 0);
 }
@@ -85,9 +86,11 @@ bool share_launch(const Choice& first, const Request& request, Choice& choice) {
 Product streaming_product(const Request& request, const Choice& choice) {
   const Problem& whole = request.problem;
   const ActivationStep& step = request.step;
+  const Geometry& geometry = kVariants.at(choice.variant).streaming;
   Product product{.problem = in_features(whole),
                   .scale_row_step = whole.has_up ? 1 : 2,
                   .scale_words = scale_words_of(request, choice),
+                  .staging = scale_staging_of(request, geometry.method, geometry.stage_depth()),
                   .left_scales = request.scales.left,
                   .left_rows = request.left_rows,
                   .activation = step.activation,

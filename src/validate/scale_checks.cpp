@@ -171,7 +171,7 @@ Scales StackScales::scales(Arena& arena, int32_t first_row) const {
   Scales result{format_, given_.is_prepared != 0, first_row, matrix_of_blocks(given_.scale, arena)};
   if (is_integer(format_)) {
     result.dtype = scale(0).dtype();
-    result.block_bits = std::countr_zero<uint32_t>(block_columns_ == 0 ? kFp8Block : block_columns_);
+    result.block_bits = block_columns_ == 0 ? 31 : std::countr_zero<uint32_t>(block_columns_);
     if (has_zero_points()) result.zero_points = matrix_of_blocks(given_.zero_point, arena);
   }
   const raggedmm_tensor* global = given_.global_scale;

@@ -17,9 +17,11 @@ from quantized_harness import PAIRS, QuantizedProduct
 from raggedmm import Tuning
 from raggedmm.check import hardware, kernels
 from raggedmm.check.reference import MismatchError
+from test_int4 import check_values
 from test_layer import ACTIVATIONS
 from test_lists import check_lists_on_variant
 from test_lora import check_fused_adapters
+from test_mxfp4_by_fp8 import check_quantizing_activation, check_scales
 from test_quantized_gradients import FORCED, check_variant
 from test_quantized_layer import QuantizedLayer, by_steps, check_fusion_with_expanded_weights
 from test_quantized_products import SERVED
@@ -33,7 +35,7 @@ UNLIKE = [name for name in PLAIN if re.search("bf16|nt_pair", name)]  # FP16 ker
 PORTABLE = variants(r"portable_(bf16|fp16|fp32)")
 FUSED = own(FUSED_VARIANTS)
 FUSED_FP8 = variants("fp8_tall_activation")
-FUSED_EXPANDING = variants("(w.a16|w4a8|int4.*)_activation")
+FUSED_EXPANDING = variants("(w.a16|int4.*)_activation")
 ACROSS = variants("(w.a16|int4.*)_nn")
 QUANTIZED = [
     name
@@ -190,12 +192,31 @@ def test_the_fused_fp8_kernel_gives_the_bits_of_the_unfused_path():
     [
         ((None, "mxfp4"), True),
         *[((None, format), False) for format in ("nvfp4", "fp8_128x128", "mxfp8")],
-        *[SERVED[kind][0] for kind in ("int4", "int4fp16", "w4a8")],
+        *[SERVED[kind][0] for kind in ("int4", "int4fp16")],
     ],
     ids=str,
 )
 def test_the_fused_expanding_kernels_give_the_bits_of_the_unfused_path(pair, is_prepared):
-    check_fusion_with_expanded_weights(pair[1], is_prepared, CPU, pair[0])
+    check_fusion_with_expanded_weights(pair[1], is_prepared, CPU)
+
+
+@on_hopper
+@pytest.mark.parametrize(
+    ("variant", "is_prepared"), [("sm90_w4a8_pair", False), ("sm90_w4a8_streaming", True)]
+)
+def test_mxfp4_scales_go_into_fp8_codes(variant, is_prepared):
+    check_scales(CPU, is_prepared, Tuning(variant=variant))
+
+
+@on_hopper
+def test_the_activation_quantizes():
+    check_quantizing_activation(CPU)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_int4_values_are_rounded_once(dtype):
+    for is_transposed in (False, True):
+        check_values(dtype, CPU, is_transposed=is_transposed)
 
 
 @on_hopper

@@ -35,7 +35,7 @@ from engine_harness import (
 from sglang.srt import distributed, runtime_context
 from sglang.srt.layers.moe import utils as moe_settings
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
-from sglang.srt.layers.moe.topk import StandardTopKOutput
+from sglang.srt.layers.moe.topk import StandardTopKOutput, TopK
 from sglang.srt.layers.quantization import get_quantization_config
 from sglang.srt.layers.quantization.mxfp4 import Mxfp4Config
 from sglang.srt.plugins import load_plugins
@@ -214,6 +214,14 @@ class TestOnOneRank:
     def test_activation(self, expected, keywords):
         checkpoint = Checkpoint(SCHEMES["bf16"], is_gated=keywords.get("is_gated", True))
         check(loaded(checkpoint, **keywords), checkpoint, activation=ACTIVATIONS[expected])
+
+    def test_sglangs_router_takes_our_runner(self):
+        checkpoint, (x, logits) = Checkpoint(SCHEMES["bf16"]), batch()
+        layer, router = loaded(checkpoint), TopK(TOP_K, renormalize=False)
+        router.bind_runner_backend(layer.runner_backend)
+        with expecting_our_layer(None):
+            result = layer(x, router.forward_native(x, logits))
+        assert_near(result, checkpoint.reference(x, *routing(logits)))
 
     def test_router_weight_on_input(self):
         checkpoint = Checkpoint(SCHEMES["bf16"])

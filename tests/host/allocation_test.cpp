@@ -60,6 +60,7 @@ const void* moe::router_kernel() { return nullptr; }
 const void* moe::route_gradient_kernel() { return nullptr; }
 const void* moe::clear_counts_kernel() { return nullptr; }
 const void* moe::gather_codes_kernel() { return nullptr; }
+const void* moe::activation_codes_kernel() { return nullptr; }
 const void* moe::count_kernel() { return nullptr; }
 const void* moe::sort_kernel(DType /*dtype*/) { return nullptr; }
 const void* moe::label_kernel(DType /*dtype*/) { return nullptr; }

@@ -4,9 +4,10 @@ import pytest
 import raggedmm
 import torch
 from harness import assert_same
+from layer_harness import poison_free_memory
 from quantized_harness import E4M3, values_of
 from raggedmm import QuantizedTensor, Tuning, grouped_mm
-from test_quantized_layer import check_fusion_with_expanded_weights
+from test_quantized_layer import QuantizedLayer
 
 COLUMNS, DEPTH = 72, 512
 EXACT_BITS = 12  # below the largest scale so far
@@ -50,7 +51,22 @@ def test_a_nan_scale_stays_in_its_column(device):
     assert found.isnan().any(1).nonzero().flatten().tolist() == [3, 12]
 
 
+def check_quantizing_activation(device):
+    for fields in (
+        {"order": "interleaved", "activation": "gpt_oss", "bias_dtype": torch.float32, "features": 544},
+        {"order": "up_first", "size_kind": "counts"},
+        {"activation": "gelu", "features": 32},
+        {"pair": ("fp8_1x128", "fp8_128x128"), "features": 77, "order": "interleaved"},
+    ):
+        layer = QuantizedLayer(**{"tokens": 100, "pair": ("fp8_1x128", "mxfp4")} | fields)
+        function, keywords = layer.call(device)
+        poison_free_memory(device)
+        with raggedmm.record_launches() as launches:
+            found = function(**keywords)
+        assert [each.kernel for each in launches].count("quantize") == 1
+        assert_same(found, function(**keywords | {"tuning": Tuning(fuse_activation=False)}))
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("is_prepared", [False, True])
-def test_fusing_gives_the_bits_of_the_separate_kernels(is_prepared):
-    check_fusion_with_expanded_weights("mxfp4", is_prepared, "cuda", "fp8_1x128")
+def test_the_activation_quantizes_to_the_bits_of_the_separate_kernels():
+    check_quantizing_activation("cuda")

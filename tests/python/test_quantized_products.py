@@ -88,10 +88,10 @@ def test_every_way_to_store(pair, device):
 @pytest.mark.parametrize(("variant", "pair", "is_prepared"), FORCED)
 def test_every_height_on_every_grid(variant, pair, is_prepared):
     for max_sms, schedule, fields in [
-        (2, "static", {"k": 1184, "bias_dtype": BF16}),
+        (2, "static", {"k": 1184, "bias_dtype": QuantizedProduct(pair).dtype}),
         (2, "dynamic", {"k": 1824, "layout": "padded"}),  # aligned rows of scales come four words at a time
         (4, "dynamic", {"is_list": True, "k": 96}),
-        (None, "dynamic", {"k": 512, "out_dtype": BF16 if "tall" in variant else torch.float32}),
+        (None, "dynamic", {"k": 512, "out_dtype": None if "tall" in variant else torch.float32}),
     ]:
         tuning = Tuning(variant=variant, max_sms=max_sms, schedule=schedule)
         QuantizedProduct(pair, EVERY_HEIGHT, n=328, is_prepared=is_prepared, tuning=tuning, **fields).check(
@@ -294,8 +294,10 @@ def test_bad_input_gets_a_message(device):
     x = torch.ones(4, 64, dtype=BF16, device=device)
     w = {format: quantize(x.expand(2, 4, 64), format) for format in FORMATS}
     square = quantize(x.new_ones(2, 64, 64), "mxfp8")
-    accepted = "expected bfloat16 by any format; "
-            "float16 by int4; fp8_1x128 by fp8_128x128 or mxfp4; fp8_row by fp8_row or fp8_tensor")
+    accepted = (
+        "expected bfloat16 by any format; float16 by int4; fp8_1x128 by fp8_128x128 or mxfp4; "
+        "fp8_row by fp8_row or fp8_tensor"
+    )
     for a, b, message in [
         (x, square, "mat_b has blocks that do not run along the reduction, expected them to: store it as"),
         (square[0].mT, square.mT, "mat_a has blocks that do not run along the reduction"),

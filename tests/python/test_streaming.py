@@ -61,7 +61,8 @@ def check_products(variant, pair, is_prepared, device, depths):
 def check_fusion(variant, pair, is_prepared, device, forms):
     """Beside another kernel's products and a separate activation, with and without gradients."""
     kind = variant.split("_")[1]
-    other = Tuning(variant=f"sm90_{kind}_single" if pair else f"sm90_{kind}_nt_single", fuse_activation=False)
+    suffix = "nt_single" if pair is None else "pair" if kind == "w4a8" else "single"
+    other = Tuning(variant=f"sm90_{kind}_{suffix}", fuse_activation=False)
     for fields in forms:
         own = Tuning(variant=variant, max_sms=2 if fields["tokens"] > 20 else None)
         if pair is None:

@@ -1,6 +1,7 @@
 """Quantized products, the FP8 layer and quantize, each beside what a user would otherwise run."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -57,6 +58,8 @@ class QuantizedOperands:
     ) -> None:
         self.values = Operands(case, _BF16, device)
         self.rows = None if rows is None else raggedmm.quantize(self.values.mat_a, rows)
+        if group_size is not None:  # gpt-oss's 2,880 takes 64 for 128
+            group_size = math.gcd(group_size, self.values.mat_a.shape[-1])
         self.weights = raggedmm.quantize(self.values.mat_b.mT, weights, group_size=group_size)
         exact_rows = self.values.mat_a if self.rows is None else self.rows.dequantize(torch.float32)
         self.values.expect(exact_rows, lambda group: self.weights[group].dequantize(torch.float32).mT)

@@ -64,7 +64,7 @@ def _run(variant: Abilities, tuning: raggedmm.Tuning, device: torch.device) -> N
         )
     elif variant.formats and variant.is_fused:
         for rows, weights in variant.formats:
-            if rows == variant.out_format or len(variant.formats) == 1:
+            if rows == variant.out_format:
                 _quantized_layer(rows, weights, tuning, device, variant.dtype)
     elif variant.formats:
         if "nt" in variant.layouts:

@@ -88,6 +88,12 @@ void enqueue(const ActivationStep& step, const Launcher& launcher) {
               int64_t{step.rows} * step.features, kFeaturesInBlock, launcher);
 }
 
+void enqueue_with_activation(const QuantizeStep& step, const Launcher& launcher) {
+  launch_over({"activation", moe::activation_codes_kernel(), moe::kMostThreads}, step,
+              int64_t{step.extents.rows} * ceil_div(step.extents.columns, moe::kQuantizedFeatures), kWarps,
+              launcher);
+}
+
 void enqueue(const CopyStep& step, const Launcher& launcher) {
   launch_over({"copy", moe::copy_kernel(step.dtype), moe::kMostThreads}, step,
               int64_t{step.groups} * step.rows * ceil_div(step.columns, moe::kCopiedElements), kThreads,

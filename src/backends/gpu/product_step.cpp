@@ -4,6 +4,7 @@
 #include "backends/gpu/tensor_map_cache.hpp"
 #include "kernels/gemm/pipeline/params.hpp"
 #include "plan/operands.hpp"
+#include "plan/scale_staging.hpp"
 #include "plan/streaming.hpp"
 
 namespace raggedmm::gpu {
@@ -91,6 +92,7 @@ void enqueue(const ProductStep& step, const Launcher& launcher) {
     launcher.launch(kernel, blocks, &params);
     return;
   }
+  const pipeline::Geometry& geometry = kVariants[choice.variant].geometry;
   pipeline::Params params{.problem = request.problem,
                           .rank = request.problem.shape.has_products() ? request.low_rank.rank : 0,
                           .tile_shape = choice.tile_shape,
@@ -107,6 +109,7 @@ void enqueue(const ProductStep& step, const Launcher& launcher) {
                           .left_rows = request.left_rows,
                           .out_scales = request.out_scales,
                           .scales = request.scales,
+                          .staging = scale_staging_of(request, geometry.method, geometry.stage_depth()),
                           .are_scales_skewed = choice.are_scales_skewed};
   set_tensor_maps(request, choice, params);
   launcher.launch(kernel, blocks, &params);

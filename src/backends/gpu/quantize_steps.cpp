@@ -47,6 +47,10 @@ void transform_some(const TransformStep& step, size_t& first, int32_t& byte, con
 
 void enqueue(const QuantizeStep& step, const Launcher& launcher) {
   if (step.extents.groups == 0) return;
+  if (step.pre.gate.data != nullptr) {
+    enqueue_with_activation(step, launcher);
+    return;
+  }
   QuantizeStep params = step;
   params.error_word = launcher.error_word();
   if (step.tensor_scales != nullptr) {

@@ -20,6 +20,7 @@ void enqueue(const RouterStep& step, const Launcher& launcher);
 void enqueue(const RouteGradientStep& step, const Launcher& launcher);
 void enqueue(const GatherCodesStep& step, const Launcher& launcher);
 void enqueue(const QuantizeStep& step, const Launcher& launcher);
+void enqueue_with_activation(const QuantizeStep& step, const Launcher& launcher);
 void enqueue(const DequantizeStep& step, const Launcher& launcher);
 void enqueue(const PrepareStep& step, const Launcher& launcher);
 void enqueue(const SwizzleStep& step, const Launcher& launcher);

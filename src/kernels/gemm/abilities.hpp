@@ -84,7 +84,7 @@ struct Abilities {
 constexpr Abilities abilities_of(const pipeline::Geometry& own) {
   using enum Extra;
   // An epilogue warp then takes the map updater's place.
-  const bool expands_and_fuses = (own.expands() || own.right_has_nibbles()) && own.fusion != Fusion::kNone;
+  const bool expands_and_fuses = own.expands() && own.fusion != Fusion::kNone;
   return {.backend = own.is_blackwell ? Backend::kSm100 : Backend::kSm90,
           .dtype = own.dtype,
           .layouts = {layout_of(own.left, own.right, own.ragged_depth)},

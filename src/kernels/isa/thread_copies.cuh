@@ -11,11 +11,6 @@ RAGGEDMM_DEVICE void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// Into L1 too.
-RAGGEDMM_DEVICE void prefetch_near(const void* address) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
-}
-
 // From global memory that the kernel does not write.
 template <class Element>
 RAGGEDMM_DEVICE Element load_constant(const Element* address) {

@@ -16,10 +16,11 @@ inline constexpr int kWarps = kThreads / 32;
 // What their registers allow, for a grid that may have only one block on an SM.
 inline constexpr int kMostThreads = 1024;
 constexpr int most_combine_threads(bool is_short) { return is_short ? 512 : 768; }
-inline constexpr int kVectorBytes = 16;    // what a thread moves at once
-inline constexpr int kDotLanes = 8;        // that share a pair
-inline constexpr int kLabelledRows = 128;  // by a warp at once
-inline constexpr int kCopiedElements = 8;  // by a thread
+inline constexpr int kVectorBytes = 16;         // what a thread moves at once
+inline constexpr int kDotLanes = 8;             // that share a pair
+inline constexpr int kLabelledRows = 128;       // by a warp at once
+inline constexpr int kCopiedElements = 8;       // by a thread
+inline constexpr int kQuantizedFeatures = 512;  // by a warp at once
 
 // A warp gathers a stretch of a token at a time: this many vectors for each lane.
 inline constexpr int kStretchVectors = 2;
@@ -65,6 +66,7 @@ const void* gather_kernel(DType dtype);
 const void* combine_kernel(DType dtype, bool is_short);  // a short one takes one vector in each lane
 const void* dot_kernel(DType dtype);
 const void* activation_kernel(DType dtype);
+const void* activation_codes_kernel();  // for a QuantizeStep
 const void* copy_kernel(DType dtype);
 
 }  // namespace raggedmm::moe

@@ -41,6 +41,30 @@ inline constexpr int kMmaRows = 64;        // the MMA's M
 inline constexpr int kStrips = 2;          // of a block's columns
 inline constexpr int kStripColumns = kMmaRows;
 
+// For kernels whose stages hold their columns' scales: see sm90/staged_columns.cuh. All but the bits are
+// bytes.
+struct ScaleStaging {
+  struct Part {
+    int32_t room = 0;  // that a column has in a stage
+    int32_t step = 0;  // along a row, from one stage to the next
+    int32_t in_row = 0;
+    bool is_quad = false;  // the room is one aligned copy of 16 bytes
+  };
+
+  static constexpr int32_t kMaxBytes = 6 * 1024;
+
+  Part scales, zero_points;
+  int32_t block_bits = 0;
+  int32_t bytes = 0;  // in a stage, with the scales of any FP8 rows
+
+  [[nodiscard]] constexpr int32_t column_bytes() const { return scales.room + zero_points.room; }
+  [[nodiscard]] constexpr int32_t columns_bytes() const { return kStrips * kStripColumns * column_bytes(); }
+};
+
+constexpr bool stages_columns(Method method) {
+  return method == Method::kExpandIntegers || method == Method::kNibblesToFp8;
+}
+
 struct Geometry {
   DType dtype = DType::kBFloat16;  // of all that is 16-bit
   Major left = Major::kK;
@@ -118,6 +142,7 @@ struct Geometry {
   // compiled once for each height.
   [[nodiscard]] constexpr int row_step(bool overwrites_16_bits) const {
     if (is_tall()) return kMmaRows;
+    if (method == Method::kNibblesToFp8) return left_box_rows();
     // Each block of a Blackwell pair holds half of the rows, which must be whole lines if they are MN-major.
     if (is_blackwell && left == Major::kMN) return cluster_size * left_box_rows();
     return (overwrites_16_bits || is_blackwell) && left == Major::kK && (!expands() || cluster_size == 1)

@@ -71,6 +71,12 @@ struct Layout {
     return kLeftOffset + kLeftPanels * panel_bytes(rows);
   }
 
+  // Where the columns' scales travel in the stage, they come last.
+  static constexpr bool kStagesColumns = stages_columns(kMethod) && !kExpandsAcross;
+  static RAGGEDMM_DEVICE uint32_t bytes_with_scales(const Params& params, uint32_t rows) {
+    return stage_bytes(rows) + (kStagesColumns ? params.staging.bytes : 0);
+  }
+
   // A low-rank term's stages are those of a 16-bit product, whatever the weights are.
   static constexpr int kPlainStripBytes = kStripColumns * kSwizzleBytes;
   static RAGGEDMM_HOST_DEVICE constexpr uint32_t low_rank_stage_bytes(uint32_t rows) {

@@ -49,7 +49,7 @@ class Loader {
     int32_t k = -Config::leading_zeros(tile);
 #pragma unroll 1
     for (int32_t blocks_left = blocks; blocks_left > 0; --blocks_left, k += Config::kStageDepth) {
-      const auto stage = ring_.acquire(Config::stage_bytes(tile.rows));
+      const auto stage = ring_.acquire(Config::bytes_with_scales(params_, tile.rows));
       const isa::SharedAddress to = isa::shared_address(shared_.pool) + stage.offset;
       isa::arrive_expecting(stage.full, loaded_bytes);
       if (Config::kMayStartEarly && early_stages_ > 0) {

@@ -66,6 +66,7 @@ struct Params {
   Matrix out_scales;         // if `out` takes the activations' codes
   // For quantized operands.
   OperandScales scales;
+  ScaleStaging staging;
   bool are_scales_skewed;  // some row of the weights' one-byte scales is not aligned to 4 bytes
 };
 

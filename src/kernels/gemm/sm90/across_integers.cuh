@@ -36,7 +36,7 @@ class AcrossIntegerLoader {
       isa::sync_warp();
       const auto stage = ring_.acquire(Config::stage_bytes(tile.rows));
 #pragma unroll 1
-      for (int block = 0; block < kFp8Block >> scales_.block_bits; ++block) {
+      for (int block = 0; block <= (kFp8Block - 1) >> scales_.block_bits; ++block) {
         if (block > 0) lines = read(tile, k, block);
         write(lines, block, StagedIntegers::in<Config>(pool_ + stage.offset));
       }

@@ -26,8 +26,8 @@ struct Config : Layout<kGeometry> {
   static constexpr bool kQuantizes = kGeometry.quantizes_result();
   static constexpr bool kExpands = kGeometry.expands();
   static constexpr bool kHasIntegers = kMethod == Method::kExpandIntegers;
-  // Scales that lie across the reduction travel in the stages instead, and the consumers load INT4's.
-  static constexpr bool kHasScaleRing = kIsQuantized && !Base::kExpandsAcross && !kHasIntegers;
+  static constexpr bool kHasScalesInStage = Base::kExpandsAcross || Base::kStagesColumns;
+  static constexpr bool kHasScaleRing = kIsQuantized && !kHasScalesInStage;
   static constexpr int kPendingRows = kMaxRows;
   static constexpr int kHeldFp32Rows = kIsQuantized ? 0 : kPendingRows / 2;  // in the same registers
 
@@ -88,7 +88,7 @@ struct Config : Layout<kGeometry> {
                16 * kLeastStageBytes - 1024);
 
   using Ring = device::StageRing<kPoolBytes, kClusterSize, kConsumerWarps,
-                                 1 + kGatherers + (Base::kExpandsAcross ? 1 : 0)>;
+                                 1 + kGatherers + (kHasScalesInStage ? 1 : 0)>;
 
   struct Shared {
     uint8_t pool[kPoolBytes];
@@ -117,7 +117,8 @@ struct Config : Layout<kGeometry> {
   static constexpr int kLinesToSecondColumn = 8;
 
   static_assert(kPoolBytes % 1024 == 0, "the swizzle repeats every 1024 bytes");
-  static_assert(kPoolBytes >= (kExpands ? 2 : 4) * stage_bytes(kMaxRows));
+  static_assert(kPoolBytes >= (kExpands ? 2 : 4) * (stage_bytes(kMaxRows) +
+                                                    (Base::kStagesColumns ? ScaleStaging::kMaxBytes : 0)));
   static_assert(kPoolBytes < Ring::kSlots * kLeastStageBytes);
   static_assert(kPoolBytes >= 2 * Base::low_rank_stage_bytes(kMaxRows));
   static_assert(sizeof(Shared) <= kMaxSharedBytes);

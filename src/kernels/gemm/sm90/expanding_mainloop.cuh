@@ -30,7 +30,7 @@ class ExpandingMainloop {
         Expander::kMissingBits > 0 && !Config::kExpandsAcross ? params_.scales.left.of_group(tile.group) : 1;
     const float right_global =
         Expander::kMissingBits > 0 ? scales_of_strip<Config>(params_, warpgroup_).of_group(tile.group) : 1;
-    const uint32_t stage_bytes = Config::stage_bytes(tile.rows);
+    const uint32_t stage_bytes = Config::bytes_with_scales(params_, tile.rows);
     const uint32_t panel_bytes = Config::panel_bytes(tile.rows);
     scales_.begin_tile(tile, Config::strip_column(params_.problem, tile, warpgroup_));
 
@@ -65,7 +65,7 @@ class ExpandingMainloop {
   RAGGEDMM_DEVICE void skip(const Tile& tile, const Meanwhile& meanwhile) {
     if (tile.depth == 0) return;
     scales_.begin_tile(tile, 0);
-    skip_stages<Config>(tile, ring_, [&](bool is_last) {
+    skip_stages<Config>(tile, Config::bytes_with_scales(params_, tile.rows), ring_, [&](bool is_last) {
       uint32_t lines[Expander::kLinesInStage][2];
       scales_.next(lines);
       meanwhile(is_last);

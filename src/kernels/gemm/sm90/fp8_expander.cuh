@@ -10,114 +10,130 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "kernels/gemm/sm90/expanders.cuh"
+#include "kernels/gemm/sm90/staged_columns.cuh"
 
 namespace raggedmm::sm90 {
 
-template <class Config>
-class Fp8Expander {
- public:
-  // Takes the next 128 elements' scales: this lane's block of either column. If it returns true, then the
-  // sums of all earlier elements must go through rescale().
-  RAGGEDMM_DEVICE bool take_scales(const uint32_t (&codes)[2]) {
-    constexpr uint32_t kMaxNormalDrop = 11;
-    const uint32_t drops[] = {ceilings_[0] - codes[0], ceilings_[1] - codes[1]};
-    if (isa::ballot(std::max(drops[0], drops[1]) > kMaxNormalDrop) != 0) {
-#pragma unroll
-      for (int column = 0; column < 2; ++column) take_unusual(column, codes[column]);
-      return true;
-    }
-#pragma unroll
-    for (int column = 0; column < 2; ++column)
-      tables_[column] = {0x6C68'6000 - drops[column] * 0x0808'0800,
-                         0x7C78'7470 - drops[column] * 0x0808'0808};
-    return false;
-  }
+// A thread's share of 128 elements, as it is stored.
+struct Fp8Codes {
+  uint32_t fours[4][4];  // in the order of Fragments, each in the low half
+  uint32_t scales[2];
 
   // `chunk` counts the 128 elements in a line of the strip.
-  RAGGEDMM_DEVICE void expand(const uint8_t* strip, OwnLines lines, int chunk, bool is_prepared,
-                              Fragments& fragments) const {
+  template <class Config>
+  RAGGEDMM_DEVICE void load(const uint8_t* strip, OwnLines lines, int chunk,
+                            StagedColumns<Config, ScaleKind::kBytes>& columns) {
+    const auto loaded = columns.take(strip, chunk);
+    scales[0] = loaded.scales[0];
+    scales[1] = loaded.scales[1];
+    const auto set_fours = [&](const auto& four_of) {
+#pragma unroll
+      for (int i = 0; i < 16; ++i)
+        fours[i / 4][i % 4] = four_of(stored_run<Config>(strip, lines, 4 * chunk + i / 4, i % 2), i / 2 % 2);
+    };
     const uint32_t t = isa::lane_index() % 4;
-    if (is_prepared) {
-      return for_each_run(
-          strip, lines, chunk, fragments, [&](const uint8_t* run, const Table& table, int half) {
-            struct alignas(8) Words {
-              uint32_t even, odd;
-            };
-            const Words words = reinterpret_cast<const Words*>(run)[t % 2];
-            const auto pair_of = [&](uint32_t word) {
-              return t < 2 ? device::expand_prepared(word, 2 * half)
-                           : device::expand_prepared(word, 2 * half + 1);
-            };
-            const uint32_t magnitudes = (pair_of(words.even) >> 6 | pair_of(words.odd) << 2) & 0x0707'0707;
-            return table.look_up(magnitudes | magnitudes >> 12,
-                                 isa::permute_bytes(pair_of(words.even), pair_of(words.odd), 0x7531));
-          });
-    }
-    for_each_run(strip, lines, chunk, fragments, [&](const uint8_t* run, const Table& table, int half) {
-      const uint32_t codes = reinterpret_cast<const uint16_t*>(run)[4 * half + t];
-      return table.look_up(codes & 0x7777, isa::permute_bytes(codes * 16, codes, 0x5140));
+    if (!columns.kind().is_prepared)
+      return set_fours(
+          [&](const Run& run, int half) { return reinterpret_cast<const uint16_t*>(&run)[4 * half + t]; });
+    set_fours([&](const Run& run, int half) {
+      const auto nibbles_of = [&](uint32_t word) {
+        const uint32_t pair =
+            t < 2 ? device::expand_prepared(word, 2 * half) : device::expand_prepared(word, 2 * half + 1);
+        return (pair >> 6 & 0x0007'0007) | (pair >> 12 & 0x0008'0008);
+      };
+      const uint32_t spread = nibbles_of(run.words[t % 2 * 2]) | nibbles_of(run.words[t % 2 * 2 + 1]) << 8;
+      return spread | spread >> 12;
     });
+  }
+};
+
+class Fp8Expander {
+ public:
+  // If it returns true, then the sums of all earlier elements must go through rescale().
+  RAGGEDMM_DEVICE bool expand(const Fp8Codes& codes, Fragments& fragments) {
+    const bool may_rise = !are_usual(codes);
+    if (may_rise) raise_ceilings(codes);
+    if (may_rise && !are_usual(codes)) {
+      look_up(codes, fragments, [&](int column, int run) {
+        const float unit =
+            power_of(kTopBits - static_cast<int32_t>(isa::byte_of(drops_of(codes, column), run)));
+        return Table{isa::round_to_e4m3(0, 0.5F * unit, unit, 1.5F * unit),
+                     isa::round_to_e4m3(2 * unit, 3 * unit, 4 * unit, 6 * unit)};
+      });
+    } else {
+      look_up(codes, fragments, [&](int column, int run) {
+        const uint32_t drop = isa::byte_of(drops_of(codes, column), run);
+        return Table{0x6C68'6000 - drop * 0x0808'0800, 0x7C78'7470 - drop * 0x0808'0808};
+      });
+    }
+    return may_rise;
   }
 
   // For a sum of that column.
   [[nodiscard]] RAGGEDMM_DEVICE float rescale(int column, float sum) const {
-    return sum * power_of(-static_cast<int32_t>(rises_ >> 8 * column & 0xFF));
+    return sum * power_of(-static_cast<int32_t>(isa::byte_of(rises_, column)));
   }
   [[nodiscard]] RAGGEDMM_DEVICE float finish(int column, float sum) const {
-    return sum * power_of(-kTopBits) * from_e8m0(ceilings_[column]);
+    return sum * power_of(-kTopBits) * from_e8m0(ceilings_[column] & 0xFF);
   }
 
  private:
   static constexpr int kTopBits = 6;   // at the ceiling, a code of 6 becomes 384
   static constexpr int kHeadroom = 2;  // so that a ceiling seldom rises again
+  static constexpr uint32_t kMaxNormalDrop = 11;
+  static constexpr uint32_t kEachByte = 0x0101'0101;
 
   struct Table {
     uint32_t low, high;
-
-    // From four nibbles, and the top bits of four bytes.
-    [[nodiscard]] RAGGEDMM_DEVICE uint32_t look_up(uint32_t magnitudes, uint32_t signs) const {
-      return isa::permute_bytes(low, high, magnitudes) | (signs & 0x8080'8080);
-    }
   };
 
   static RAGGEDMM_DEVICE float power_of(int32_t exponent) {
     return float_of(std::max(127 + exponent, 0) << 23);
   }
 
-  RAGGEDMM_DEVICE void take_unusual(int column, uint32_t code) {
-    uint32_t largest = 0;
-#pragma unroll
-    for (int block = 0; block < 4; ++block) largest = std::max(largest, isa::shuffle_in_quad(code, block));
-    const uint32_t old = ceilings_[column];
-    if (largest > old) ceilings_[column] = std::max(largest, std::min(largest + kHeadroom, kE8M0NaN - 1));
-    rises_ = (column == 0 ? 0 : rises_) | (ceilings_[column] - old) << 8 * column;
-    const float unit = power_of(kTopBits + static_cast<int32_t>(code - ceilings_[column]));
-    tables_[column] = {isa::round_to_e4m3(0, 0.5F * unit, unit, 1.5F * unit),
-                       isa::round_to_e4m3(2 * unit, 3 * unit, 4 * unit, 6 * unit)};
+  [[nodiscard]] RAGGEDMM_DEVICE uint32_t drops_of(const Fp8Codes& codes, int column) const {
+    return ceilings_[column] - codes.scales[column];
   }
 
-  // Sets each register to four_of(its run's bytes, their table, which half of the run).
-  template <class FourOf>
-  RAGGEDMM_DEVICE void for_each_run(const uint8_t* strip, OwnLines lines, int chunk, Fragments& fragments,
-                                    const FourOf& four_of) const {
+  // Whether all of the warp's magnitudes are normal in E4M3. A scale above its ceiling wraps to a larger
+  // drop.
+  [[nodiscard]] RAGGEDMM_DEVICE bool are_usual(const Fp8Codes& codes) const {
+    uint32_t all = 0;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const int run = i / 2;
-      const int column = i % 2;
-      const Table table{isa::shuffle_in_quad(tables_[column].low, run),
-                        isa::shuffle_in_quad(tables_[column].high, run)};
-      const auto* bytes =
-          reinterpret_cast<const uint8_t*>(&stored_run<Config>(strip, lines, 4 * chunk + run, column));
+    for (int column = 0; column < 2; ++column)
+      all |= drops_of(codes, column) | (drops_of(codes, column) + (127 - kMaxNormalDrop) * kEachByte);
+    return isa::ballot((all & 0x80 * kEachByte) != 0) == 0;
+  }
+
+  RAGGEDMM_DEVICE void raise_ceilings(const Fp8Codes& codes) {
+    rises_ = 0;
 #pragma unroll
-      for (int half = 0; half < 2; ++half)
-        fragments.of_step[run][2 * half + column] = four_of(bytes, table, half);
+    for (int column = 0; column < 2; ++column) {
+      uint32_t largest = 0;
+#pragma unroll
+      for (int run = 0; run < 4; ++run) largest = std::max(largest, isa::byte_of(codes.scales[column], run));
+      const uint32_t old = ceilings_[column] & 0xFF;
+      const uint32_t own =
+          largest > old ? std::max(largest, std::min(largest + kHeadroom, kE8M0NaN - 1)) : old;
+      ceilings_[column] = own * kEachByte;
+      rises_ |= (own - old) << 8 * column;
     }
   }
 
-  uint32_t ceilings_[2] = {};
+  template <class TableOf>
+  static RAGGEDMM_DEVICE void look_up(const Fp8Codes& codes, Fragments& fragments, const TableOf& table_of) {
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const Table table = table_of(i % 2, i / 4);
+      const uint32_t four = codes.fours[i / 4][i % 4];
+      const uint32_t signs = isa::permute_bytes(four * 16, four, 0x5140);
+      fragments.of_step[i / 4][i % 4] =
+          isa::permute_bytes(table.low, table.high, four & 0x7777) | (signs & 0x80 * kEachByte);
+    }
+  }
+
+  uint32_t ceilings_[2] = {kMaxNormalDrop * kEachByte, kMaxNormalDrop * kEachByte};  // in each byte
   uint32_t rises_ = 0;  // a byte for either column
-  Table tables_[2] = {};
 };
 
 }  // namespace raggedmm::sm90

@@ -51,7 +51,7 @@ RAGGEDMM_DEVICE float scale_of_column(const Matrix& own, const Tile& tile, uint3
 template <class Config, class Meanwhile>
 RAGGEDMM_DEVICE void skip_fp8_tile(const Tile& tile, typename Config::Ring::Consumer& ring,
                                    typename Config::ScaleRing::Reader& scales, const Meanwhile& meanwhile) {
-  skip_stages<Config>(tile, ring, [&](bool is_last) {
+  skip_stages<Config>(tile, Config::stage_bytes(tile.rows), ring, [&](bool is_last) {
     scales.wait();
     scales.advance();
     meanwhile(is_last);

@@ -40,7 +40,7 @@ RAGGEDMM_DEVICE void init_barriers(const Params& params, typename Config::Shared
   const int map_updaters = params.map_slots != nullptr ? 1 : 0;
   const int epilogue_warps = Config::epilogue_warps(map_updaters > 0);
   constexpr int kScaleLoaders = Config::kIsQuantized ? 1 : 0;
-  shared.ring.init(1 + (Config::kExpandsAcross ? kScaleLoaders : gatherers) * isa::kWarpSize);
+  shared.ring.init(1 + (Config::kHasScalesInStage ? kScaleLoaders : gatherers) * isa::kWarpSize);
   shared.queue.init(Config::kConsumerWarps + 1 + gatherers + map_updaters + epilogue_warps + kScaleLoaders);
   isa::init(shared.tile_wanted, 1);
   isa::init(shared.maps_ready, 1);
@@ -66,8 +66,7 @@ template <class Config>
 RAGGEDMM_DEVICE void load_scales(const Params& params, typename Config::Shared& shared) {
   using Across =
       std::conditional_t<Config::kHasIntegers, AcrossIntegerLoader<Config>, AcrossScaleLoader<Config>>;
-  using Along = std::conditional_t<Config::kHasIntegers || Config::kMethod == Method::kNibblesToFp8,
-                                   ScalePrefetcher<Config>, ScaleLoader<Config>>;
+  using Along = std::conditional_t<Config::kStagesColumns, StagedScaleLoader<Config>, ScaleLoader<Config>>;
   copy_for_tiles<Config>(shared, std::conditional_t<Config::kExpandsAcross, Across, Along>(params, shared));
 }
 

@@ -5,7 +5,7 @@
 
 #include "kernels/device/integers.cuh"
 #include "kernels/gemm/sm90/expanders.cuh"
-#include "kernels/gemm/sm90/lane_scales.cuh"
+#include "kernels/gemm/sm90/staged_columns.cuh"
 
 namespace raggedmm::sm90 {
 
@@ -32,11 +32,13 @@ class IntegerExpander {
 
   RAGGEDMM_DEVICE IntegerExpander(const uint8_t* strip, Scales& scales, OwnLines lines = {})
       : strip_(strip), lines_(lines), kind_(scales.kind()) {
-    load_words(0);
-    load_words(1);
+    if constexpr (kIsNative) {
+      load_words(0);
+      load_words(1);
+    }
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
-      const auto [own, zero_points] = scales.take(chunk);
+      const auto [own, zero_points] = scales.take(strip, chunk);
       scales_[chunk] = Integers::scales_of(kIsNative ? Config::kDType : kind_.dtype, own[0], own[1]);
       if constexpr (!kIsSimple) offsets_[chunk] = Integers::offsets_of(zero_points[0], zero_points[1]);
     }
@@ -60,12 +62,13 @@ class IntegerExpander {
       });
       load_words(panel + 2);
     } else {
+      if constexpr (!kIsNative) load_words(panel);  // it has no registers to load ahead
       const Runs offsets = of_runs(offsets_[panel / 2]);
       set_pairs(fragments, panel, [&](const Place& place, uint32_t /*old*/) {
         return Integers::centred(place.nibble, place.word,
                                  place.own(Integers::offsets_for(place.nibble, offsets.of[place.run])));
       });
-      load_words(panel + 2);
+      if constexpr (kIsNative) load_words(panel + 2);
       if (kIsNative || kind_.dtype == Config::kDType) {
         set_pairs(fragments, panel, [&](const Place& place, uint32_t pair) {
           return Integers::scaled(pair, place.own(scales.of[place.run]));

@@ -18,11 +18,11 @@ using OperandDescriptor = SwizzledDescriptor<kMajor, 0>;
 
 // For a warpgroup that has no part in a tile: keeps the ring turning.
 template <class Config, class Meanwhile>
-RAGGEDMM_DEVICE void skip_stages(const Tile& tile, typename Config::Ring::Consumer& ring,
-                                 const Meanwhile& meanwhile) {
+RAGGEDMM_DEVICE void skip_stages(const Tile& tile, uint32_t stage_bytes,
+                                 typename Config::Ring::Consumer& ring, const Meanwhile& meanwhile) {
 #pragma unroll 1
   for (int32_t block = Config::block_count(tile); block > 0; --block) {
-    ring.wait(Config::stage_bytes(tile.rows));
+    ring.wait(stage_bytes);
     isa::sync_warp();
     ring.template release<0>();
     meanwhile(block == 1);
@@ -65,7 +65,7 @@ class Mainloop {
 
   template <class Meanwhile>
   RAGGEDMM_DEVICE void skip(const Tile& tile, const Meanwhile& meanwhile) {
-    skip_stages<Config>(tile, ring_, meanwhile);
+    skip_stages<Config>(tile, Config::stage_bytes(tile.rows), ring_, meanwhile);
   }
 
  private:

@@ -9,7 +9,6 @@
 namespace raggedmm::isa {
 
 inline void prefetch_line(const void* /*address*/) {}
-inline void prefetch_near(const void* /*address*/) {}
 
 template <class Element>
 Element load_constant(const Element* address) {

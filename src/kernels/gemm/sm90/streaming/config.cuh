@@ -9,7 +9,7 @@
 #include "kernels/device/stage_ring.cuh"
 #include "kernels/device/swizzled.cuh"
 #include "kernels/device/tile_queue.cuh"
-#include "kernels/gemm/sm90/lane_scales.cuh"
+#include "kernels/gemm/sm90/staged_columns.cuh"
 #include "kernels/gemm/sm90/streaming/params.hpp"
 
 namespace raggedmm::streaming {
@@ -36,9 +36,8 @@ struct Config {
   static constexpr DType kDType = kGeometry.dtype;
   static constexpr Method kMethod = kGeometry.method;
   static constexpr bool kIsFp8 = kGeometry.is_fp8();
-  static constexpr bool kHasLaneScales =
-      kMethod == Method::kExpandIntegers || kMethod == Method::kNibblesToFp8;
-  static constexpr bool kStagesScales = kMethod != Method::kPlain && !kHasLaneScales;  // the weights'
+  static constexpr bool kHasScales = kMethod != Method::kPlain;
+  static constexpr bool kStagesColumns = pipeline::stages_columns(kMethod);
   static constexpr int kStageDepth = kGeometry.stage_depth();
   static constexpr int kStripLineBytes = kSwizzleBytes;
   static constexpr int kLeftElementBytes = kIsFp8 ? 1 : 2;
@@ -55,10 +54,10 @@ struct Config {
         : left(strips * kStripBytes),
           panel_bytes(round_up<uint32_t>(rows, kHeightStep) * kSwizzleBytes),
           scales(left + kLeftPanels * panel_bytes),
-          left_scales(scales + kScaleLineBytes),
-          bytes(scales + (kStagesScales || kIsFp8
-                              ? round_up<uint32_t>(product.scale_words * kScaleLineBytes, 1024)
-                              : 0)) {}
+          left_scales(scales + (kStagesColumns ? product.staging.columns_bytes() : kScaleLineBytes)),
+          bytes(scales + (kStagesColumns ? product.staging.bytes
+                          : kHasScales   ? round_up<uint32_t>(product.scale_words * kScaleLineBytes, 1024)
+                                         : 0)) {}
   };
 
   static constexpr int kMaxSharedBytes = (228 / kBlocksPerSm - 1) * 1024;
@@ -93,23 +92,28 @@ struct Config {
   };
 
   static_assert(kPoolBytes % 1024 == 0, "the swizzle repeats every 1024 bytes");
-  static_assert(kPoolBytes >= 2 * (kStrips * kStripBytes + kLeftPanels * kMaxRows * kSwizzleBytes + 3072));
+  static_assert(kPoolBytes >= 2 * (kStrips * kStripBytes + kLeftPanels * kMaxRows * kSwizzleBytes +
+                                   pipeline::ScaleStaging::kMaxBytes));
   static_assert(kPoolBytes < Ring::kSlots * kStripBytes);
   static_assert(sizeof(Shared) <= kMaxSharedBytes);
 };
 
 // One past the edge has the scales of the last.
+RAGGEDMM_DEVICE int32_t scale_row_number(const Product& product, const Tile& tile, int half,
+                                         int32_t feature) {
+  return product.halves[half].scales.first_row + std::min(feature, tile.columns - 1) * product.scale_row_step;
+}
+
 RAGGEDMM_DEVICE sm90::ScaleRow scale_row_of(const Product& product, const Tile& tile, int half,
                                             int32_t feature) {
-  const Scales& scales = product.halves[half].scales;
-  return {scales, scales.first_row + std::min(feature, tile.columns - 1) * product.scale_row_step};
+  return {product.halves[half].scales, tile.group, scale_row_number(product, tile, half, feature)};
 }
 
 // Where a feature's weights have their first scale.
 RAGGEDMM_DEVICE const uint8_t* scales_of(const Product& product, const Tile& tile, int half, int32_t feature,
                                          bool are_fp32) {
   const Scales& scales = product.halves[half].scales;
-  const uint32_t row = scale_row_of(product, tile, half, feature).row;
+  const uint32_t row = scale_row_number(product, tile, half, feature);
   const int64_t offset = scales.blocks.offset(
       tile.group, are_fp32 && has_square_blocks(scales.format) ? row / kFp8Block : row, 0);
   return static_cast<const uint8_t*>(scales.blocks.data) + offset * (are_fp32 ? sizeof(float) : 1);

@@ -81,7 +81,7 @@ class NibbleFp8Loop {
     const RowsDescriptor rows(isa::shared_address(pool) + layout.left);
     const sm90::OwnLines lines = own_lines();
     OwnScales<Config, sm90::ScaleKind::kBytes> scales[] = {{pass, 0}, {pass, kOwnStrips - 1}};
-    sm90::Fp8Expander<Config> expanders[kOwnStrips];
+    sm90::Fp8Expander expanders[kOwnStrips];
 #pragma unroll 1
     for (int32_t k = 0; k < pass.tile.depth; k += Config::kStageDepth) {
       const uint32_t offset = ring.wait(layout.bytes);
@@ -91,11 +91,11 @@ class NibbleFp8Loop {
         const int strip = i % kOwnStrips;
         if (panel > 0 && k + panel * kFp8Block >= pass.tile.depth) break;
         auto& expander = expanders[strip];
-        if (expander.take_scales(scales[strip].take(panel).scales))
-          change(sums[strip], [&](int half, float sum) { return expander.rescale(half, sum); });
+        sm90::Fp8Codes codes;
+        codes.load(pool + offset + ptrdiff_t{strip} * kStripBytes, lines, panel, scales[strip]);
         Fragments fragments;
-        expander.expand(pool + offset + ptrdiff_t{strip} * kStripBytes, lines, panel,
-                        scales[0].kind().is_prepared, fragments);
+        if (expander.expand(codes, fragments))
+          change(sums[strip], [&](int half, float sum) { return expander.rescale(half, sum); });
         add_block(sums[strip], fragments, rows, offset + panel * layout.panel_bytes,
                   pool + offset + layout.left_scales + sizeof(float) * panel * kMaxRows,
                   [](int /*half*/) { return 1.0F; });

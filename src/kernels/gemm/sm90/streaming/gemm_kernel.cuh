@@ -40,7 +40,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   if (warp < params.product_count * kHalves && isa::elect_one())
     isa::prefetch(&params.products[warp / kHalves].weights[warp % kHalves]);
   if (warp == kWeightLoaderWarp && isa::elect_one()) {
-    shared.ring.init(1 + (Config::kStagesScales ? 2 : 1) * isa::kWarpSize);
+    shared.ring.init(1 + (Config::kHasScales ? 2 : 1) * isa::kWarpSize);
     shared.queue.init(kConsumerWarps + 1);
     if constexpr (Config::kIsFp8) isa::init(shared.maxima.have_come, 1);
   }

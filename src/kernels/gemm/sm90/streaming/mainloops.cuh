@@ -78,24 +78,25 @@ class StagedScales {
   uint32_t skew_bits_[kHalves] = {};
 };
 
-// The same, for scales that the thread loads itself.
+// The same, for those of staged_columns.cuh.
 template <class Config, sm90::ScaleKind kKind>
-class OwnScales {
+class OwnScales : public sm90::StagedColumns<Config, kKind> {
  public:
-  RAGGEDMM_DEVICE OwnScales(const Pass& pass, int strip) : kind_(&pass.product.halves[0].scales) {
-    const int32_t feature = pass.first_feature + strip * kStripFeatures + feature_in_strip();
-    lanes_.begin({scale_row_of(pass.product, pass.tile, 0, feature),
-                  scale_row_of(pass.product, pass.tile, 1, feature)},
-                 pass.tile);
-  }
+  RAGGEDMM_DEVICE OwnScales(const Pass& pass, int strip)
+      : sm90::StagedColumns<Config, kKind>(
+            pass.product.halves[0].scales, pass.product.staging,
+            {row_of(pass, strip, 0), row_of(pass, strip, 1)},
+            typename Config::Stage(pass.product, pass.product.strips, pass.tile.rows).scales -
+                strip * kStripBytes,
+            strip * kHalves * kStripFeatures + feature_in_strip()) {}
 
   RAGGEDMM_DEVICE void begin_stage(const uint8_t* /*scales*/, int /*strip*/) const {}
-  [[nodiscard]] RAGGEDMM_DEVICE const Scales& kind() const { return *kind_; }
-  RAGGEDMM_DEVICE auto take(int chunk) { return lanes_.take(*kind_, chunk); }
 
  private:
-  const Scales* kind_;
-  sm90::LaneScales<kKind, Config::kStageDepth / kFp8Block> lanes_;
+  static RAGGEDMM_DEVICE sm90::ScaleRow row_of(const Pass& pass, int strip, int half) {
+    return scale_row_of(pass.product, pass.tile, half,
+                        pass.first_feature + strip * kStripFeatures + feature_in_strip());
+  }
 };
 
 // For weights that an MMA takes as they are. A step is 32 bytes of each line.
@@ -170,7 +171,7 @@ class MmaLoop {
     if constexpr (Expander::kIsLight) {
       if (add_together(std::make_integer_sequence<int, kOwnStrips>(), stage, left, sums)) return;
     }
-    if constexpr (!Expander::kIsLight && Config::kHasLaneScales) {
+    if constexpr (!Expander::kIsLight && Config::kStagesColumns) {
 #pragma unroll
       for (int strip = 0; strip < kOwnStrips; ++strip) {
         Expander expander = expander_of(stage, strip, scales_[strip]);

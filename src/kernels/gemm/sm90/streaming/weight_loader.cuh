@@ -22,7 +22,7 @@ class ScaleCopier {
         are_fp32_(Config::kIsFp8 || (Config::kMethod == Method::kExpandBytes &&
                                      has_fp32_scales(product.problem.right_format))) {
 #pragma unroll
-    for (int box = 0; box < kStrips * kHalves && Config::kStagesScales; ++box) {
+    for (int box = 0; box < kStrips * kHalves && Config::kHasScales; ++box) {
       rows_[box] = scales_of(product, tile, box % kHalves,
                              first_feature + box / kHalves * kStripFeatures + isa::lane_index(), are_fp32_);
     }
@@ -111,14 +111,20 @@ class WeightLoader {
     }
   }
 
+  static RAGGEDMM_DEVICE auto copier_of(const Product& product, const Tile& tile, int32_t first_feature) {
+    if constexpr (Config::kStagesColumns) {
+      return sm90::ColumnCopier(product.staging, product.strips * kHalves, [&](int box) {
+        return scale_row_of(product, tile, box % kHalves,
+                            first_feature + box / kHalves * kStripFeatures + isa::lane_index());
+      });
+    } else {
+      return ScaleCopier<Config>(product, tile, first_feature);
+    }
+  }
+
   RAGGEDMM_DEVICE void load_pass(const Product& product, const Tile& tile, int32_t first_feature) {
     const typename Config::Stage layout(product, product.strips, tile.rows);
-    const ScaleCopier<Config> scales(product, tile, first_feature);
-#pragma unroll 1
-    for (int box = 0; Config::kHasLaneScales && tile.depth > 0 && box < product.strips * kHalves; ++box) {
-      const int32_t feature = first_feature + box / kHalves * kStripFeatures + isa::lane_index();
-      sm90::prefetch_scales(scale_row_of(product, tile, box % kHalves, feature), tile);
-    }
+    const auto scales = copier_of(product, tile, first_feature);
 #pragma unroll 1
     for (int32_t k = 0; k < tile.depth; k += Config::kStageDepth) {
       isa::sync_warp();
@@ -128,10 +134,12 @@ class WeightLoader {
         isa::arrive_expecting(stage.full, layout.left);
         load_boxes(product, tile, first_feature, k, to, stage.full);
       }
-      if constexpr (Config::kStagesScales) {
+      if constexpr (Config::kStagesColumns) {
+        scales.copy(static_cast<uint32_t>(k) / Config::kStageDepth, to + layout.scales);
+      } else if constexpr (Config::kHasScales) {
         scales.copy(k, tile.depth, to + layout.scales);
-        isa::arrive_after_thread_copies(stage.full);
       }
+      if constexpr (Config::kHasScales) isa::arrive_after_thread_copies(stage.full);
     }
   }
 

@@ -1,0 +1,237 @@
+// Weights' scales that travel in their stage: INT4's, and MXFP4's beside FP8 rows. Each column has the
+// aligned words that hold the stage's scales, and then those that hold its zero points:
+//
+//   | skew | scales ... | zeros | skew | zero points ... | zeros |
+//
+// Consumers cannot load them from global memory a stage ahead: ptxas makes their other loads wait for those.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "kernels/gemm/pipeline/loader.cuh"
+#include "kernels/gemm/sm90/expanders.cuh"
+#include "kernels/isa/thread_copies.cuh"
+
+namespace raggedmm::sm90 {
+
+// The narrower a kind, the shorter its loop.
+enum class ScaleKind : uint8_t {
+  kBytes,   // MXFP4's. The others are INT4's
+  kSimple,  // the next, in BF16 and without zero points
+  kNative,  // they have the rows' dtype, and the codes are prepared
+  kAny,
+};
+
+// Where a column's first scale and zero point lie.
+struct ScaleRow {
+  const uint8_t *scales, *zero_points;
+
+  ScaleRow() = default;
+  RAGGEDMM_DEVICE ScaleRow(const Scales& all, int32_t group, int32_t row) {
+    const auto start_of = [&](const Matrix& matrix, int size) {
+      const Matrix own = matrix.of(group);
+      return static_cast<const uint8_t*>(own.data) + own.offset(group, row, 0) * size;
+    };
+    scales = start_of(all.blocks, all.scale_bytes());
+    zero_points = start_of(all.zero_points, 1);
+  }
+};
+
+RAGGEDMM_DEVICE uint32_t skew_at(const uint8_t* address) {
+  return reinterpret_cast<uintptr_t>(address) % sizeof(uint32_t);
+}
+
+// A warp. Each lane has a column in every box of 32.
+class ColumnCopier {
+ public:
+  static constexpr int kBoxes = kStrips * kStripColumns / isa::kWarpSize;
+
+  template <class RowOf>
+  RAGGEDMM_DEVICE ColumnCopier(const ScaleStaging& staging, int boxes, const RowOf& row_of)
+      : staging_(staging), boxes_(boxes) {
+#pragma unroll
+    for (int box = 0; box < kBoxes; ++box) {
+      rows_[box] = row_of(box);
+      isa::pin(rows_[box].scales);
+      isa::pin(rows_[box].zero_points);
+    }
+  }
+
+  RAGGEDMM_DEVICE void copy(int32_t stage, isa::SharedAddress to) const {
+    to += isa::lane_index() * staging_.column_bytes();
+    copy_part<&ScaleRow::scales>(staging_.scales, stage, to);
+    if (staging_.zero_points.room > 0)
+      copy_part<&ScaleRow::zero_points>(staging_.zero_points, stage, to + staging_.scales.room);
+  }
+
+ private:
+  static constexpr int kWord = sizeof(uint32_t);
+
+  template <auto kField>
+  RAGGEDMM_DEVICE void copy_part(const ScaleStaging::Part& part, int32_t stage, isa::SharedAddress to) const {
+    const uint32_t start = stage * part.step;
+    const auto for_each_box = [&](const auto& visit) {
+#pragma unroll
+      for (int box = 0; box < kBoxes; ++box) {
+        if (box == kBoxes / 2 && boxes_ == box) break;
+        visit(to + box * isa::kWarpSize * staging_.column_bytes(), rows_[box].*kField + start);
+      }
+    };
+    const int32_t rest = part.in_row - static_cast<int32_t>(start);
+    if (part.is_quad && rest >= part.room)
+      return for_each_box(
+          [](isa::SharedAddress own, const uint8_t* from) { isa::copy_words<4>(own, from, 4 * kWord); });
+#pragma unroll 1
+    for (int32_t at = 0; at < part.room; at += kWord) {
+      // A copy of a constant size takes far fewer instructions.
+      if (at + kWord <= rest) {
+        for_each_box([&](isa::SharedAddress own, const uint8_t* from) {
+          isa::copy_words<1>(own + at, from - skew_at(from) + at, kWord);
+        });
+        continue;
+      }
+      for_each_box([&](isa::SharedAddress own, const uint8_t* from) {
+        const int32_t bytes = std::clamp(static_cast<int32_t>(skew_at(from)) + rest - at, 0, int{kWord});
+        isa::copy_words<1>(own + at, from - skew_at(from) + (bytes > 0 ? at : 0), bytes);
+      });
+    }
+  }
+
+  const ScaleStaging& staging_;
+  int boxes_;
+  ScaleRow rows_[kBoxes];
+};
+
+// What a consumer reads of its two columns, for each 128 elements of a stage in turn.
+template <class Config, ScaleKind kKind>
+class StagedColumns {
+ public:
+  // A quad of lanes shares the columns, and for INT4 lane t gets what belongs to the t-th 32 elements. For
+  // MXFP4 each gets all four scales.
+  struct Loaded {
+    uint32_t scales[2], zero_points[2];
+  };
+
+  StagedColumns() = default;
+  // `offset` leads from a strip's codes to its first column's scales.
+  RAGGEDMM_DEVICE StagedColumns(const Scales& kind, const ScaleStaging& staging, const ScaleRow (&rows)[2],
+                                uint32_t offset, uint32_t line)
+      : kind_(&kind),
+        staging_(&staging),
+        own_(offset + line * staging.column_bytes()),
+        skews_(skew_at(rows[0].scales) | skew_at(rows[1].scales) << 8 | skew_at(rows[0].zero_points) << 16 |
+               skew_at(rows[1].zero_points) << 24) {}
+
+  [[nodiscard]] RAGGEDMM_DEVICE const Scales& kind() const { return *kind_; }
+
+  RAGGEDMM_DEVICE Loaded take(const uint8_t* strip, int chunk) {
+    const ScaleStaging& staging = *staging_;
+    const uint32_t block = (chunk * kFp8Block + isa::lane_index() % 4 * 32) >> staging.block_bits;
+    Loaded loaded{};
+#pragma unroll
+    for (int column = 0; column < 2; ++column) {
+      const uint8_t* own = strip + own_ + column * Config::kLinesToSecondColumn * staging.column_bytes();
+      const uint32_t skew = isa::byte_of(skews_, column);
+      if constexpr (kKind == ScaleKind::kBytes) {
+        const auto* words = reinterpret_cast<const uint32_t*>(own) + chunk;
+        loaded.scales[column] = isa::shift_pair_right(words[0], words[skew == 0 ? 0 : 1], 8 * skew);
+      } else if (kKind == ScaleKind::kAny && kind_->dtype == DType::kFloat32) {
+        loaded.scales[column] = reinterpret_cast<const uint32_t*>(own)[block];
+      } else {
+        loaded.scales[column] = reinterpret_cast<const uint16_t*>(own + skew)[block];
+      }
+      loaded.zero_points[column] = kKind >= ScaleKind::kNative && staging.zero_points.room > 0
+                                       ? own[staging.scales.room + isa::byte_of(skews_, 2 + column) + block]
+                                       : kMiddleCode;
+    }
+    if (kKind != ScaleKind::kBytes && chunk == Config::kStageDepth / kFp8Block - 1)
+      skews_ = (skews_ + staging.scales.step * 0x0101 + staging.zero_points.step * 0x0101'0000) & 0x0303'0303;
+    return loaded;
+  }
+
+ private:
+  const Scales* kind_ = nullptr;
+  const ScaleStaging* staging_ = nullptr;
+  uint32_t own_ = 0;
+  uint32_t skews_ = 0;  // of either column's scales, and then of their zero points
+};
+
+// One past the edge has the scales of the last.
+template <class Config>
+RAGGEDMM_DEVICE ScaleRow scale_row_of(const Params& params, const Tile& tile, int strip, uint32_t line) {
+  const auto column = static_cast<int32_t>(Config::strip_column(params.problem, tile, strip) + line);
+  return {scales_of_strip<Config>(params, strip), tile.group,
+          first_scale_row<Config>(params, strip, std::min(column, tile.columns - 1))};
+}
+
+// Those of a warpgroup's strip. It has the calls of ColumnScales, but no ring to turn.
+template <class Config, ScaleKind kKind>
+class StripScales : public StagedColumns<Config, kKind> {
+ public:
+  RAGGEDMM_DEVICE StripScales(const Params& params, Config::Shared& /*shared*/, int warpgroup)
+      : params_(params), strip_(warpgroup) {}
+
+  RAGGEDMM_DEVICE void begin_tile(const Tile& tile, int32_t /*strip_column*/) {
+    const auto row_of = [&](int sum) {
+      return scale_row_of<Config>(params_, tile, strip_, column_of_sum(sum));
+    };
+    StagedColumns<Config, kKind>::operator=({params_.scales.right,
+                                             params_.staging,
+                                             {row_of(0), row_of(2)},
+                                             Config::stage_bytes(tile.rows) - strip_ * Config::kStripBytes,
+                                             strip_ * kStripColumns + column_of_sum(0)});
+  }
+  template <int kLines>
+  RAGGEDMM_DEVICE void next(uint32_t (& /*lines*/)[kLines][2]) const {}
+  RAGGEDMM_DEVICE void end_tile() const {}
+
+ private:
+  const Params& params_;
+  int strip_;
+};
+
+// A warp. It fills the same stages as the loader. FP8 rows have their scales after the columns'.
+template <class Config>
+class StagedScaleLoader {
+ public:
+  RAGGEDMM_DEVICE StagedScaleLoader(const Params& params, Config::Shared& shared)
+      : params_(params), pool_(isa::shared_address(shared.pool)), ring_(shared.ring, 1) {}
+
+  RAGGEDMM_DEVICE void load(const Tile& tile) {
+    if (tile.depth == 0) return;
+    const ColumnCopier columns(params_.staging, ColumnCopier::kBoxes, [&](int box) {
+      return scale_row_of<Config>(params_, tile, box / 2, box % 2 * isa::kWarpSize + isa::lane_index());
+    });
+    const Matrix& of_rows = params_.scales.left.blocks;
+    const float* first = static_cast<const float*>(of_rows.data) +
+                         of_rows.offset(tile.group, tile.first_row + isa::lane_index(), 0);
+#pragma unroll 1
+    for (int32_t index = 0; index < Config::block_count(tile); ++index, first += of_rows.column_stride) {
+      isa::sync_warp();
+      const auto stage = ring_.acquire(Config::bytes_with_scales(params_, tile.rows));
+      const isa::SharedAddress to = pool_ + stage.offset + Config::stage_bytes(tile.rows);
+      columns.copy(index, to);
+      if constexpr (!Config::kExpands) copy_rows(first, tile.rows, to + params_.staging.columns_bytes());
+      isa::arrive_after_thread_copies(stage.full);
+    }
+    pass_low_rank_stages<Config>(params_, tile, ring_);
+  }
+
+ private:
+  RAGGEDMM_DEVICE void copy_rows(const float* first, int32_t rows, isa::SharedAddress to) const {
+    to += Config::ScaleRing::place_of_row(isa::lane_index()) * sizeof(float);
+#pragma unroll
+    for (int row = 0; row < Config::kMaxRows; row += isa::kWarpSize) {
+      if (row + isa::lane_index() < rows)
+        isa::copy_words<1>(to + row * sizeof(float), first + row * params_.scales.left.blocks.row_stride,
+                           sizeof(float));
+    }
+  }
+
+  const Params& params_;
+  isa::SharedAddress pool_;
+  Config::Ring::Producer ring_;
+};
+
+}  // namespace raggedmm::sm90

@@ -1,0 +1,14 @@
+// How much of each column's scales a stage holds, in the kernels that stage them.
+#pragma once
+
+#include <cstdint>
+
+#include "core/request.hpp"
+#include "kernels/gemm/pipeline/geometry.hpp"
+
+namespace raggedmm::plan {
+
+// Nothing for other kernels.
+pipeline::ScaleStaging scale_staging_of(const Request& request, pipeline::Method method, int32_t stage_depth);
+
+}  // namespace raggedmm::plan
