@@ -33,7 +33,12 @@ ScaleStaging::Part part_of(const Request& request, Matrix Scales::* field, int32
   const int32_t alignment = 1 << std::countr_zero(starts | kQuad);
   const int32_t most_skew = kWord - std::min(std::max(alignment, size), kWord);
   const int32_t room = round_up(std::max(step, size) + most_skew, kWord);
-  return {room, step, std::max(shape.depth >> bits, 1) * size, room == kQuad && alignment == kQuad};
+  return {.room = room,
+          .step = step,
+          .in_row = std::max(shape.depth >> bits, 1) * size,
+          .size = size,
+          .may_be_skewed = most_skew > 0,
+          .is_quad = room == kQuad && alignment == kQuad};
 }
 
 }  // namespace

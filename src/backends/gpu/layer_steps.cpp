@@ -89,7 +89,7 @@ void enqueue(const ActivationStep& step, const Launcher& launcher) {
 }
 
 void enqueue_with_activation(const QuantizeStep& step, const Launcher& launcher) {
-  launch_over({"activation", moe::activation_codes_kernel(), moe::kMostThreads}, step,
+  launch_over({"activation", moe::activation_codes_kernel(), moe::kMostActivationCodesThreads}, step,
               int64_t{step.extents.rows} * ceil_div(step.extents.columns, moe::kQuantizedFeatures), kWarps,
               launcher);
 }

@@ -89,7 +89,7 @@ RAGGEDMM_DEVICE void quantize_piece(const QuantizeStep& step, int32_t row, int32
   Vector<kDType>::at(step.result.codes, (row * step.result.codes.row_stride + feature) / 2) = codes;
 }
 
-__global__ void __launch_bounds__(kMostThreads, 1)
+__global__ void __launch_bounds__(kMostActivationCodesThreads, 1)
     activation_codes(const __grid_constant__ isa::KernelParameter<QuantizeStep> step) {
   isa::wait_for_previous_kernel();
   isa::let_next_kernel_launch();

@@ -15,6 +15,7 @@ inline constexpr int kThreads = 256;  // of every other kernel
 inline constexpr int kWarps = kThreads / 32;
 // What their registers allow, for a grid that may have only one block on an SM.
 inline constexpr int kMostThreads = 1024;
+inline constexpr int kMostActivationCodesThreads = 768;
 constexpr int most_combine_threads(bool is_short) { return is_short ? 512 : 768; }
 inline constexpr int kVectorBytes = 16;         // what a thread moves at once
 inline constexpr int kDotLanes = 8;             // that share a pair

@@ -48,6 +48,8 @@ struct ScaleStaging {
     int32_t room = 0;  // that a column has in a stage
     int32_t step = 0;  // along a row, from one stage to the next
     int32_t in_row = 0;
+    int32_t size = 0;  // of one value
+    bool may_be_skewed = false;
     bool is_quad = false;  // the room is one aligned copy of 16 bytes
   };
 

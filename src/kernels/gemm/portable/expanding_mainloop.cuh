@@ -34,10 +34,11 @@ class CodeLoader {
     }
   }
 
+  template <bool kMayBeIntegers>
   RAGGEDMM_DEVICE void expand(const uint8_t* codes, uint8_t* panel, int32_t first_k, int32_t depth) const {
     const Window window = window_at(first_k, depth);
     const bool takes_scales = !kIsKMajor || !has_fp32_scales(scales_.format);
-    const bool are_integers = kHasNibbles && (kDType == DType::kFloat16 || is_integer(scales_.format));
+    const bool are_integers = kMayBeIntegers && (kDType == DType::kFloat16 || is_integer(scales_.format));
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const auto piece = *reinterpret_cast<const Piece*>(codes + place(pass));
@@ -191,8 +192,9 @@ RAGGEDMM_DEVICE void multiply_codes(const Params& params, const Tile& tile, Sums
     isa::wait_for_thread_copies_but<Config::kStages - 2>();
     isa::sync_block();
     load_stage(k + kAhead);
-    if (kIsLeftFp8) left.expand(ring + read, expanded, k, tile.depth);
-    right.expand(ring + read + Config::kRightOffset, expanded + Config::kRightOffset, k, tile.depth);
+    if (kIsLeftFp8) left.template expand<false>(ring + read, expanded, k, tile.depth);
+    right.template expand<kHasNibbles && !kIsLeftFp8>(ring + read + Config::kRightOffset,
+                                                      expanded + Config::kRightOffset, k, tile.depth);
     isa::sync_block();
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {

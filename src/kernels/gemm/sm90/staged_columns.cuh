@@ -26,16 +26,30 @@ enum class ScaleKind : uint8_t {
 // Where a column's first scale and zero point lie.
 struct ScaleRow {
   const uint8_t *scales, *zero_points;
+};
 
-  ScaleRow() = default;
-  RAGGEDMM_DEVICE ScaleRow(const Scales& all, int32_t group, int32_t row) {
-    const auto start_of = [&](const Matrix& matrix, int size) {
-      const Matrix own = matrix.of(group);
-      return static_cast<const uint8_t*>(own.data) + own.offset(group, row, 0) * size;
-    };
-    scales = start_of(all.blocks, all.scale_bytes());
-    zero_points = start_of(all.zero_points, 1);
+// Those of one group.
+class ScaleRows {
+ public:
+  RAGGEDMM_DEVICE ScaleRows(const Scales& all, const ScaleStaging& staging, int32_t group)
+      : scales_(all.blocks.of(group), group, staging.scales.size),
+        zero_points_(all.zero_points.of(group), group, 1) {}
+
+  [[nodiscard]] RAGGEDMM_DEVICE ScaleRow at(uint32_t row) const {
+    return {scales_.start + row * scales_.pitch, zero_points_.start + row * zero_points_.pitch};
   }
+
+ private:
+  struct Rows {
+    const uint8_t* start;
+    int64_t pitch;
+
+    RAGGEDMM_DEVICE Rows(const Matrix& own, int32_t group, uint32_t size)
+        : start(static_cast<const uint8_t*>(own.data) + own.offset(group, 0, 0) * size),
+          pitch(own.row_stride * size) {}
+  };
+
+  Rows scales_, zero_points_;
 };
 
 RAGGEDMM_DEVICE uint32_t skew_at(const uint8_t* address) {
@@ -82,20 +96,24 @@ class ColumnCopier {
     if (part.is_quad && rest >= part.room)
       return for_each_box(
           [](isa::SharedAddress own, const uint8_t* from) { isa::copy_words<4>(own, from, 4 * kWord); });
+    // A copy of a constant size takes far fewer instructions.
+    if (!part.may_be_skewed && rest >= part.room) {
 #pragma unroll 1
-    for (int32_t at = 0; at < part.room; at += kWord) {
-      // A copy of a constant size takes far fewer instructions.
-      if (at + kWord <= rest) {
+      for (int32_t at = 0; at < part.room; at += kWord)
         for_each_box([&](isa::SharedAddress own, const uint8_t* from) {
-          isa::copy_words<1>(own + at, from - skew_at(from) + at, kWord);
+          isa::copy_words<1>(own + at, from + at, kWord);
         });
-        continue;
-      }
-      for_each_box([&](isa::SharedAddress own, const uint8_t* from) {
-        const int32_t bytes = std::clamp(static_cast<int32_t>(skew_at(from)) + rest - at, 0, int{kWord});
-        isa::copy_words<1>(own + at, from - skew_at(from) + (bytes > 0 ? at : 0), bytes);
-      });
+      return;
     }
+    for_each_box([&](isa::SharedAddress own, const uint8_t* from) {
+      const uint8_t* first = from - skew_at(from);
+      const int32_t in_words = static_cast<int32_t>(skew_at(from)) + rest;
+#pragma unroll 1
+      for (int32_t at = 0; at < part.room; at += kWord) {
+        const int32_t bytes = std::clamp(in_words - at, 0, int{kWord});
+        isa::copy_words<1>(own + at, first + (bytes > 0 ? at : 0), bytes);
+      }
+    });
   }
 
   const ScaleStaging& staging_;
@@ -115,13 +133,17 @@ class StagedColumns {
 
   StagedColumns() = default;
   // `offset` leads from a strip's codes to its first column's scales.
-  RAGGEDMM_DEVICE StagedColumns(const Scales& kind, const ScaleStaging& staging, const ScaleRow (&rows)[2],
+  template <class RowOf>
+  RAGGEDMM_DEVICE StagedColumns(const Scales& kind, const ScaleStaging& staging, const RowOf& row_of,
                                 uint32_t offset, uint32_t line)
-      : kind_(&kind),
-        staging_(&staging),
-        own_(offset + line * staging.column_bytes()),
-        skews_(skew_at(rows[0].scales) | skew_at(rows[1].scales) << 8 | skew_at(rows[0].zero_points) << 16 |
-               skew_at(rows[1].zero_points) << 24) {}
+      : kind_(&kind), staging_(&staging), own_(offset + line * staging.column_bytes()) {
+    if (!staging.scales.may_be_skewed && !staging.zero_points.may_be_skewed) return;
+#pragma unroll
+    for (int column = 0; column < 2; ++column) {
+      const ScaleRow row = row_of(column);
+      skews_ |= (skew_at(row.scales) | skew_at(row.zero_points) << 16) << 8 * column;
+    }
+  }
 
   [[nodiscard]] RAGGEDMM_DEVICE const Scales& kind() const { return *kind_; }
 
@@ -157,12 +179,16 @@ class StagedColumns {
   uint32_t skews_ = 0;  // of either column's scales, and then of their zero points
 };
 
+template <class Config>
+RAGGEDMM_DEVICE ScaleRows scale_rows_of(const Params& params, const Tile& tile, int strip) {
+  return {scales_of_strip<Config>(params, strip), params.staging, tile.group};
+}
+
 // One past the edge has the scales of the last.
 template <class Config>
-RAGGEDMM_DEVICE ScaleRow scale_row_of(const Params& params, const Tile& tile, int strip, uint32_t line) {
+RAGGEDMM_DEVICE int32_t scale_row_number(const Params& params, const Tile& tile, int strip, uint32_t line) {
   const auto column = static_cast<int32_t>(Config::strip_column(params.problem, tile, strip) + line);
-  return {scales_of_strip<Config>(params, strip), tile.group,
-          first_scale_row<Config>(params, strip, std::min(column, tile.columns - 1))};
+  return first_scale_row<Config>(params, strip, std::min(column, tile.columns - 1));
 }
 
 // Those of a warpgroup's strip. It has the calls of ColumnScales, but no ring to turn.
@@ -173,12 +199,11 @@ class StripScales : public StagedColumns<Config, kKind> {
       : params_(params), strip_(warpgroup) {}
 
   RAGGEDMM_DEVICE void begin_tile(const Tile& tile, int32_t /*strip_column*/) {
-    const auto row_of = [&](int sum) {
-      return scale_row_of<Config>(params_, tile, strip_, column_of_sum(sum));
+    const auto row_of = [&](int column) {
+      return scale_rows_of<Config>(params_, tile, strip_)
+          .at(scale_row_number<Config>(params_, tile, strip_, column_of_sum(2 * column)));
     };
-    StagedColumns<Config, kKind>::operator=({params_.scales.right,
-                                             params_.staging,
-                                             {row_of(0), row_of(2)},
+    StagedColumns<Config, kKind>::operator=({params_.scales.right, params_.staging, row_of,
                                              Config::stage_bytes(tile.rows) - strip_ * Config::kStripBytes,
                                              strip_ * kStripColumns + column_of_sum(0)});
   }
@@ -200,8 +225,12 @@ class StagedScaleLoader {
 
   RAGGEDMM_DEVICE void load(const Tile& tile) {
     if (tile.depth == 0) return;
+    const ScaleRows of_first = scale_rows_of<Config>(params_, tile, 0);
+    const ScaleRows of_second =
+        Config::has_up(params_.problem) ? scale_rows_of<Config>(params_, tile, 1) : of_first;
     const ColumnCopier columns(params_.staging, ColumnCopier::kBoxes, [&](int box) {
-      return scale_row_of<Config>(params_, tile, box / 2, box % 2 * isa::kWarpSize + isa::lane_index());
+      return (box < 2 ? of_first : of_second)
+          .at(scale_row_number<Config>(params_, tile, box / 2, box % 2 * isa::kWarpSize + isa::lane_index()));
     });
     const Matrix& of_rows = params_.scales.left.blocks;
     const float* first = static_cast<const float*>(of_rows.data) +

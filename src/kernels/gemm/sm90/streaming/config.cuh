@@ -106,7 +106,8 @@ RAGGEDMM_DEVICE int32_t scale_row_number(const Product& product, const Tile& til
 
 RAGGEDMM_DEVICE sm90::ScaleRow scale_row_of(const Product& product, const Tile& tile, int half,
                                             int32_t feature) {
-  return {product.halves[half].scales, tile.group, scale_row_number(product, tile, half, feature)};
+  return sm90::ScaleRows(product.halves[half].scales, product.staging, tile.group)
+      .at(scale_row_number(product, tile, half, feature));
 }
 
 // Where a feature's weights have their first scale.

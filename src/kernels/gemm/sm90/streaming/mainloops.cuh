@@ -85,18 +85,15 @@ class OwnScales : public sm90::StagedColumns<Config, kKind> {
   RAGGEDMM_DEVICE OwnScales(const Pass& pass, int strip)
       : sm90::StagedColumns<Config, kKind>(
             pass.product.halves[0].scales, pass.product.staging,
-            {row_of(pass, strip, 0), row_of(pass, strip, 1)},
+            [&](int half) {
+              return scale_row_of(pass.product, pass.tile, half,
+                                  pass.first_feature + strip * kStripFeatures + feature_in_strip());
+            },
             typename Config::Stage(pass.product, pass.product.strips, pass.tile.rows).scales -
                 strip * kStripBytes,
             strip * kHalves * kStripFeatures + feature_in_strip()) {}
 
   RAGGEDMM_DEVICE void begin_stage(const uint8_t* /*scales*/, int /*strip*/) const {}
-
- private:
-  static RAGGEDMM_DEVICE sm90::ScaleRow row_of(const Pass& pass, int strip, int half) {
-    return scale_row_of(pass.product, pass.tile, half,
-                        pass.first_feature + strip * kStripFeatures + feature_in_strip());
-  }
 };
 
 // For weights that an MMA takes as they are. A step is 32 bytes of each line.
@@ -171,20 +168,16 @@ class MmaLoop {
     if constexpr (Expander::kIsLight) {
       if (add_together(std::make_integer_sequence<int, kOwnStrips>(), stage, left, sums)) return;
     }
-    if constexpr (!Expander::kIsLight && Config::kStagesColumns) {
-#pragma unroll
-      for (int strip = 0; strip < kOwnStrips; ++strip) {
-        Expander expander = expander_of(stage, strip, scales_[strip]);
-        add_one(expander, left, sums[strip]);
-      }
-    } else if constexpr (!Expander::kIsLight || Expander::kMayBeLarge) {
+    if constexpr (!Expander::kIsLight || Expander::kMayBeLarge) {
       // The strips trade registers, so that one copy of the code serves both.
 #pragma unroll 1
       for (int strip = 0; strip < kOwnStrips; ++strip) {
         Expander expander = expander_of(stage, strip, scales_[0]);
         if constexpr (Expander::kIsLight) expander.take_for_large(true);
         add_one(expander, left, sums[0]);
-        std::swap(scales_[0], scales_[kOwnStrips - 1]);
+        const typename Expander::Scales used = scales_[0];
+        scales_[0] = scales_[kOwnStrips - 1];
+        scales_[kOwnStrips - 1] = used;
 #pragma unroll
         for (int i = 0; i < 4 * kEights; ++i)
           std::swap(sums[0][i / 4][i % 4], sums[kOwnStrips - 1][i / 4][i % 4]);
