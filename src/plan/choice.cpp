@@ -8,6 +8,7 @@
 #include "kernels/gemm/variants.hpp"
 #include "plan/launch_header.hpp"
 #include "plan/operands.hpp"
+#include "plan/scale_staging.hpp"
 #include "plan/streaming.hpp"
 #include "plan/variant_choice.hpp"
 
@@ -166,6 +167,8 @@ Choice choose(const Request& request) {
     choice.right.is_k_major = *right == Major::kK;
   } else if (variant.abilities.streams) {
     choose_streaming_tiles(request, choice);
+    if (variant.streaming.stages_columns())
+      choice.staging = scale_staging_of(request, variant.streaming.stage_depth());
     choose_cache_hints(request, choice);
   } else {
     const Geometry& geometry = variant.geometry;
@@ -178,6 +181,7 @@ Choice choose(const Request& request) {
     choice.tile_shape = {max_rows, row_step, geometry.cluster_size * columns_in_block(problem),
                          band_of(request, max_rows)};
     choice.draws_tiles = draws_tiles(request);
+    if (geometry.stages_columns()) choice.staging = scale_staging_of(request, geometry.stage_depth());
     choose_cache_hints(request, choice);
   }
   choice.are_scales_skewed = scale_layout_of(request) == ScaleLayout::kSkewed;

@@ -28,6 +28,7 @@ struct Choice {
   CachePolicy out_policy = CachePolicy::kEvictNormal;
   bool draws_tiles = false;  // from a counter, rather than round robin
   bool are_scales_skewed = false;
+  pipeline::ScaleStaging staging;
   int32_t cluster_size = 1;
   int32_t strips = 0;      // of a streaming kernel's block
   int32_t max_blocks = 0;  // on a GPU with enough SMs

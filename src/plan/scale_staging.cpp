@@ -37,21 +37,23 @@ ScaleStaging::Part part_of(const Request& request, Matrix Scales::* field, int32
           .step = step,
           .in_row = std::max(shape.depth >> bits, 1) * size,
           .size = size,
-          .may_be_skewed = most_skew > 0,
-          .is_quad = room == kQuad && alignment == kQuad};
+          .piece = most_skew > 0 ? 0 : std::clamp(alignment, kWord, room)};
 }
 
 }  // namespace
 
-ScaleStaging scale_staging_of(const Request& request, pipeline::Method method, int32_t stage_depth) {
-  if (!pipeline::stages_columns(method)) return {};
+ScaleStaging scale_staging_of(const Request& request, int32_t stage_depth) {
   const Scales& scales = request.scales.right;
   ScaleStaging staging{.scales = part_of(request, &Scales::blocks, scales.scale_bytes(), stage_depth),
                        .block_bits = scales.column_bits()};
   if (scales.has_zero_points()) staging.zero_points = part_of(request, &Scales::zero_points, 1, stage_depth);
-  staging.scales.is_quad &= staging.column_bytes() % kQuad == 0;
+  // Their places in the stage must be aligned too.
+  for (ScaleStaging::Part* part : {&staging.scales, &staging.zero_points}) {
+    while (part->piece > 0 && (staging.column_bytes() | staging.scales.room) % part->piece != 0)
+      part->piece /= 2;
+  }
   constexpr int32_t kRowScaleBytes = 512;
-  const bool has_fp8_rows = method == pipeline::Method::kNibblesToFp8;
+  const bool has_fp8_rows = has_fp32_scales(request.problem.left_format);
   staging.bytes = round_up(staging.columns_bytes() + (has_fp8_rows ? kRowScaleBytes : 0), 1024);
   return staging;
 }

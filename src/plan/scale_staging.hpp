@@ -8,7 +8,6 @@
 
 namespace raggedmm::plan {
 
-// Nothing for other kernels.
-pipeline::ScaleStaging scale_staging_of(const Request& request, pipeline::Method method, int32_t stage_depth);
+pipeline::ScaleStaging scale_staging_of(const Request& request, int32_t stage_depth);
 
 }  // namespace raggedmm::plan

@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "kernels/gemm/variants.hpp"
-#include "plan/scale_staging.hpp"
 #include "plan/variant_choice.hpp"
 
 namespace raggedmm::plan {
@@ -22,13 +21,6 @@ Matrix every_other_column(const Matrix& matrix, DType dtype, int first) {
 double likely_groups(const Shape& shape) {
   if (shape.split != Split::kRows) return shape.groups;
   return -std::expm1(-1.0 * likely_rows(shape) / shape.groups) * shape.groups;
-}
-
-int32_t scale_words_of(const Request& request, const Choice& choice) {
-  const Format format = request.problem.right_format;
-  if (!has_byte_scales(format)) return 1;
-  const int32_t bytes = kVariants.at(choice.variant).streaming.stage_depth() >> byte_block_bits(format);
-  return bytes / 4 + (choice.are_scales_skewed ? 1 : 0);
 }
 
 }  // namespace
@@ -86,11 +78,10 @@ bool share_launch(const Choice& first, const Request& request, Choice& choice) {
 Product streaming_product(const Request& request, const Choice& choice) {
   const Problem& whole = request.problem;
   const ActivationStep& step = request.step;
-  const Geometry& geometry = kVariants.at(choice.variant).streaming;
   Product product{.problem = in_features(whole),
                   .scale_row_step = whole.has_up ? 1 : 2,
-                  .scale_words = scale_words_of(request, choice),
-                  .staging = scale_staging_of(request, geometry.method, geometry.stage_depth()),
+                  .scale_words = choice.are_scales_skewed ? 2 : 1,
+                  .staging = choice.staging,
                   .left_scales = request.scales.left,
                   .left_rows = request.left_rows,
                   .activation = step.activation,

@@ -243,7 +243,10 @@ def readable_codes(tensor: QuantizedTensor) -> QuantizedTensor:
     """The same, with a copy of whatever a GPU cannot read in place, or not at full speed."""
     scale = tensor._trimmed_scale()
     if FORMATS[tensor.format].is_integer:
-        return tensor._with(readable(tensor.data), *[each.contiguous() for each in parts_of(tensor)[1:]])
+        # Kernels copy the scales of 256 elements at once, which is fastest from aligned rows.
+        needs_padding = tensor.data.shape[-1] % 128 != 0 and scale.shape[-1] > 1
+        parts = [readable(each) if needs_padding else each.contiguous() for each in parts_of(tensor)[1:]]
+        return tensor._with(readable(tensor.data), *parts)
     return tensor._with(
         readable(tensor.data), scale if scale.itemsize > 1 else readable(scale), *parts_of(tensor)[2:]
     )

@@ -4,7 +4,6 @@
 #include "backends/gpu/tensor_map_cache.hpp"
 #include "kernels/gemm/pipeline/params.hpp"
 #include "plan/operands.hpp"
-#include "plan/scale_staging.hpp"
 #include "plan/streaming.hpp"
 
 namespace raggedmm::gpu {
@@ -92,7 +91,6 @@ void enqueue(const ProductStep& step, const Launcher& launcher) {
     launcher.launch(kernel, blocks, &params);
     return;
   }
-  const pipeline::Geometry& geometry = kVariants[choice.variant].geometry;
   pipeline::Params params{.problem = request.problem,
                           .rank = request.problem.shape.has_products() ? request.low_rank.rank : 0,
                           .tile_shape = choice.tile_shape,
@@ -109,7 +107,7 @@ void enqueue(const ProductStep& step, const Launcher& launcher) {
                           .left_rows = request.left_rows,
                           .out_scales = request.out_scales,
                           .scales = request.scales,
-                          .staging = scale_staging_of(request, geometry.method, geometry.stage_depth()),
+                          .staging = choice.staging,
                           .are_scales_skewed = choice.are_scales_skewed};
   set_tensor_maps(request, choice, params);
   launcher.launch(kernel, blocks, &params);

@@ -52,6 +52,13 @@ RAGGEDMM_DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t sel
   return __byte_perm(low, high, selector);
 }
 
+// The same, but a nibble whose top bit is set takes its byte's top bit, eight times.
+RAGGEDMM_DEVICE uint32_t permute_bytes_or_signs(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t word = 0;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(word) : "r"(low), "r"(high), "r"(selector));
+  return word;
+}
+
 // The low word of the two, shifted as one.
 RAGGEDMM_DEVICE uint32_t shift_pair_right(uint32_t low, uint32_t high, uint32_t bits) {
   return __funnelshift_r(low, high, bits);

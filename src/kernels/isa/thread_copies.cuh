@@ -33,8 +33,10 @@ RAGGEDMM_DEVICE void copy_words(SharedAddress to, const void* from, uint32_t byt
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
                  : "memory");
   } else {
-    static_assert(kWords == 1);
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+    static_assert(kWords == 1 || kWords == 2);
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(to), "l"(from), "r"(bytes),
+                 "n"(4 * kWords)
+                 : "memory");
   }
 }
 

@@ -48,9 +48,8 @@ struct ScaleStaging {
     int32_t room = 0;  // that a column has in a stage
     int32_t step = 0;  // along a row, from one stage to the next
     int32_t in_row = 0;
-    int32_t size = 0;  // of one value
-    bool may_be_skewed = false;
-    bool is_quad = false;  // the room is one aligned copy of 16 bytes
+    int32_t size = 0;   // of one value
+    int32_t piece = 0;  // that one copy may take. Zero if rows may start within a word
   };
 
   static constexpr int32_t kMaxBytes = 6 * 1024;
@@ -62,10 +61,6 @@ struct ScaleStaging {
   [[nodiscard]] constexpr int32_t column_bytes() const { return scales.room + zero_points.room; }
   [[nodiscard]] constexpr int32_t columns_bytes() const { return kStrips * kStripColumns * column_bytes(); }
 };
-
-constexpr bool stages_columns(Method method) {
-  return method == Method::kExpandIntegers || method == Method::kNibblesToFp8;
-}
 
 struct Geometry {
   DType dtype = DType::kBFloat16;  // of all that is 16-bit
@@ -88,6 +83,9 @@ struct Geometry {
   [[nodiscard]] constexpr bool left_has_nibbles() const { return method >= Method::kMxFp4; }
   [[nodiscard]] constexpr bool right_has_nibbles() const {
     return left_has_nibbles() || widens_4_bits(method);
+  }
+  [[nodiscard]] constexpr bool stages_columns() const {
+    return method == Method::kExpandIntegers && !expands_across();
   }
   // For streaming 4-bit weights, which must be fetched in whole lines, and spend little time on each.
   [[nodiscard]] constexpr bool has_deep_stages() const { return expands_4_bits(method) && cluster_size == 1; }
@@ -164,7 +162,9 @@ struct Geometry {
     return is_tall() ? 4 * kStrips : 2 / blocks_per_sm();
   }
   // Where four stages barely fit, the ring of scales is short.
-  [[nodiscard]] constexpr int scale_chunks() const { return is_tall() || has_deep_stages() ? 2 : 4; }
+  [[nodiscard]] constexpr int scale_chunks() const {
+    return is_tall() || has_deep_stages() || method == Method::kNibblesToFp8 ? 2 : 4;
+  }
   [[nodiscard]] constexpr int staged_rows(DType out) const {
     return staging_bytes() / (kMmaRows * size_of(out));
   }

@@ -72,7 +72,7 @@ struct Layout {
   }
 
   // Where the columns' scales travel in the stage, they come last.
-  static constexpr bool kStagesColumns = stages_columns(kMethod) && !kExpandsAcross;
+  static constexpr bool kStagesColumns = kGeometry.stages_columns();
   static RAGGEDMM_DEVICE uint32_t bytes_with_scales(const Params& params, uint32_t rows) {
     return stage_bytes(rows) + (kStagesColumns ? params.staging.bytes : 0);
   }

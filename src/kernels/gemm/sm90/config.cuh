@@ -70,11 +70,15 @@ struct Config : Layout<kGeometry> {
                                                 : std::array<int, 3>{40, 72, 56}[static_cast<int>(kFusion)];
   static constexpr int kFourthRegisters = kRegisters - kWarpgroups * kConsumerRegisters - kProducerRegisters;
 
-  // FP8 has a scale for each row, and for each strip. Expanding has one for each column.
-  using ScaleRing = device::ScaleRing<kExpands ? kStrips * kStripColumns : kMaxRows + 8, kConsumerWarps,
-                                      kExpands || kGeometry.is_tall() ? device::ScaleOrder::kRowsOnM
-                                                                      : device::ScaleOrder::kRowsOnN,
-                                      kGeometry.scale_chunks()>;
+  // FP8 has a scale for each row, and for each strip. Expanding has one for each column. MXFP4 by FP8 has the
+  // columns' and then the rows', and a warp reads each at its own pace.
+  static constexpr bool kWidensToFp8 = kMethod == Method::kNibblesToFp8;
+  static constexpr int kFirstRowScale = kExpands || kWidensToFp8 ? kStrips * kStripColumns : 0;
+  using ScaleRing =
+      device::ScaleRing<kFirstRowScale + (kExpands ? 0 : kMaxRows + 8), kConsumerWarps*(kWidensToFp8 ? 2 : 1),
+                        kExpands || kGeometry.is_tall() ? device::ScaleOrder::kRowsOnM
+                                                        : device::ScaleOrder::kRowsOnN,
+                        kGeometry.scale_chunks()>;
   using Exchange = device::MaximaExchange<kConsumerWarps>;
 
   static constexpr int kMaxSharedBytes = (228 / kBlocksPerSm - 1) * 1024;

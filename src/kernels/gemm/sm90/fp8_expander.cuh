@@ -10,29 +10,25 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "kernels/gemm/sm90/staged_columns.cuh"
+#include "kernels/gemm/sm90/expanders.cuh"
 
 namespace raggedmm::sm90 {
 
 // A thread's share of 128 elements, as it is stored.
 struct Fp8Codes {
   uint32_t fours[4][4];  // in the order of Fragments, each in the low half
-  uint32_t scales[2];
+  uint32_t scales[1][2];
 
-  // `chunk` counts the 128 elements in a line of the strip.
+  // All but the scales. `chunk` counts the 128 elements in a line of the strip.
   template <class Config>
-  RAGGEDMM_DEVICE void load(const uint8_t* strip, OwnLines lines, int chunk,
-                            StagedColumns<Config, ScaleKind::kBytes>& columns) {
-    const auto loaded = columns.take(strip, chunk);
-    scales[0] = loaded.scales[0];
-    scales[1] = loaded.scales[1];
+  RAGGEDMM_DEVICE void load(const uint8_t* strip, OwnLines lines, int chunk, bool is_prepared) {
     const auto set_fours = [&](const auto& four_of) {
 #pragma unroll
       for (int i = 0; i < 16; ++i)
         fours[i / 4][i % 4] = four_of(stored_run<Config>(strip, lines, 4 * chunk + i / 4, i % 2), i / 2 % 2);
     };
     const uint32_t t = isa::lane_index() % 4;
-    if (!columns.kind().is_prepared)
+    if (!is_prepared) [[likely]]
       return set_fours(
           [&](const Run& run, int half) { return reinterpret_cast<const uint16_t*>(&run)[4 * half + t]; });
     set_fours([&](const Run& run, int half) {
@@ -52,18 +48,20 @@ class Fp8Expander {
   // If it returns true, then the sums of all earlier elements must go through rescale().
   RAGGEDMM_DEVICE bool expand(const Fp8Codes& codes, Fragments& fragments) {
     const bool may_rise = !are_usual(codes);
-    if (may_rise) raise_ceilings(codes);
-    if (may_rise && !are_usual(codes)) {
+    if (may_rise) [[unlikely]]
+      raise_ceilings(codes);
+    if (may_rise && !are_usual(codes)) [[unlikely]] {
       look_up(codes, fragments, [&](int column, int run) {
         const float unit =
             power_of(kTopBits - static_cast<int32_t>(isa::byte_of(drops_of(codes, column), run)));
-        return Table{isa::round_to_e4m3(0, 0.5F * unit, unit, 1.5F * unit),
-                     isa::round_to_e4m3(2 * unit, 3 * unit, 4 * unit, 6 * unit)};
+        return Table{isa::round_to_e4m3(0, 0.5F * unit, unit, 1.5F * unit) | kSigns,
+                     isa::round_to_e4m3(2 * unit, 3 * unit, 4 * unit, 6 * unit) | kSigns};
       });
     } else {
       look_up(codes, fragments, [&](int column, int run) {
         const uint32_t drop = isa::byte_of(drops_of(codes, column), run);
-        return Table{0x6C68'6000 - drop * 0x0808'0800, 0x7C78'7470 - drop * 0x0808'0808};
+        return Table{(0x6C68'6000 | kSigns) - drop * 0x0808'0800,
+                     (0x7C78'7470 | kSigns) - drop * 0x0808'0808};
       });
     }
     return may_rise;
@@ -82,7 +80,9 @@ class Fp8Expander {
   static constexpr int kHeadroom = 2;  // so that a ceiling seldom rises again
   static constexpr uint32_t kMaxNormalDrop = 11;
   static constexpr uint32_t kEachByte = 0x0101'0101;
+  static constexpr uint32_t kSigns = 0x80 * kEachByte;
 
+  // Of the negative values.
   struct Table {
     uint32_t low, high;
   };
@@ -92,7 +92,7 @@ class Fp8Expander {
   }
 
   [[nodiscard]] RAGGEDMM_DEVICE uint32_t drops_of(const Fp8Codes& codes, int column) const {
-    return ceilings_[column] - codes.scales[column];
+    return ceilings_[column] - codes.scales[0][column];
   }
 
   // Whether all of the warp's magnitudes are normal in E4M3. A scale above its ceiling wraps to a larger
@@ -102,7 +102,7 @@ class Fp8Expander {
 #pragma unroll
     for (int column = 0; column < 2; ++column)
       all |= drops_of(codes, column) | (drops_of(codes, column) + (127 - kMaxNormalDrop) * kEachByte);
-    return isa::ballot((all & 0x80 * kEachByte) != 0) == 0;
+    return isa::ballot((all & kSigns) != 0) == 0;
   }
 
   RAGGEDMM_DEVICE void raise_ceilings(const Fp8Codes& codes) {
@@ -111,7 +111,8 @@ class Fp8Expander {
     for (int column = 0; column < 2; ++column) {
       uint32_t largest = 0;
 #pragma unroll
-      for (int run = 0; run < 4; ++run) largest = std::max(largest, isa::byte_of(codes.scales[column], run));
+      for (int run = 0; run < 4; ++run)
+        largest = std::max(largest, isa::byte_of(codes.scales[0][column], run));
       const uint32_t old = ceilings_[column] & 0xFF;
       const uint32_t own =
           largest > old ? std::max(largest, std::min(largest + kHeadroom, kE8M0NaN - 1)) : old;
@@ -126,9 +127,9 @@ class Fp8Expander {
     for (int i = 0; i < 16; ++i) {
       const Table table = table_of(i % 2, i / 4);
       const uint32_t four = codes.fours[i / 4][i % 4];
-      const uint32_t signs = isa::permute_bytes(four * 16, four, 0x5140);
+      const uint32_t positives = isa::permute_bytes_or_signs(kSigns / 2, kSigns / 2, four);
       fragments.of_step[i / 4][i % 4] =
-          isa::permute_bytes(table.low, table.high, four & 0x7777) | (signs & 0x80 * kEachByte);
+          isa::permute_bytes(table.low, table.high, four & 0x7777) - 2 * positives;
     }
   }
 

@@ -5,6 +5,8 @@
 //   |-----------|-----------------------|--------------------------------------|----------------------|
 //   | FP8       | those of the tile     | a block's FP32 scale                 | the strips' scales   |
 //   | expanding | the strips' columns   | that, or four one-byte scales        |                      |
+//
+// MXFP4 by FP8 has both kinds.
 #pragma once
 
 #include <algorithm>
@@ -45,7 +47,13 @@ class ScaleLoader {
   RAGGEDMM_DEVICE void load(const Tile& tile) {
     if (tile.depth == 0) return;
     const uint32_t blocks = Config::block_count(tile);
-    if constexpr (Config::kExpands) {
+    if constexpr (Config::kWidensToFp8) {
+      const Matrix own = params_.scales.right.blocks.of(tile.group);
+      ring_.template write<1>(blocks + (params_.are_scales_skewed ? 1 : 0), [&](const auto& share) {
+        copy_columns(tile, own, share);
+        if (share.line < blocks) copy_tokens(tile, share, 1);
+      });
+    } else if constexpr (Config::kExpands) {
       const uint32_t lines =
           blocks * lines_in_stage<Config>(params_.scales.right.format) + (params_.are_scales_skewed ? 1 : 0);
       const Matrix own = params_.scales.right.blocks.of(tile.group);
@@ -86,8 +94,8 @@ class ScaleLoader {
     const Matrix& scales = params_.scales.left.blocks;
     const float* from = static_cast<const float*>(scales.data) +
                         scales.offset(tile.group, tile.first_row + Share::first_row(), share.line);
-    share.copy_rows(0, tile.rows, reinterpret_cast<const uint8_t*>(from), scales.row_stride * sizeof(float),
-                    (Share::kWords == 1 ? 1 : words) * sizeof(float));
+    share.copy_rows(Config::kFirstRowScale, tile.rows, reinterpret_cast<const uint8_t*>(from),
+                    scales.row_stride * sizeof(float), (Share::kWords == 1 ? 1 : words) * sizeof(float));
   }
 
   template <class Share>

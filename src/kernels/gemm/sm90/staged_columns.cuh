@@ -1,4 +1,4 @@
-// Weights' scales that travel in their stage: INT4's, and MXFP4's beside FP8 rows. Each column has the
+// 4-bit weights' scales that travel in their stage, as all but those of ScaleLoader do. Each column has the
 // aligned words that hold the stage's scales, and then those that hold its zero points:
 //
 //   | skew | scales ... | zeros | skew | zero points ... | zeros |
@@ -17,9 +17,10 @@ namespace raggedmm::sm90 {
 
 // The narrower a kind, the shorter its loop.
 enum class ScaleKind : uint8_t {
-  kBytes,   // MXFP4's. The others are INT4's
-  kSimple,  // the next, in BF16 and without zero points
-  kNative,  // they have the rows' dtype, and the codes are prepared
+  kAlignedBytes,  // the next, if prepared
+  kBytes,         // MXFP4's and NVFP4's. The others are INT4's
+  kSimple,        // the next, in BF16 and without zero points
+  kNative,        // they have the rows' dtype, and the codes are prepared
   kAny,
 };
 
@@ -93,17 +94,19 @@ class ColumnCopier {
       }
     };
     const int32_t rest = part.in_row - static_cast<int32_t>(start);
-    if (part.is_quad && rest >= part.room)
-      return for_each_box(
-          [](isa::SharedAddress own, const uint8_t* from) { isa::copy_words<4>(own, from, 4 * kWord); });
-    // A copy of a constant size takes far fewer instructions.
-    if (!part.may_be_skewed && rest >= part.room) {
+    // Each lane's copy is a request of its own, so wide ones are far cheaper. So are those of a constant
+    // size.
+    const auto copy_pieces = [&]<uint32_t kWords>() {
 #pragma unroll 1
-      for (int32_t at = 0; at < part.room; at += kWord)
+      for (int32_t at = 0; at < part.room; at += kWords * kWord)
         for_each_box([&](isa::SharedAddress own, const uint8_t* from) {
-          isa::copy_words<1>(own + at, from + at, kWord);
+          isa::copy_words<kWords>(own + at, from + at, kWords * kWord);
         });
-      return;
+    };
+    if (rest >= part.room) {
+      if (part.piece == kWord) return copy_pieces.template operator()<1>();
+      if (part.piece == 2 * kWord) return copy_pieces.template operator()<2>();
+      if (part.piece == 4 * kWord) return copy_pieces.template operator()<4>();
     }
     for_each_box([&](isa::SharedAddress own, const uint8_t* from) {
       const uint8_t* first = from - skew_at(from);
@@ -125,8 +128,8 @@ class ColumnCopier {
 template <class Config, ScaleKind kKind>
 class StagedColumns {
  public:
-  // A quad of lanes shares the columns, and for INT4 lane t gets what belongs to the t-th 32 elements. For
-  // MXFP4 each gets all four scales.
+  // A quad of lanes shares the columns, and for INT4 lane t gets what belongs to the t-th 32 elements. Of
+  // one-byte scales each gets the `chunk`-th word.
   struct Loaded {
     uint32_t scales[2], zero_points[2];
   };
@@ -137,7 +140,8 @@ class StagedColumns {
   RAGGEDMM_DEVICE StagedColumns(const Scales& kind, const ScaleStaging& staging, const RowOf& row_of,
                                 uint32_t offset, uint32_t line)
       : kind_(&kind), staging_(&staging), own_(offset + line * staging.column_bytes()) {
-    if (!staging.scales.may_be_skewed && !staging.zero_points.may_be_skewed) return;
+    if (kKind == ScaleKind::kAlignedBytes) return;
+    if (staging.scales.piece > 0 && (staging.zero_points.piece > 0 || staging.zero_points.room == 0)) return;
 #pragma unroll
     for (int column = 0; column < 2; ++column) {
       const ScaleRow row = row_of(column);
@@ -158,6 +162,8 @@ class StagedColumns {
       if constexpr (kKind == ScaleKind::kBytes) {
         const auto* words = reinterpret_cast<const uint32_t*>(own) + chunk;
         loaded.scales[column] = isa::shift_pair_right(words[0], words[skew == 0 ? 0 : 1], 8 * skew);
+      } else if constexpr (kKind == ScaleKind::kAlignedBytes) {
+        loaded.scales[column] = reinterpret_cast<const uint32_t*>(own)[chunk];
       } else if (kKind == ScaleKind::kAny && kind_->dtype == DType::kFloat32) {
         loaded.scales[column] = reinterpret_cast<const uint32_t*>(own)[block];
       } else {
@@ -167,7 +173,7 @@ class StagedColumns {
                                        ? own[staging.scales.room + isa::byte_of(skews_, 2 + column) + block]
                                        : kMiddleCode;
     }
-    if (kKind != ScaleKind::kBytes && chunk == Config::kStageDepth / kFp8Block - 1)
+    if (kKind > ScaleKind::kBytes && chunk == Config::kStageDepth / kFp8Block - 1)
       skews_ = (skews_ + staging.scales.step * 0x0101 + staging.zero_points.step * 0x0101'0000) & 0x0303'0303;
     return loaded;
   }
@@ -216,7 +222,7 @@ class StripScales : public StagedColumns<Config, kKind> {
   int strip_;
 };
 
-// A warp. It fills the same stages as the loader. FP8 rows have their scales after the columns'.
+// A warp. It fills the same stages as the loader.
 template <class Config>
 class StagedScaleLoader {
  public:
@@ -232,32 +238,17 @@ class StagedScaleLoader {
       return (box < 2 ? of_first : of_second)
           .at(scale_row_number<Config>(params_, tile, box / 2, box % 2 * isa::kWarpSize + isa::lane_index()));
     });
-    const Matrix& of_rows = params_.scales.left.blocks;
-    const float* first = static_cast<const float*>(of_rows.data) +
-                         of_rows.offset(tile.group, tile.first_row + isa::lane_index(), 0);
 #pragma unroll 1
-    for (int32_t index = 0; index < Config::block_count(tile); ++index, first += of_rows.column_stride) {
+    for (int32_t index = 0; index < Config::block_count(tile); ++index) {
       isa::sync_warp();
       const auto stage = ring_.acquire(Config::bytes_with_scales(params_, tile.rows));
-      const isa::SharedAddress to = pool_ + stage.offset + Config::stage_bytes(tile.rows);
-      columns.copy(index, to);
-      if constexpr (!Config::kExpands) copy_rows(first, tile.rows, to + params_.staging.columns_bytes());
+      columns.copy(index, pool_ + stage.offset + Config::stage_bytes(tile.rows));
       isa::arrive_after_thread_copies(stage.full);
     }
     pass_low_rank_stages<Config>(params_, tile, ring_);
   }
 
  private:
-  RAGGEDMM_DEVICE void copy_rows(const float* first, int32_t rows, isa::SharedAddress to) const {
-    to += Config::ScaleRing::place_of_row(isa::lane_index()) * sizeof(float);
-#pragma unroll
-    for (int row = 0; row < Config::kMaxRows; row += isa::kWarpSize) {
-      if (row + isa::lane_index() < rows)
-        isa::copy_words<1>(to + row * sizeof(float), first + row * params_.scales.left.blocks.row_stride,
-                           sizeof(float));
-    }
-  }
-
   const Params& params_;
   isa::SharedAddress pool_;
   Config::Ring::Producer ring_;

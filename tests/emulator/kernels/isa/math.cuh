@@ -34,6 +34,14 @@ inline uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
   }
   return word;
 }
+inline uint32_t permute_bytes_or_signs(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t word = permute_bytes(low, high, selector);
+  for (int i = 0; i < 4; ++i) {
+    const uint32_t byte = 0xFFU << 8 * i;
+    if ((selector >> 4 * i & 8) != 0) word = byte_of(word, i) >= 0x80 ? word | byte : word & ~byte;
+  }
+  return word;
+}
 inline uint32_t shift_pair_right(uint32_t low, uint32_t high, uint32_t bits) {
   return static_cast<uint32_t>((uint64_t{high} << 32 | low) >> bits % 32);
 }

@@ -37,7 +37,7 @@ struct Config {
   static constexpr Method kMethod = kGeometry.method;
   static constexpr bool kIsFp8 = kGeometry.is_fp8();
   static constexpr bool kHasScales = kMethod != Method::kPlain;
-  static constexpr bool kStagesColumns = pipeline::stages_columns(kMethod);
+  static constexpr bool kStagesColumns = kGeometry.stages_columns();
   static constexpr int kStageDepth = kGeometry.stage_depth();
   static constexpr int kStripLineBytes = kSwizzleBytes;
   static constexpr int kLeftElementBytes = kIsFp8 ? 1 : 2;

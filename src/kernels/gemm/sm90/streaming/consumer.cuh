@@ -30,7 +30,9 @@ class Consumer {
 
  private:
   template <Format kFormat, bool kIsPrepared>
-  using Nibbles = sm90::NibbleExpander<Config, kFormat, kIsPrepared, StagedScales<!kIsPrepared>>;
+  using Nibbles = sm90::NibbleExpander<
+      Config, kFormat, kIsPrepared,
+      OwnScales<Config, kIsPrepared ? sm90::ScaleKind::kAlignedBytes : sm90::ScaleKind::kBytes>>;
   template <sm90::ScaleKind kKind>
   using Integers = sm90::IntegerExpander<Config, kKind, OwnScales<Config, kKind>>;
   template <bool kIsMx>

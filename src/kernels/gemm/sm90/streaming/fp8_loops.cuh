@@ -54,7 +54,7 @@ class Fp8Loop {
         StagedScales<false> scales;
         Fragments fragments;
         Unexpanded(pool + offset + ptrdiff_t{strip} * kStripBytes, scales, lines).expand(0, fragments);
-        scales.begin_stage(pool + offset + layout.scales, strip);
+        scales.begin_stage(pool + offset, layout.scales, strip);
         scales.next(of_column[strip]);
         add_block(sums[strip], fragments, rows, offset, pool + offset + layout.left_scales,
                   [&](int half) { return has_squares ? float_of(of_column[strip][0][half]) : 1; });
@@ -92,7 +92,10 @@ class NibbleFp8Loop {
         if (panel > 0 && k + panel * kFp8Block >= pass.tile.depth) break;
         auto& expander = expanders[strip];
         sm90::Fp8Codes codes;
-        codes.load(pool + offset + ptrdiff_t{strip} * kStripBytes, lines, panel, scales[strip]);
+        codes.load<Config>(pool + offset + ptrdiff_t{strip} * kStripBytes, lines, panel,
+                           scales[strip].kind().is_prepared);
+        if (panel == 0) scales[strip].begin_stage(pool + offset, layout.scales, strip);
+        scales[strip].next(codes.scales);
         Fragments fragments;
         if (expander.expand(codes, fragments))
           change(sums[strip], [&](int half, float sum) { return expander.rescale(half, sum); });

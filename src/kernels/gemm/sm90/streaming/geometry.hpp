@@ -29,6 +29,7 @@ struct Geometry {
   [[nodiscard]] constexpr bool is_fp8() const {
     return method == Method::kFp8 || method == Method::kNibblesToFp8;
   }
+  [[nodiscard]] constexpr bool stages_columns() const { return pipeline::widens_4_bits(method); }
   // A stage has one line of each column.
   [[nodiscard]] constexpr int stage_depth() const {
     if (method == Method::kPlain) return pipeline::kBlockDepth;

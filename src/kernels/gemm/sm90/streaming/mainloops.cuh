@@ -36,7 +36,7 @@ struct Pass {
   int32_t first_feature;
 };
 
-// The words of scales for the thread's two columns of one strip, in one stage.
+// The words of 8-bit weights' scales for the thread's two columns of one strip, in one stage.
 template <bool kMayBeSkewed>
 class StagedScales {
  public:
@@ -50,8 +50,8 @@ class StagedScales {
     }
   }
 
-  RAGGEDMM_DEVICE void begin_stage(const uint8_t* scales, int strip) {
-    next_ = reinterpret_cast<const Words*>(scales) + strip * kStripFeatures + feature_in_strip();
+  RAGGEDMM_DEVICE void begin_stage(const uint8_t* stage, uint32_t scales, int strip) {
+    next_ = reinterpret_cast<const Words*>(stage + scales) + strip * kStripFeatures + feature_in_strip();
   }
 
   template <int kLines>
@@ -78,7 +78,7 @@ class StagedScales {
   uint32_t skew_bits_[kHalves] = {};
 };
 
-// The same, for those of staged_columns.cuh.
+// The same, for 4-bit weights.
 template <class Config, sm90::ScaleKind kKind>
 class OwnScales : public sm90::StagedColumns<Config, kKind> {
  public:
@@ -93,7 +93,24 @@ class OwnScales : public sm90::StagedColumns<Config, kKind> {
                 strip * kStripBytes,
             strip * kHalves * kStripFeatures + feature_in_strip()) {}
 
-  RAGGEDMM_DEVICE void begin_stage(const uint8_t* /*scales*/, int /*strip*/) const {}
+  RAGGEDMM_DEVICE void begin_stage(const uint8_t* stage, uint32_t /*scales*/, int strip) {
+    strip_ = stage + ptrdiff_t{strip} * kStripBytes;
+    word_ = 0;
+  }
+
+  template <int kLines>
+  RAGGEDMM_DEVICE void next(uint32_t (&lines)[kLines][2]) {
+#pragma unroll
+    for (auto& line : lines) {
+      const auto loaded = this->take(strip_, word_++);
+      line[0] = loaded.scales[0];
+      line[1] = loaded.scales[1];
+    }
+  }
+
+ private:
+  const uint8_t* strip_ = nullptr;
+  int word_ = 0;
 };
 
 // For weights that an MMA takes as they are. A step is 32 bytes of each line.
@@ -159,7 +176,7 @@ class MmaLoop {
   }
 
   RAGGEDMM_DEVICE Expander expander_of(const uint8_t* stage, int strip, Expander::Scales& scales) const {
-    scales.begin_stage(stage + layout_.scales, strip);
+    scales.begin_stage(stage, layout_.scales, strip);
     return Expander(stage + ptrdiff_t{strip} * kStripBytes, scales, lines_);
   }
 

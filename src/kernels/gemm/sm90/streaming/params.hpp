@@ -29,7 +29,7 @@ struct Product {
   Problem problem;             // its columns count features
   Half halves[kHalves];
   int32_t scale_row_step;  // from one feature's weights to the next, among the rows that the scales count
-  int32_t scale_words;     // of each column in a stage
+  int32_t scale_words;     // of each column in a stage, for 8-bit weights
   pipeline::ScaleStaging staging;
   Scales left_scales;
   const int32_t* left_rows;  // if not null, the row of `left` that each row of the product takes

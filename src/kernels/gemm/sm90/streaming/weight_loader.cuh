@@ -12,8 +12,8 @@
 
 namespace raggedmm::streaming {
 
-// A lane copies the scales of one feature in each strip. One-byte scales come as the aligned words that hold
-// them, with zeros past a row's end.
+// For 8-bit weights. A lane copies the scales of one feature in each strip. One-byte scales come as the
+// aligned words that hold them, with zeros past a row's end.
 template <class Config>
 class ScaleCopier {
  public:
