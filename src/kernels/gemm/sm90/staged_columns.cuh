@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <utility>
 
 #include "kernels/gemm/pipeline/loader.cuh"
 #include "kernels/gemm/sm90/expanders.cuh"
@@ -150,6 +151,12 @@ class StagedColumns {
   }
 
   [[nodiscard]] RAGGEDMM_DEVICE const Scales& kind() const { return *kind_; }
+
+  // With those of another strip.
+  RAGGEDMM_DEVICE void trade_with(StagedColumns& other) {
+    std::swap(own_, other.own_);
+    std::swap(skews_, other.skews_);
+  }
 
   RAGGEDMM_DEVICE Loaded take(const uint8_t* strip, int chunk) {
     const ScaleStaging& staging = *staging_;

@@ -80,7 +80,7 @@ class NibbleFp8Loop {
     const typename Config::Stage layout(pass.product, kOwnStrips, kEights * kRowStep);
     const RowsDescriptor rows(isa::shared_address(pool) + layout.left);
     const sm90::OwnLines lines = own_lines();
-    OwnScales<Config, sm90::ScaleKind::kBytes> scales[] = {{pass, 0}, {pass, kOwnStrips - 1}};
+    OwnScales<Config, sm90::ScaleKind::kBytes> scales[] = {{pass, 0, lines}, {pass, kOwnStrips - 1, lines}};
     sm90::Fp8Expander expanders[kOwnStrips];
 #pragma unroll 1
     for (int32_t k = 0; k < pass.tile.depth; k += Config::kStageDepth) {

@@ -41,7 +41,7 @@ template <bool kMayBeSkewed>
 class StagedScales {
  public:
   StagedScales() = default;
-  RAGGEDMM_DEVICE StagedScales(const Pass& pass, int strip) {
+  RAGGEDMM_DEVICE StagedScales(const Pass& pass, int strip, sm90::OwnLines /*lines*/) {
 #pragma unroll
     for (int half = 0; half < kHalves && kMayBeSkewed; ++half) {
       const uint8_t* row = scales_of(pass.product, pass.tile, half,
@@ -49,6 +49,8 @@ class StagedScales {
       skew_bits_[half] = reinterpret_cast<uintptr_t>(row) % sizeof(uint32_t) * 8;
     }
   }
+
+  RAGGEDMM_DEVICE void trade_with(StagedScales& other) { std::swap(skew_bits_, other.skew_bits_); }
 
   RAGGEDMM_DEVICE void begin_stage(const uint8_t* stage, uint32_t scales, int strip) {
     next_ = reinterpret_cast<const Words*>(stage + scales) + strip * kStripFeatures + feature_in_strip();
@@ -82,16 +84,16 @@ class StagedScales {
 template <class Config, sm90::ScaleKind kKind>
 class OwnScales : public sm90::StagedColumns<Config, kKind> {
  public:
-  RAGGEDMM_DEVICE OwnScales(const Pass& pass, int strip)
+  RAGGEDMM_DEVICE OwnScales(const Pass& pass, int strip, sm90::OwnLines lines)
       : sm90::StagedColumns<Config, kKind>(
             pass.product.halves[0].scales, pass.product.staging,
             [&](int half) {
               return scale_row_of(pass.product, pass.tile, half,
-                                  pass.first_feature + strip * kStripFeatures + feature_in_strip());
+                                  pass.first_feature + strip * kStripFeatures + lines.first_column);
             },
             typename Config::Stage(pass.product, pass.product.strips, pass.tile.rows).scales -
                 strip * kStripBytes,
-            strip * kHalves * kStripFeatures + feature_in_strip()) {}
+            strip * kHalves * kStripFeatures + lines.first_column) {}
 
   RAGGEDMM_DEVICE void begin_stage(const uint8_t* stage, uint32_t /*scales*/, int strip) {
     strip_ = stage + ptrdiff_t{strip} * kStripBytes;
@@ -145,7 +147,7 @@ class MmaLoop {
       : pass_(pass),
         layout_(pass.product, kOwnStrips, kEights * kRowStep),
         lines_(own_lines()),
-        scales_{{pass, 0}, {pass, kOwnStrips - 1}} {}
+        scales_{{pass, 0, lines_}, {pass, kOwnStrips - 1, lines_}} {}
 
   RAGGEDMM_DEVICE void multiply(const uint8_t* pool, Config::Ring::Consumer& ring, Sums& sums) {
     const float factor = missing_factor();
@@ -192,9 +194,7 @@ class MmaLoop {
         Expander expander = expander_of(stage, strip, scales_[0]);
         if constexpr (Expander::kIsLight) expander.take_for_large(true);
         add_one(expander, left, sums[0]);
-        const typename Expander::Scales used = scales_[0];
-        scales_[0] = scales_[kOwnStrips - 1];
-        scales_[kOwnStrips - 1] = used;
+        scales_[0].trade_with(scales_[kOwnStrips - 1]);
 #pragma unroll
         for (int i = 0; i < 4 * kEights; ++i)
           std::swap(sums[0][i / 4][i % 4], sums[kOwnStrips - 1][i / 4][i % 4]);
