@@ -92,6 +92,14 @@ bool wants_cta_pair(const Problem& problem, const Needs& needs) {
   return !streams_weights(problem.shape) && problem.shape.columns > columns_in_block(problem);
 }
 
+// Each block of a streaming kernel walks through all groups for its tiles, which takes long if they are many.
+bool streams_4_bits_faster(const Request& request, const Needs& needs) {
+  constexpr int32_t kMostGroups = 128;
+  const Scales& weights = request.scales.right;
+  return pipeline::expands_4_bits(needs.method) && weights.is_prepared && !weights.has_zero_points() &&
+         request.problem.shape.groups <= kMostGroups;
+}
+
 const Variant* fastest_variant(const Request& request, const Needs& needs) {
   const bool is_tall = wants_tall_tiles(request.problem.shape, needs);
   const int cluster_size = wants_cta_pair(request.problem, needs) ? 2 : 1;
@@ -148,7 +156,9 @@ const Abilities* fastest_abilities(const Request& request, const Needs& needs) {
 bool wants_streaming(const Request& request, const Needs& needs) {
   // It wins by what it fuses and by starting early. For these, the other kernels are slower even so.
   const bool always_wins = needs.method == Method::kExpandBytes || needs.method == Method::kNibblesToFp8;
-  if (request.fusion == Fusion::kNone && !request.starts_early && !always_wins) return false;
+  if (request.fusion == Fusion::kNone && !request.starts_early && !always_wins &&
+      !streams_4_bits_faster(request, needs))
+    return false;
   const int64_t for_others = pipeline::expands_4_bits(needs.method) ? 4 : 6;
   return !has_mean_rows_over(request.problem.shape,
                              always_wins || needs.method == Method::kFp8 ? 16 : for_others);

@@ -107,6 +107,10 @@ class ScaleRing {
     }
   };
 
+  struct KeepChunk {
+    RAGGEDMM_DEVICE void operator()(isa::Barrier& /*empty*/) const {}
+  };
+
   // Whole warps.
   class Reader {
    public:

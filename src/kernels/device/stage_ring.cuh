@@ -103,8 +103,12 @@ class StageRing {
 
     template <uint32_t kAge>
     RAGGEDMM_DEVICE void release() {
+      release(slot<kAge>());
+    }
+
+    static RAGGEDMM_DEVICE void release(Slot& own) {
       const int lane = isa::lane_index();
-      Cluster<kClusterSize>::arrive(slot<kAge>().empty, lane % kClusterSize, lane < kClusterSize);
+      Cluster<kClusterSize>::arrive(own.empty, lane % kClusterSize, lane < kClusterSize);
     }
 
     // It returns at once for a stage before the first.

@@ -21,27 +21,36 @@ class Epilogue16Bit {
   template <int kCount>
   RAGGEDMM_DEVICE void accept(const Tile& /*tile*/, const Strip& strip, const float (&sums)[kCount],
                               const Bias<Config>& bias) {
-    pending_.hold(strip, sums, bias);
+    if constexpr (Config::kWidensToFp8) {  // its mainloop needs the registers
+      PendingStrip<Config> own;
+      own.hold(strip, sums, bias);
+      store(own, true);
+    } else {
+      pending_.hold(strip, sums, bias);
+    }
   }
 
   // Stores the next chunk of the last strip, or all that is left of it.
   RAGGEDMM_DEVICE void advance(bool to_the_end) {
-#pragma unroll 1
-    while (pending_.rest().rows > 0) {
-      const isa::SharedAddress buffer = isa::shared_address(staging_.acquire());
-      pending_.stage_chunk(buffer);
-      staging_.send([&] {
-        isa::store_box(pending_.rest().map, pending_.rest().clipped(0), buffer, params_.out_policy);
-      });
-      pending_.drop_chunk();
-      if (!to_the_end) break;
-    }
+    if constexpr (!Config::kWidensToFp8) store(pending_, to_the_end);
   }
 
   RAGGEDMM_DEVICE void accept_nothing(const Strip& /*strip*/) const {}
   RAGGEDMM_DEVICE void drain() const { staging_.drain(); }
 
  private:
+  RAGGEDMM_DEVICE void store(PendingStrip<Config>& strip, bool to_the_end) {
+#pragma unroll 1
+    while (strip.rest().rows > 0) {
+      const isa::SharedAddress buffer = isa::shared_address(staging_.acquire());
+      strip.stage_chunk(buffer);
+      staging_.send(
+          [&] { isa::store_box(strip.rest().map, strip.rest().clipped(0), buffer, params_.out_policy); });
+      strip.drop_chunk();
+      if (!to_the_end) break;
+    }
+  }
+
   const Params& params_;
   Staging<Config> staging_;
   PendingStrip<Config> pending_;

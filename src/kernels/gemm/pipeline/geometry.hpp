@@ -158,7 +158,7 @@ struct Geometry {
   }
   // Of each warpgroup. A tall tile's warps each have one for every strip that they store.
   [[nodiscard]] constexpr int staging_buffers() const {
-    if (fusion != Fusion::kNone) return 4;
+    if (fusion != Fusion::kNone || method == Method::kNibblesToFp8) return 4;
     return is_tall() ? 4 * kStrips : 2 / blocks_per_sm();
   }
   // Where four stages barely fit, the ring of scales is short.

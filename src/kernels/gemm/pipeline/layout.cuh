@@ -33,6 +33,7 @@ struct Layout {
   static constexpr bool kCanGather = kGeometry.can_gather();
   static constexpr Method kMethod = kGeometry.method;
   static constexpr bool kIsQuantized = kMethod != Method::kPlain;
+  static constexpr bool kWidensToFp8 = kMethod == Method::kNibblesToFp8;
   static constexpr bool kExpandsAcross = kGeometry.expands_across();
   static constexpr bool kTakesLowRank = kGeometry.takes_low_rank();
   static constexpr bool kCanLoadOld = kGeometry.can_load_old(kDType);

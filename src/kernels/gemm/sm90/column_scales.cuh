@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "kernels/gemm/pipeline/epilogue.cuh"
 #include "kernels/gemm/sm90/scale_loader.cuh"
@@ -19,7 +20,7 @@ class ColumnScales {
 
   // Columns that are 8 apart have the same skew.
   RAGGEDMM_DEVICE void begin_tile(const Tile& tile, int32_t strip_column) {
-    if (!kMayBeSkewed || !params_.are_scales_skewed) return;
+    if (!is_skewed()) return;
     const int strip = isa::thread_index() / isa::kWarpgroupSize;
     skew_bits_ = 8 * skew_of(scales_of_strip<Config>(params_, strip).blocks.of(tile.group), tile.group,
                              first_scale_row<Config>(params_, strip, strip_column) + column_of_sum(0));
@@ -28,17 +29,25 @@ class ColumnScales {
 
   template <int kLines>
   RAGGEDMM_DEVICE void next(uint32_t (&lines)[kLines][2]) {
-    if (kMayBeSkewed && params_.are_scales_skewed) {
+    if (is_skewed()) {
       read_skewed(lines);
     } else {
       read<kLines>(lines);
     }
   }
 
-  RAGGEDMM_DEVICE void end_tile() { ring_.end_tile(); }
+  RAGGEDMM_DEVICE void end_tile() { ring_.end_tile(Release()); }
 
  private:
   using Ring = Config::ScaleRing;
+  // The scales of FP8 rows are in the same lines, and are read later.
+  using Release =
+      std::conditional_t<Config::kWidensToFp8, typename Ring::KeepChunk, typename Ring::ArriveAsWarp>;
+
+  // Beside FP8 rows, a branch would cost more than a shift by zero.
+  [[nodiscard]] RAGGEDMM_DEVICE bool is_skewed() const {
+    return Config::kWidensToFp8 || (kMayBeSkewed && params_.are_scales_skewed);
+  }
 
   template <int kLines>
   RAGGEDMM_DEVICE void read(uint32_t (*lines)[2]) {
@@ -52,7 +61,7 @@ class ColumnScales {
 #pragma unroll
       for (int i = 0; i < kLines; ++i) lines[i][column] = words.of_line[i];
     }
-    ring_.advance(kLines);
+    ring_.advance(kLines, Release());
   }
 
   template <int kLines>

@@ -20,7 +20,7 @@ template <Geometry kGeometry>
 struct Config : Layout<kGeometry> {
   using Base = Layout<kGeometry>;
   using Base::kClusterSize, Base::kFusion, Base::kIsQuantized, Base::kLeft, Base::kMaxRows, Base::kMethod;
-  using Base::kStagingBuffers, Base::kStagingBytes, Base::stage_bytes;
+  using Base::kWidensToFp8, Base::kStagingBuffers, Base::kStagingBytes, Base::stage_bytes;
 
   static constexpr int kBlocksPerSm = kGeometry.blocks_per_sm();
   static constexpr bool kQuantizes = kGeometry.quantizes_result();
@@ -71,14 +71,12 @@ struct Config : Layout<kGeometry> {
   static constexpr int kFourthRegisters = kRegisters - kWarpgroups * kConsumerRegisters - kProducerRegisters;
 
   // FP8 has a scale for each row, and for each strip. Expanding has one for each column. MXFP4 by FP8 has the
-  // columns' and then the rows', and a warp reads each at its own pace.
-  static constexpr bool kWidensToFp8 = kMethod == Method::kNibblesToFp8;
+  // columns' and then the rows'.
   static constexpr int kFirstRowScale = kExpands || kWidensToFp8 ? kStrips * kStripColumns : 0;
-  using ScaleRing =
-      device::ScaleRing<kFirstRowScale + (kExpands ? 0 : kMaxRows + 8), kConsumerWarps*(kWidensToFp8 ? 2 : 1),
-                        kExpands || kGeometry.is_tall() ? device::ScaleOrder::kRowsOnM
-                                                        : device::ScaleOrder::kRowsOnN,
-                        kGeometry.scale_chunks()>;
+  using ScaleRing = device::ScaleRing<kFirstRowScale + (kExpands ? 0 : kMaxRows + 8), kConsumerWarps,
+                                      kExpands || kGeometry.is_tall() ? device::ScaleOrder::kRowsOnM
+                                                                      : device::ScaleOrder::kRowsOnN,
+                                      kGeometry.scale_chunks()>;
   using Exchange = device::MaximaExchange<kConsumerWarps>;
 
   static constexpr int kMaxSharedBytes = (228 / kBlocksPerSm - 1) * 1024;

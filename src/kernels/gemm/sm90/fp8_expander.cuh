@@ -45,32 +45,34 @@ struct Fp8Codes {
 
 class Fp8Expander {
  public:
-  // If it returns true, then the sums of all earlier elements must go through rescale().
-  RAGGEDMM_DEVICE bool expand(const Fp8Codes& codes, Fragments& fragments) {
-    const bool may_rise = !are_usual(codes);
-    if (may_rise) [[unlikely]]
-      raise_ceilings(codes);
-    if (may_rise && !are_usual(codes)) [[unlikely]] {
-      look_up(codes, fragments, [&](int column, int run) {
-        const float unit =
-            power_of(kTopBits - static_cast<int32_t>(isa::byte_of(drops_of(codes, column), run)));
-        return Table{isa::round_to_e4m3(0, 0.5F * unit, unit, 1.5F * unit) | kSigns,
-                     isa::round_to_e4m3(2 * unit, 3 * unit, 4 * unit, 6 * unit) | kSigns};
-      });
-    } else {
-      look_up(codes, fragments, [&](int column, int run) {
-        const uint32_t drop = isa::byte_of(drops_of(codes, column), run);
-        return Table{(0x6C68'6000 | kSigns) - drop * 0x0808'0800,
-                     (0x7C78'7470 | kSigns) - drop * 0x0808'0808};
-      });
+  // rescale(column, factor) must multiply that column's sums of all earlier elements.
+  template <class Rescale>
+  RAGGEDMM_DEVICE void expand(const Fp8Codes& codes, Fragments& fragments, const Rescale& rescale) {
+    if (!are_usual(codes)) {
+      raise_ceilings(codes, rescale);
+      if (!are_usual(codes)) return expand_any(codes, fragments);
     }
-    return may_rise;
+    expand_usual(codes, fragments);
+  }
+
+  // Whether all of the warp's magnitudes are normal in E4M3. A scale above its ceiling wraps to a larger
+  // drop.
+  [[nodiscard]] RAGGEDMM_DEVICE bool are_usual(const Fp8Codes& codes) const {
+    uint32_t all = 0;
+#pragma unroll
+    for (int column = 0; column < 2; ++column)
+      all |= drops_of(codes, column) | (drops_of(codes, column) + (127 - kMaxNormalDrop) * kEachByte);
+    return isa::ballot((all & kSigns) != 0) == 0;
+  }
+
+  RAGGEDMM_DEVICE void expand_usual(const Fp8Codes& codes, Fragments& fragments) const {
+    look_up(codes, fragments, [&](int column, int run) {
+      const uint32_t drop = isa::byte_of(drops_of(codes, column), run);
+      return Table{(0x6C68'6000 | kSigns) - drop * 0x0808'0800, (0x7C78'7470 | kSigns) - drop * 0x0808'0808};
+    });
   }
 
   // For a sum of that column.
-  [[nodiscard]] RAGGEDMM_DEVICE float rescale(int column, float sum) const {
-    return sum * power_of(-static_cast<int32_t>(isa::byte_of(rises_, column)));
-  }
   [[nodiscard]] RAGGEDMM_DEVICE float finish(int column, float sum) const {
     return sum * power_of(-kTopBits) * from_e8m0(ceilings_[column] & 0xFF);
   }
@@ -95,18 +97,17 @@ class Fp8Expander {
     return ceilings_[column] - codes.scales[0][column];
   }
 
-  // Whether all of the warp's magnitudes are normal in E4M3. A scale above its ceiling wraps to a larger
-  // drop.
-  [[nodiscard]] RAGGEDMM_DEVICE bool are_usual(const Fp8Codes& codes) const {
-    uint32_t all = 0;
-#pragma unroll
-    for (int column = 0; column < 2; ++column)
-      all |= drops_of(codes, column) | (drops_of(codes, column) + (127 - kMaxNormalDrop) * kEachByte);
-    return isa::ballot((all & kSigns) != 0) == 0;
+  RAGGEDMM_DEVICE void expand_any(const Fp8Codes& codes, Fragments& fragments) const {
+    look_up(codes, fragments, [&](int column, int run) {
+      const float unit =
+          power_of(kTopBits - static_cast<int32_t>(isa::byte_of(drops_of(codes, column), run)));
+      return Table{isa::round_to_e4m3(0, 0.5F * unit, unit, 1.5F * unit) | kSigns,
+                   isa::round_to_e4m3(2 * unit, 3 * unit, 4 * unit, 6 * unit) | kSigns};
+    });
   }
 
-  RAGGEDMM_DEVICE void raise_ceilings(const Fp8Codes& codes) {
-    rises_ = 0;
+  template <class Rescale>
+  RAGGEDMM_DEVICE void raise_ceilings(const Fp8Codes& codes, const Rescale& rescale) {
 #pragma unroll
     for (int column = 0; column < 2; ++column) {
       uint32_t largest = 0;
@@ -117,7 +118,7 @@ class Fp8Expander {
       const uint32_t own =
           largest > old ? std::max(largest, std::min(largest + kHeadroom, kE8M0NaN - 1)) : old;
       ceilings_[column] = own * kEachByte;
-      rises_ |= (own - old) << 8 * column;
+      rescale(column, power_of(-static_cast<int32_t>(own - old)));
     }
   }
 
@@ -134,7 +135,6 @@ class Fp8Expander {
   }
 
   uint32_t ceilings_[2] = {kMaxNormalDrop * kEachByte, kMaxNormalDrop * kEachByte};  // in each byte
-  uint32_t rises_ = 0;  // a byte for either column
 };
 
 }  // namespace raggedmm::sm90

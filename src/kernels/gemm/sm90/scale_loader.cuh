@@ -6,7 +6,7 @@
 //   | FP8       | those of the tile     | a block's FP32 scale                 | the strips' scales   |
 //   | expanding | the strips' columns   | that, or four one-byte scales        |                      |
 //
-// MXFP4 by FP8 has both kinds.
+// MXFP4 by FP8 has both kinds, and always the further line that skewed rows need.
 #pragma once
 
 #include <algorithm>
@@ -49,7 +49,7 @@ class ScaleLoader {
     const uint32_t blocks = Config::block_count(tile);
     if constexpr (Config::kWidensToFp8) {
       const Matrix own = params_.scales.right.blocks.of(tile.group);
-      ring_.template write<1>(blocks + (params_.are_scales_skewed ? 1 : 0), [&](const auto& share) {
+      ring_.template write<1>(blocks + 1, [&](const auto& share) {
         copy_columns(tile, own, share);
         if (share.line < blocks) copy_tokens(tile, share, 1);
       });

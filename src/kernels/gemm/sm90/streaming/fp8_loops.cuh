@@ -97,8 +97,9 @@ class NibbleFp8Loop {
         if (panel == 0) scales[strip].begin_stage(pool + offset, layout.scales, strip);
         scales[strip].next(codes.scales);
         Fragments fragments;
-        if (expander.expand(codes, fragments))
-          change(sums[strip], [&](int half, float sum) { return expander.rescale(half, sum); });
+        expander.expand(codes, fragments, [&](int own_half, float factor) {
+          change(sums[strip], [&](int half, float sum) { return half == own_half ? sum * factor : sum; });
+        });
         add_block(sums[strip], fragments, rows, offset + panel * layout.panel_bytes,
                   pool + offset + layout.left_scales + sizeof(float) * panel * kMaxRows,
                   [](int /*half*/) { return 1.0F; });
