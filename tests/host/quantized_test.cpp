@@ -50,6 +50,17 @@ TEST(Expand, GivesEveryPairOfCodesWhateverItsNeighbours) {
   }
 }
 
+TEST(Quantized, ABareProductStreamsPrepared4BitWeightsOfFewGroups) {
+  for (const auto& [groups, is_prepared, name] :
+       {std::tuple(128, true, "sm90_w4a16_streaming"), std::tuple(129, true, "sm90_w4a16_single"),
+        std::tuple(128, false, "sm90_w4a16_single")}) {
+    Request request = request_of(QuantizedCall(4, RAGGEDMM_MXFP4).all);
+    request.problem.shape.groups = groups;
+    request.scales.right.is_prepared = is_prepared;
+    EXPECT_STREQ(kVariants.at(plan::choose(request).variant).name, name);
+  }
+}
+
 TEST(Quantized, ReachesEveryUnfusedVariant) {
   std::set<std::string> reached;
   for (const int64_t rows : {4, 200, 8192}) {
@@ -73,10 +84,23 @@ TEST(Quantized, ReachesEveryUnfusedVariant) {
       request.problem.blocks_lie_across = true;
       reached.insert(kVariants.at(plan::choose(request).variant).name);
     }
+    for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
+      Request request = request_of(QuantizedCall(rows, RAGGEDMM_MXFP4).all);
+      request.problem.input_dtype = request.problem.out_dtype = dtype;
+      request.set_scales({}, {.format = Format::kInt4, .blocks = {.column_stride = 1}, .block_bits = 5});
+      reached.insert(kVariants.at(plan::choose(request).variant).name);
+      request.problem.right = request.problem.right.transposed();
+      request.problem.blocks_lie_across = true;
+      reached.insert(kVariants.at(plan::choose(request).variant).name);
+    }
+    Request by_fp8 = request_of(QuantizedCall(rows, RAGGEDMM_FP8_128X128).all);
+    by_fp8.set_scales(by_fp8.scales.left, {.format = Format::kMxFp4, .blocks = {.column_stride = 1}});
+    reached.insert(kVariants.at(plan::choose(by_fp8).variant).name);
   }
   for (const Variant& variant : kVariants) {
-    const bool is_for_layers =
-        variant.abilities.streams && !variant.abilities.methods.has(pipeline::Method::kExpandBytes);
+    const bool is_for_layers = variant.abilities.streams &&
+                               !variant.abilities.methods.has(pipeline::Method::kExpandBytes) &&
+                               !variant.abilities.methods.has(pipeline::Method::kNibblesToFp8);
     const bool is_expected = !variant.is_portable() && !is_for_layers &&
                              !variant.abilities.methods.has(pipeline::Method::kPlain) &&
                              variant.abilities.fusions.has(Fusion::kNone);
@@ -87,11 +111,11 @@ TEST(Quantized, ReachesEveryUnfusedVariant) {
 TEST(Quantized, RefusesMalformedScales) {
   using Change = std::function<void(QuantizedCall&)>;
   const std::vector<std::tuple<Change, const char*>> cases = {
-      {[](auto& call) { call.of_b.struct_size = 8; }, "scales_b->struct_size is 8, expected 40"},
+      {[](auto& call) { call.of_b.struct_size = 8; }, "scales_b->struct_size is 8, expected 48"},
       {[](auto& call) { call.of_a.blocks_lie_across = 1; }, "scales_a->blocks_lie_across is set"},
       {[](auto& call) { call.of_b.blocks_lie_across = 1; },
        "blocks lie across the reduction, expected bfloat16"},
-      {[](auto& call) { call.of_b.format = 8; }, "scales_b has format 8, expected a raggedmm_format"},
+      {[](auto& call) { call.of_b.format = 9; }, "scales_b has format 9, expected a raggedmm_format"},
       {[](auto& call) { call.of_b.scale = nullptr; }, "mat_b's scale is NULL"},
       {[](auto& call) { call.of_b.global_scale = &call.scale_a; }, "global_scale is given for fp8_128x128"},
       {[](auto& call) { call.of_b.is_prepared = 1; }, "expected that only of 4-bit formats"},

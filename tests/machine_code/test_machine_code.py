@@ -18,11 +18,11 @@ TUNED = [name for name in raggedmm.variants() if name.startswith("sm")]
 ISSUED = r"[HQ]GMMA|UTC(\w?MMA|BAR|CP)"  # MMAs, commits and copies of scales
 
 MMAS = {
-    r"sm90_(bf16|w.a16)_streaming": r"HMMA\.16816\.F32\.BF16",
-    "sm90_fp16_streaming": r"HMMA\.16816\.F32",
-    r"sm90_(bf16|w.a16)_(?!streaming)": r"HGMMA\.64x\d+x16\.F32\.BF16",
-    "sm90_fp16_(?!streaming)": r"HGMMA\.64x\d+x16\.F32",
-    "sm90_fp8": r"QGMMA\.64x\d+x32\.F32\.E4M3\.E4M3",
+    r"sm90_(bf16|w.a16|int4)_streaming": r"HMMA\.16816\.F32\.BF16",
+    "sm90_(int4)?fp16_streaming": r"HMMA\.16816\.F32",
+    r"sm90_(bf16|w.a16|int4)_(?!streaming)": r"HGMMA\.64x\d+x16\.F32\.BF16",
+    "sm90_(int4)?fp16_(?!streaming)": r"HGMMA\.64x\d+x16\.F32",
+    "sm90_(fp8|w4a8)": r"QGMMA\.64x\d+x32\.F32\.E4M3\.E4M3",
     r"sm100_(bf|fp)16": "UTCHMMA{pair}",
     "sm100_mxfp8": "UTCQMMA{pair}",
     "sm100_mxfp4": "UTCOMMA{pair}",

@@ -72,6 +72,13 @@ def test_fp32_scales_keep_their_bits(dtype, device):
     assert ((found - wanted).abs() <= wanted.abs() * torch.finfo(dtype).eps * 0.51).all()
 
 
+@pytest.mark.parametrize(("depth", "group_size", "pitch"), [(512, 128, 4), (2880, 64, 48), (384, 384, 1)])
+def test_prepare_pads_only_the_scales_that_kernels_could_not_copy_whole(depth, group_size, pitch):
+    weights = random_weights(2, 8, depth, group_size=group_size, scale_dtype=BF16, has_zero_point=True)
+    assert weights.prepare().scale.stride(1) == pitch
+    assert_same(weights.prepare().dequantize(), weights.dequantize())
+
+
 @every_kind
 def test_every_kind_in_every_form(format, device):
     for fields in (
