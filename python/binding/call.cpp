@@ -40,6 +40,14 @@ bool is_quantized(nb::handle value) { return PyObject_TypeCheck(value.ptr(), qua
 bool is_true(nb::handle value) { return static_cast<bool>(nb::bool_(value)); }
 nb::handle item_of(nb::handle list, int64_t index) { return PyList_GetItem(list.ptr(), index); }
 
+// The library refuses the ranks that this leaves alone.
+void transpose(raggedmm_tensor& tensor) {
+  const int32_t rank = tensor.rank;
+  if (rank < 2 || rank > RAGGEDMM_MAX_RANK) return;
+  std::swap(tensor.shape[rank - 2], tensor.shape[rank - 1]);
+  std::swap(tensor.strides[rank - 2], tensor.strides[rank - 1]);
+}
+
 }  // namespace
 
 void use_quantized_type(nb::handle type) {
@@ -187,12 +195,8 @@ Operand Call::read_quantized(nb::handle value, int64_t count, const char* name, 
     blocks[i] = read(field("scale"_slot), {"scale", index}, false);
     if (!global.is_none()) globals[i] = read(global, {"global_scale", index}, false);
     if (!zero_point.is_none()) zero_points[i] = read(zero_point, {"zero_point", index}, false);
-    const int32_t rank = codes[i].rank;
-    blocks[i].rank = std::min(blocks[i].rank, rank);  // its further sizes are 1
-    if (is_transposed && rank >= 2 && rank <= RAGGEDMM_MAX_RANK) {
-      std::swap(codes[i].shape[rank - 2], codes[i].shape[rank - 1]);
-      std::swap(codes[i].strides[rank - 2], codes[i].strides[rank - 1]);
-    }
+    blocks[i].rank = std::min(blocks[i].rank, codes[i].rank);  // its further sizes are 1
+    if (is_transposed) transpose(codes[i]);
   }
   sign(scales.format);
   return {codes, count, &scales};

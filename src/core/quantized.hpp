@@ -85,10 +85,11 @@ struct QuantizedMatrix {
     const uint32_t index = column / 2;
     const uint32_t first = index / kPreparedRunBytes * kPreparedRunBytes + index % 4 * 4 + column % 2 * 2;
     const auto pair = static_cast<int>(index / 4 % 4);
-    const uint32_t code = !scales.is_prepared ? byte(index) >> column % 2 * 4
-                          : is_integer(scales.format)
-                              ? byte(first + pair / 2) >> pair % 2 * 4
-                              : byte_of_prepared(byte(first) | byte(first + 1) << 8, pair);
+    const auto prepared_code = [&] {
+      return is_integer(scales.format) ? byte(first + pair / 2) >> pair % 2 * 4
+                                       : byte_of_prepared(byte(first) | byte(first + 1) << 8, pair);
+    };
+    const uint32_t code = scales.is_prepared ? prepared_code() : byte(index) >> column % 2 * 4;
     if (!is_integer(scales.format)) return from_e2m1(code);
     return static_cast<float>(code & 15) - scales.zero_point_of(group, row, static_cast<int32_t>(column));
   }
@@ -107,8 +108,9 @@ struct QuantizeStep {
   Extents extents;
   Matrix values;
   DType dtype = DType::kBFloat16;
-  QuantizedMatrix result;  // with dense rows of codes
-  bool floors = false;     // MX scales
+  int32_t most_partial_maxima = 2048;  // as many blocks as fill a GPU
+  QuantizedMatrix result;              // with dense rows of codes
+  bool floors = false;                 // MX scales
   bool is_global_scale_given = false;
   GroupSizes counts;           // if it has data, each group's later rows count as zeros
   bool leaves_blanks = false;  // there is one group, and those rows need not be written
@@ -122,7 +124,6 @@ struct QuantizeStep {
   // For a tensor's scale on a GPU: [groups], and [groups, partial_maxima_in_group()]. Null if it is small.
   TensorScale* tensor_scales = nullptr;
   float* partial_maxima = nullptr;
-  int32_t most_partial_maxima = 2048;  // as many blocks as fill a GPU
   uint32_t* error_word = nullptr;
 
   [[nodiscard]] RAGGEDMM_HOST_DEVICE Format format() const { return result.scales.format; }
