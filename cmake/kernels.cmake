@@ -49,7 +49,7 @@ function(add_kernels family)
 endfunction()
 add_kernels(sm90 arch=compute_90a,code=sm_90a)
 # A quick build still assembles these, the ones that most calls take.
-set(always_assembled "bf16_(nt|wgrad|nt_activation|nn_gradient)_pair|sm90_fp8|w4a16_single|(bf|w.a)16_streaming")
+set(always_assembled "bf16_(wgrad|nt_activation)_pair|fp8_tall_pair|bf16_streaming")
 if(quick_kernels)
   add_kernels(quick arch=compute_90a,code=compute_90a)
   target_compile_options(quick_kernels PRIVATE -Ofc=max)

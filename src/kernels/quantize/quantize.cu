@@ -300,6 +300,12 @@ __global__ void __launch_bounds__(kThreads, size_of(kDType) == 2 ? 4 : 2)
   }
 }
 
+RAGGEDMM_DEVICE uint32_t bits_in(DType dtype, float value) {
+  if (dtype == DType::kFloat32) return bits_of(value);
+  return dtype == DType::kFloat16 ? isa::round_pair<DType::kFloat16>(value, 0)
+                                  : isa::round_pair<DType::kBFloat16>(value, 0);
+}
+
 // A warp takes a row, and each of its blocks gets a team of lanes. They read it twice.
 template <DType kDType>
 __global__ void __launch_bounds__(kThreads, 2)
@@ -331,9 +337,7 @@ __global__ void __launch_bounds__(kThreads, 2)
         if (corner.column >= extents.columns) return;
 
         const float exact = reach.scale(scales.has_zero_points());
-        const uint32_t bits = scales.dtype == DType::kFloat32   ? bits_of(exact)
-                              : scales.dtype == DType::kFloat16 ? isa::round_pair<DType::kFloat16>(exact, 0)
-                                                                : isa::round_pair<DType::kBFloat16>(exact, 0);
+        const uint32_t bits = bits_in(scales.dtype, exact);
         const IntegerScale scale(from_scale_bits(scales.dtype, bits), reach, scales.has_zero_points());
         if (isa::lane_index() % lanes == 0) {
           const int64_t at = scales.offset(scales.blocks, corner.group, corner.row, corner.column);

@@ -56,9 +56,7 @@ class CodeLoader {
 #pragma unroll
         for (int octet = first; octet < first + kScaledTogether; octet += 8) {
           *reinterpret_cast<Piece*>(panel + place_in_panel(line(pass), own_code() + octet)) =
-              are_integers                         ? integers_of(piece, octet, zero_point, scale)
-              : kHasNibbles && scales_.is_prepared ? values_of<true>(piece, octet, scale)
-                                                   : values_of<false>(piece, octet, scale);
+              are_integers ? integers_of(piece, octet, zero_point, scale) : floats_of(piece, octet, scale);
         }
       }
     }
@@ -112,6 +110,11 @@ class CodeLoader {
       values.words[i] = isa::round_pair<kDType>(value(0), value(1));
     }
     return values;
+  }
+
+  [[nodiscard]] RAGGEDMM_DEVICE Piece floats_of(const Piece& piece, int first, float scale) const {
+    return kHasNibbles && scales_.is_prepared ? values_of<true>(piece, first, scale)
+                                              : values_of<false>(piece, first, scale);
   }
 
   template <bool kIsPrepared>

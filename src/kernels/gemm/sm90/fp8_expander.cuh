@@ -37,7 +37,8 @@ struct Fp8Codes {
             t < 2 ? device::expand_prepared(word, 2 * half) : device::expand_prepared(word, 2 * half + 1);
         return (pair >> 6 & 0x0007'0007) | (pair >> 12 & 0x0008'0008);
       };
-      const uint32_t spread = nibbles_of(run.words[t % 2 * 2]) | nibbles_of(run.words[t % 2 * 2 + 1]) << 8;
+      const uint32_t first = t % 2 * 2;
+      const uint32_t spread = nibbles_of(run.words[first]) | nibbles_of(run.words[first + 1]) << 8;
       return spread | spread >> 12;
     });
   }
@@ -50,7 +51,10 @@ class Fp8Expander {
   RAGGEDMM_DEVICE void expand(const Fp8Codes& codes, Fragments& fragments, const Rescale& rescale) {
     if (!are_usual(codes)) {
       raise_ceilings(codes, rescale);
-      if (!are_usual(codes)) return expand_any(codes, fragments);
+      if (!are_usual(codes)) {
+        expand_any(codes, fragments);
+        return;
+      }
     }
     expand_usual(codes, fragments);
   }

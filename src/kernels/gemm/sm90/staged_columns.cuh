@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <type_traits>
 #include <utility>
 
 #include "kernels/gemm/pipeline/loader.cuh"
@@ -97,7 +98,8 @@ class ColumnCopier {
     const int32_t rest = part.in_row - static_cast<int32_t>(start);
     // Each lane's copy is a request of its own, so wide ones are far cheaper. So are those of a constant
     // size.
-    const auto copy_pieces = [&]<uint32_t kWords>() {
+    const auto copy_pieces = [&](auto words) {
+      constexpr uint32_t kWords = decltype(words)::value;
 #pragma unroll 1
       for (int32_t at = 0; at < part.room; at += kWords * kWord)
         for_each_box([&](isa::SharedAddress own, const uint8_t* from) {
@@ -105,9 +107,9 @@ class ColumnCopier {
         });
     };
     if (rest >= part.room) {
-      if (part.piece == kWord) return copy_pieces.template operator()<1>();
-      if (part.piece == 2 * kWord) return copy_pieces.template operator()<2>();
-      if (part.piece == 4 * kWord) return copy_pieces.template operator()<4>();
+      if (part.piece == kWord) return copy_pieces(std::integral_constant<uint32_t, 1>());
+      if (part.piece == 2 * kWord) return copy_pieces(std::integral_constant<uint32_t, 2>());
+      if (part.piece == 4 * kWord) return copy_pieces(std::integral_constant<uint32_t, 4>());
     }
     for_each_box([&](isa::SharedAddress own, const uint8_t* from) {
       const uint8_t* first = from - skew_at(from);

@@ -55,9 +55,12 @@ struct Config {
           panel_bytes(round_up<uint32_t>(rows, kHeightStep) * kSwizzleBytes),
           scales(left + kLeftPanels * panel_bytes),
           left_scales(scales + (kStagesColumns ? product.staging.columns_bytes() : kScaleLineBytes)),
-          bytes(scales + (kStagesColumns ? product.staging.bytes
-                          : kHasScales   ? round_up<uint32_t>(product.scale_words * kScaleLineBytes, 1024)
-                                         : 0)) {}
+          bytes(scales + scale_bytes(product)) {}
+
+    static RAGGEDMM_DEVICE uint32_t scale_bytes(const Product& product) {
+      if constexpr (kStagesColumns) return product.staging.bytes;
+      return kHasScales ? round_up<uint32_t>(product.scale_words * kScaleLineBytes, 1024) : 0;
+    }
   };
 
   static constexpr int kMaxSharedBytes = (228 / kBlocksPerSm - 1) * 1024;

@@ -88,8 +88,9 @@ class OwnScales : public sm90::StagedColumns<Config, kKind> {
       : sm90::StagedColumns<Config, kKind>(
             pass.product.halves[0].scales, pass.product.staging,
             [&](int half) {
-              return scale_row_of(pass.product, pass.tile, half,
-                                  pass.first_feature + strip * kStripFeatures + lines.first_column);
+              return scale_row_of(
+                  pass.product, pass.tile, half,
+                  pass.first_feature + strip * kStripFeatures + static_cast<int32_t>(lines.first_column));
             },
             typename Config::Stage(pass.product, pass.product.strips, pass.tile.rows).scales -
                 strip * kStripBytes,
