@@ -41,14 +41,15 @@ Problem in_features(const Problem& problem) {
 // Blocks take one strip where two would leave SMs idle. A tile takes several passes where each is short,
 // while that leaves enough tiles to deal out evenly.
 void choose_streaming_tiles(const Request& request, Choice& choice) {
-  constexpr double kMinWidePasses = 132;
+  // Clusters of four would not find room on every SM.
+  const double min_wide_passes = request.out_format == Format::kNone ? 132 : 112;
   constexpr double kMinTiles = 3200;
   constexpr int32_t kStagesWorthATile = 8;
   const Shape shape = in_features(request.problem).shape;
   const auto passes_of = [&](int32_t features) {
     return likely_groups(shape) * ceil_div(shape.columns, features);
   };
-  const bool is_narrow = passes_of(kStrips * kStripFeatures) < kMinWidePasses &&
+  const bool is_narrow = passes_of(kStrips * kStripFeatures) < min_wide_passes &&
                          !has_mean_rows_over(shape, max_rows(1)) && request.tuning.max_sms == 0;
   choice.strips = is_narrow ? 1 : kStrips;
   const int32_t in_block = choice.strips * kStripFeatures;
