@@ -19,6 +19,7 @@ def test_it_generates_what_transformers_does(tmp_path, monkeypatch, capfd):
     model = Qwen3MoeForCausalLM(config).bfloat16()
     model.save_pretrained(tmp_path)
     monkeypatch.setenv("RAGGEDMM_VLLM", "1")
+    monkeypatch.setenv("VLLM_USE_FLASHINFER_SAMPLER", "0")
     engine = LLM(
         str(tmp_path),
         skip_tokenizer_init=True,

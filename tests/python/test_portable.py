@@ -12,7 +12,9 @@ from raggedmm import Tuning
 from test_variants import DTYPES, EVERY_HEIGHT, OPERANDS
 
 on_gpu = pytest.mark.gpu
-every_variant = pytest.mark.parametrize("variant", [each for each in PORTABLE_VARIANTS if "16_" in each])
+every_variant = pytest.mark.parametrize(
+    "variant", [each for each in PORTABLE_VARIANTS if each.split("_")[1] in ("bf16", "fp16")]
+)
 
 
 def products_for(variant, sizes, max_sms=None, **fields):

@@ -62,7 +62,9 @@ class QuantizedOperands:
             group_size = math.gcd(group_size, self.values.mat_a.shape[-1])
         self.weights = raggedmm.quantize(self.values.mat_b.mT, weights, group_size=group_size)
         exact_rows = self.values.mat_a if self.rows is None else self.rows.dequantize(torch.float32)
-        self.values.expect(exact_rows, lambda group: self.weights[group].dequantize(torch.float32).mT)
+        # INT4's values are rounded to the rows' dtype, and no other format's are.
+        dtype = _BF16 if weights == "int4" else torch.float32
+        self.values.expect(exact_rows, lambda group: self.weights[group].dequantize(dtype).float().mT)
 
     def ours(self, weights: QuantizedTensor) -> Call:
         mat_a, mat_b, offs = (
