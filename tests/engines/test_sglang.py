@@ -217,7 +217,7 @@ class TestOnOneRank:
 
     def test_sglangs_router_takes_our_runner(self):
         checkpoint, (x, logits) = Checkpoint(SCHEMES["bf16"]), batch()
-        layer, router = loaded(checkpoint), TopK(TOP_K, renormalize=False)
+        layer, router = loaded(checkpoint), TopK(TOP_K, layer_id=0, renormalize=False)
         router.bind_runner_backend(layer.runner_backend)
         with expecting_our_layer(None):
             result = layer(x, router.forward_native(x, logits))
