@@ -102,14 +102,14 @@ packages: quick-packages
 	tests/package/check.sh full
 
 lint: build .venv/.linters
-	clang-format --dry-run --Werror $(SOURCES)
+	@clang-format --dry-run --Werror $(SOURCES)
 	ruff format --check
 	ruff check
 	mypy
 	sh cmake/clang_tidy.sh
 
 format: .venv/.linters
-	clang-format -i $(SOURCES)
+	@clang-format -i $(SOURCES)
 	ruff check --fix-only
 	ruff format
 

@@ -90,7 +90,8 @@ typedef struct raggedmm_scales {
   const raggedmm_tensor* scale;
   const raggedmm_tensor* global_scale; /* for RAGGEDMM_NVFP4: a scalar, or [G] */
   /* Not zero, for mat_b only: it is passed as it is stored, so its blocks lie across the reduction. That
-   * gives the gradient of a forward pass's BF16 rows. FP32 scales are then rounded into BF16 weights. */
+   * gives an input gradient. Beside BF16 rows, FP32 scales are then rounded into BF16 weights. FP8 rows take
+   * square blocks, whose codes a GPU first transposes into the workspace, unless they are column-major. */
   int64_t blocks_lie_across;
   const raggedmm_tensor* zero_point; /* for RAGGEDMM_INT4: bytes in the shape of `scale`, or NULL for 8 */
 } raggedmm_scales;
@@ -155,7 +156,7 @@ typedef struct raggedmm_grouped_mm_args {
   void* stream;                    /* a cudaStream_t */
   int64_t mat_b_count;             /* not zero: mat_b points to a list of this many matrices */
   int64_t out_count;               /* likewise for out */
-  const raggedmm_scales* scales_a; /* or NULL; only the forms whose mat_b is 3-D or a list take scales */
+  const raggedmm_scales* scales_a; /* or NULL. The third form takes none, and the second only FP8 blocks */
   const raggedmm_scales* scales_b;
 } raggedmm_grouped_mm_args;
 
@@ -260,6 +261,18 @@ enum raggedmm_gate_up_order { RAGGEDMM_GATE_FIRST = 0, RAGGEDMM_UP_FIRST = 1, RA
 
 enum raggedmm_fusion { RAGGEDMM_FUSION_DEFAULT = 0, RAGGEDMM_FUSE = 1, RAGGEDMM_DO_NOT_FUSE = 2 };
 
+/* Flags of a layer that trains in FP8. The others need the first. docs/fp8-training.md has the details. */
+enum raggedmm_recipe {
+  /* The weights are raggedmm_cast_weights' `data`, or in a backward pass a column-major view of its
+   * `transposed`. They get gradients, as their masters would. */
+  RAGGEDMM_BLOCK_FP8 = 1,
+  RAGGEDMM_POWER_OF_TWO_SCALES = 2,
+  RAGGEDMM_BF16_WEIGHT_GRADIENTS = 4, /* their products take 16-bit operands */
+  /* `preactivations` are RAGGEDMM_UINT8. A row has its W codes, rounded up to 16, and then ceil(W / 128) FP32
+   * scales; and is rounded up to 32 bytes in all. */
+  RAGGEDMM_FP8_PREACTIVATIONS = 8
+};
+
 /* A low-rank adapter, or its gradients. Expert e adds scale * b[e] * (a[e] * x) to its weights' product. Both
  * matrices may have any strides, and the dtype of x or FP32. */
 typedef struct raggedmm_lora {
@@ -338,6 +351,7 @@ typedef struct raggedmm_layer_args {
   const raggedmm_experts* shared; /* NULL, or one expert of any width that takes every token */
   const raggedmm_tensor*
       shared_gate; /* NULL, or [1, H]: the sigmoid of its product with x scales that expert */
+  int64_t recipe;  /* raggedmm_recipe, or zero */
 } raggedmm_layer_args;
 
 /* Each gradient has the shape of what it belongs to, and its dtype or, for the experts', FP32. One that is
@@ -415,6 +429,7 @@ typedef struct raggedmm_quantize_args {
   void* workspace;
   size_t workspace_bytes;
   void* stream;
+  int64_t power_of_two_scales; /* not zero: the FP32 scales of blocks or rows are rounded up to those */
 } raggedmm_quantize_args;
 
 /* Writes the data, whose rows must be dense, and the scales. The CPU and a GPU write the same bytes. */
@@ -423,6 +438,43 @@ RAGGEDMM_API raggedmm_status raggedmm_quantize(const raggedmm_quantize_args* arg
 
 /* Writes the values. */
 RAGGEDMM_API raggedmm_status raggedmm_dequantize(const raggedmm_quantize_args* args);
+
+/* Master weights to RAGGEDMM_FP8_128X128, for both directions in one pass. FP32 is rounded to BF16 first. */
+typedef struct raggedmm_cast_args {
+  size_t struct_size;
+  const raggedmm_tensor* weights;    /* [E, N, K] */
+  int64_t weights_count;             /* not zero: that points to a list of this many matrices */
+  const raggedmm_tensor* data;       /* [E, N, K] with dense rows, or NULL */
+  const raggedmm_tensor* transposed; /* [E, K, N] with dense rows, or NULL */
+  const raggedmm_tensor* scale;      /* [E, ceil(N / 128), ceil(K / 128)] */
+  int64_t power_of_two_scales;
+  void* workspace;
+  size_t workspace_bytes;
+  void* stream;
+} raggedmm_cast_args;
+
+RAGGEDMM_API raggedmm_status raggedmm_cast_weights_plan(const raggedmm_cast_args* args, raggedmm_plan* plan);
+RAGGEDMM_API raggedmm_status raggedmm_cast_weights(const raggedmm_cast_args* args);
+
+/* An operand of an FP8 weight gradient: the values' transpose, with each group padded by zeros to whole
+ * blocks. P is R + 127 G, rounded down to a multiple of 128. FP32 is rounded to BF16 first. */
+typedef struct raggedmm_columns_args {
+  size_t struct_size;
+  const raggedmm_tensor* values;      /* [R, C] */
+  const raggedmm_tensor* offs;        /* [G], or NULL */
+  const raggedmm_tensor* counts;      /* [G], or NULL */
+  const raggedmm_tensor* data;        /* [C, P], with dense rows */
+  const raggedmm_scales* scales;      /* RAGGEDMM_FP8_1X128 or RAGGEDMM_FP8_128X128 */
+  const raggedmm_tensor* padded_offs; /* [G], dense int32: where each group ends, among the P */
+  int64_t power_of_two_scales;
+  void* workspace;
+  size_t workspace_bytes;
+  void* stream;
+} raggedmm_columns_args;
+
+RAGGEDMM_API raggedmm_status raggedmm_quantize_columns_plan(const raggedmm_columns_args* args,
+                                                            raggedmm_plan* plan);
+RAGGEDMM_API raggedmm_status raggedmm_quantize_columns(const raggedmm_columns_args* args);
 
 /* Reorder 4-bit weights, with a K that is a multiple of 32, so that a GPU expands them faster. `out` is like
  * `data`. The first is for MXFP4 and NVFP4. */

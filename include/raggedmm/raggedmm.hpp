@@ -24,6 +24,8 @@ using LayerGradients = raggedmm_layer_gradients;
 using RoutingArgs = raggedmm_routing_args;
 using Quantization = raggedmm_scales;
 using QuantizeArgs = raggedmm_quantize_args;
+using CastArgs = raggedmm_cast_args;
+using ColumnsArgs = raggedmm_columns_args;
 using TransformArgs = raggedmm_transform_args;
 using Plan = raggedmm_plan;
 
@@ -127,6 +129,13 @@ inline void dot_pairs(const RoutingArgs& args) { detail::run(raggedmm_dot_pairs,
 inline Plan plan_quantize(const QuantizeArgs& args) { return detail::plan(raggedmm_quantize_plan, args); }
 inline void quantize(const QuantizeArgs& args) { detail::run(raggedmm_quantize, args); }
 inline void dequantize(const QuantizeArgs& args) { detail::run(raggedmm_dequantize, args); }
+
+inline Plan plan_cast_weights(const CastArgs& args) { return detail::plan(raggedmm_cast_weights_plan, args); }
+inline void cast_weights(const CastArgs& args) { detail::run(raggedmm_cast_weights, args); }
+inline Plan plan_quantize_columns(const ColumnsArgs& args) {
+  return detail::plan(raggedmm_quantize_columns_plan, args);
+}
+inline void quantize_columns(const ColumnsArgs& args) { detail::run(raggedmm_quantize_columns, args); }
 
 inline void prepare(const Tensor& data, const Tensor& out, void* stream = nullptr) {
   throw_on_failure(raggedmm_prepare(&data, &out, stream));

@@ -101,7 +101,8 @@ raggedmm_layer_args args_of(Call& call, const raggedmm_experts& experts) {
           .expert_map = call.tensor("expert_map"_slot),
           .capacity = call.count("capacity"_slot),
           .slab_rows = call.count("slab_rows"_slot),
-          .x_scales = given.scales};
+          .x_scales = given.scales,
+          .recipe = call.count("recipe"_slot)};
 }
 
 const raggedmm_experts* shared_of(Call& call) {

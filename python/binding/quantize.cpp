@@ -18,7 +18,36 @@ raggedmm_quantize_args args_of(Call& call) {
           .counts = call.tensor("counts"_slot),
           .floors_scales = call.flag("floors_scales"_slot),
           .has_global_scale = call.flag("has_global_scale"_slot),
-          .stream = stream_of(values)};
+          .stream = stream_of(values),
+          .power_of_two_scales = call.flag("power_of_two_scales"_slot)};
+}
+
+void cast_weights(const nb::dict& slots) {
+  Call call(slots);
+  const Operand weights = call.operand("weights"_slot);
+  raggedmm_cast_args args{.struct_size = sizeof args,
+                          .weights = weights.tensors,
+                          .weights_count = weights.count,
+                          .data = call.tensor("data"_slot),
+                          .transposed = call.tensor("transposed"_slot),
+                          .scale = &call.required_tensor("scale"_slot),
+                          .power_of_two_scales = call.flag("power_of_two_scales"_slot)};
+  plan_and_run(args, raggedmm_cast_weights_plan, raggedmm_cast_weights, *args.scale);
+}
+
+void quantize_columns(const nb::dict& slots) {
+  Call call(slots);
+  const raggedmm_tensor& values = call.required_tensor("x"_slot);
+  const Operand data = call.operand("data"_slot);
+  raggedmm_columns_args args{.struct_size = sizeof args,
+                             .values = &values,
+                             .offs = call.sizes("offs"_slot, values),
+                             .counts = call.sizes("counts"_slot, values),
+                             .data = data.tensors,
+                             .scales = data.scales,
+                             .padded_offs = call.tensor("padded_offs"_slot),
+                             .power_of_two_scales = call.flag("power_of_two_scales"_slot)};
+  plan_and_run(args, raggedmm_quantize_columns_plan, raggedmm_quantize_columns, values);
 }
 
 void quantize(const nb::dict& slots) {
@@ -70,6 +99,8 @@ nb::tuple transform_and_load(int64_t transform, const nb::dict& slots) {
 void define_quantize(nb::module_& module) {
   module.def("use_quantized_type", &use_quantized_type);
   module.def("quantize", &quantize);
+  module.def("cast_weights", &cast_weights);
+  module.def("quantize_columns", &quantize_columns);
   module.def("dequantize", &dequantize);
   module.def("prepare", &prepare);
   module.def("swizzle_scales", &swizzle_scales);

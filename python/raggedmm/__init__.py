@@ -6,6 +6,7 @@ from raggedmm._bridge.tuning import Tuning
 from raggedmm._gemm.buffers import DelayedGradients
 from raggedmm._gemm.grouped_mm import grouped_mm
 from raggedmm._gemm.grouped_mm_list import grouped_mm_list
+from raggedmm._gemm.recipe import BlockFP8
 from raggedmm._moe.accounting import product_operators
 from raggedmm._moe.balancing import balancing_loss, update_choice_bias
 from raggedmm._moe.block import moe_block
@@ -14,6 +15,7 @@ from raggedmm._moe.lora import LoRA
 from raggedmm._moe.route import Routing, route
 from raggedmm._moe.sharded import sharded_moe_experts
 from raggedmm._moe.workspace import workspace_bytes
+from raggedmm._quant.casts import quantize_columns
 from raggedmm._quant.checkpoint.load import load_experts
 from raggedmm._quant.module import QuantizedWeights
 from raggedmm._quant.quantize import quantize
@@ -23,6 +25,7 @@ from raggedmm.integrations.transformers.experts import register_transformers
 
 __version__ = version()
 __all__ = [
+    "BlockFP8",
     "DelayedGradients",
     "LoRA",
     "QuantizedTensor",
@@ -41,6 +44,7 @@ __all__ = [
     "moe_experts",
     "product_operators",
     "quantize",
+    "quantize_columns",
     "raise_device_errors",
     "record_launches",
     "register_transformers",

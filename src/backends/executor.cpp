@@ -51,13 +51,15 @@ Matrix Executor::new_matrix(int64_t rows, int64_t columns, DType dtype, int32_t 
   return {data, parts > 1 ? rows * pitch : 0, pitch, 1};
 }
 
-QuantizedMatrix Executor::new_quantized(int32_t rows, int32_t columns, Format format) {
+QuantizedMatrix Executor::new_quantized(int32_t rows, int32_t columns, Format format, const Matrix& memory) {
   Matrix blocks = new_matrix(blocks_in(rows, block_rows(format)), blocks_in(columns, block_columns(format)),
                              scale_dtype(format));
   if (block_rows(format) == 0) blocks.row_stride = 0;
   if (block_columns(format) == 0) blocks.column_stride = 0;
+  const int64_t bytes = code_bytes(format, columns);
   return {
-      new_matrix(rows, code_bytes(format, columns), DType::kUInt8),
+      memory.data != nullptr ? Matrix{memory.data, 0, round_up<int64_t>(bytes, kTmaAlignment), 1}
+                             : new_matrix(rows, bytes, DType::kUInt8),
       {.format = format, .blocks = blocks, .global = {new_array<float>(has_global_scale(format) ? 1 : 0)}}};
 }
 
@@ -65,10 +67,26 @@ GroupSizes Executor::on_device(GroupSizes sizes, int32_t groups) {
   if (!on_gpu_ || groups == 0) return sizes;
   const int64_t bytes =
       ((groups - 1) * sizes.stride + 1) * size_of(sizes.is_int64 ? DType::kInt64 : DType::kInt32);
-  void* copy = new_array<std::byte>(bytes);
-  add(LoadStep{{static_cast<const std::byte*>(sizes.data), static_cast<size_t>(bytes)}, copy});
-  sizes.data = copy;
+  sizes.data = load({static_cast<const std::byte*>(sizes.data), static_cast<size_t>(bytes)});
   return sizes;
+}
+
+void* Executor::load(std::span<const std::byte> bytes) {
+  void* copy = allocate(static_cast<double>(bytes.size()));
+  add(LoadStep{bytes, copy});
+  return copy;
+}
+
+void Executor::add(CastStep step) {
+  constexpr int64_t kMaxSquares = 1 << 30;
+  RAGGEDMM_REQUIRE(step.squares() <= kMaxSquares, "the values fill %.0f blocks, expected at most 2^30",
+                   static_cast<double>(step.squares()));
+  for (Matrix* matrix : {&step.values, &step.source_scales}) {
+    if (on_gpu_ && matrix->list != nullptr)
+      matrix->list =
+          static_cast<const ListedMatrix*>(load(std::as_bytes(std::span(matrix->list, step.extents.groups))));
+  }
+  steps_.emplace_back(step);
 }
 
 void Executor::add(QuantizeStep step) {
@@ -105,7 +123,38 @@ Matrix Executor::expand(const QuantizedMatrix& source, const Extents& extents, U
   return values;
 }
 
+// Square blocks lie along both dimensions. But a GPU's FP8 products need codes that are dense along the
+// reduction.
+Request Executor::with_blocks_along_depth(Request request) {
+  Problem& problem = request.problem;
+  Matrix& scales = request.scales.right.blocks;
+  const auto [split, groups, rows, columns, depth, likely_rows] = problem.shape;
+  problem.blocks_lie_across = false;
+  if (on_gpu_ && !plan::is_readable(problem, plan::Side::kRight, pipeline::Major::kK)) {
+    CastStep step{.extents = {groups, depth, columns},
+                  .values = problem.right,
+                  .dtype = DType::kE4M3,
+                  .source_scales = scales};
+    scales = new_matrix(ceil_div(columns, kFp8Block), ceil_div(depth, kFp8Block), DType::kFloat32, groups);
+    step.transposed = {new_matrix(columns, depth, DType::kUInt8, groups), request.scales.right};
+    problem.right = step.transposed.codes.transposed();
+    add(step);
+  } else if (scales.list == nullptr) {
+    scales = scales.transposed();
+  } else {
+    const auto list = memory_.arena.new_array<ListedMatrix>(groups);
+    std::ranges::transform(std::span(scales.list, groups), list.begin(), [](const ListedMatrix& own) {
+      return ListedMatrix{own.data, own.column_stride, own.row_stride};
+    });
+    scales.list = list.data();
+  }
+  return request;
+}
+
+// NOLINTNEXTLINE(misc-no-recursion): once
 Unreadable Executor::multiply(const Request& request) {
+  if (request.problem.blocks_lie_across && request.problem.left_format != Format::kNone)
+    return multiply(with_blocks_along_depth(request));
   if (!on_gpu_) {
     first_variant_ = "cpu";
     add(ProductStep{request});

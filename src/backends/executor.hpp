@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <span>
 
 #include "backends/step.hpp"
 #include "raggedmm/raggedmm.h"
@@ -40,7 +41,8 @@ class Executor {
   }
   // With rows that TMA can read, and `parts` of them a group stride apart.
   Matrix new_matrix(int64_t rows, int64_t columns, DType dtype, int32_t parts = 1);
-  QuantizedMatrix new_quantized(int32_t rows, int32_t columns, Format format);
+  // Its codes take the place of `memory`, a 16-bit matrix of that size, if that has data.
+  QuantizedMatrix new_quantized(int32_t rows, int32_t columns, Format format, const Matrix& memory = {});
   // Group sizes that were passed by value, where the back end can read them.
   GroupSizes on_device(GroupSizes sizes, int32_t groups);
 
@@ -52,7 +54,8 @@ class Executor {
   // leaves what it can to a router before it.
   void add(SortStep step);
   void add(QuantizeStep step);
-  // MX or NVFP4 rows as BF16, but for their global scale. A step that has just quantized them does this too.
+  void add(CastStep step);  // it sends the tables of any lists ahead
+  // Quantized rows as BF16, but for their global scale. A step that has just quantized them does this too.
   Matrix expand(const QuantizedMatrix& source, const Extents& extents, UsedRows used_rows = {});
   [[nodiscard]] Unreadable multiply(const Request& request);
 
@@ -79,6 +82,8 @@ class Executor {
   }
 
   void* allocate(double bytes);
+  void* load(std::span<const std::byte> bytes);
+  Request with_blocks_along_depth(Request request);
   [[nodiscard]] bool joins_previous(const ProductStep& product);
   [[nodiscard]] Unreadable add_gpu_product(const Request& request);
   void add_launch_header(ProductStep& product);

@@ -8,6 +8,7 @@
 #include <span>
 #include <variant>
 
+#include "core/casts.hpp"
 #include "core/quantized.hpp"
 #include "core/request.hpp"
 #include "core/route.hpp"
@@ -33,7 +34,8 @@ struct LoadStep {
 
 using Step = std::variant<ProductStep, LoadStep, SortStep, LabelStep, GatherStep, CombineStep, DotStep,
                           ActivationStep, CopyStep, RouteStep, RouterStep, RouteGradientStep, GatherCodesStep,
-                          QuantizeStep, DequantizeStep, PrepareStep, SwizzleStep, TransformStep>;
+                          QuantizeStep, DequantizeStep, PrepareStep, SwizzleStep, TransformStep,
+                          BlockRowsStep, CastStep, GradientCastStep>;
 using Steps = std::pmr::list<Step>;
 
 struct Stream {

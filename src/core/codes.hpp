@@ -64,8 +64,20 @@ struct TensorScale {
   float reciprocal = 1;
 };
 
-RAGGEDMM_HOST_DEVICE TensorScale fp8_scale_of(float largest) {
-  const float scale = std::fmax(largest / kMaxE4M3, FLT_MIN);
+// Of a block's scale. By default it is the least that clips no value.
+enum class Rounding : uint8_t {
+  kDefault,
+  kFloor,       // for MX formats: the OCP rule
+  kPowerOfTwo,  // for FP32 scales of blocks or rows: up to the next one
+};
+
+constexpr Rounding fp8_rounding(bool to_powers_of_two) {
+  return to_powers_of_two ? Rounding::kPowerOfTwo : Rounding::kDefault;
+}
+
+RAGGEDMM_HOST_DEVICE TensorScale fp8_scale_of(float largest, Rounding rounding = Rounding::kDefault) {
+  const uint32_t cleared = rounding == Rounding::kPowerOfTwo ? 0x7FFFFF : 0;
+  const float scale = float_of((bits_of(std::fmax(largest / kMaxE4M3, FLT_MIN)) + cleared) & ~cleared);
   return {scale, 1 / scale};
 }
 
@@ -86,10 +98,10 @@ template <Format kFormat>
 class BlockScale {
  public:
   // `largest` is the block's greatest magnitude, or NaN if it holds one.
-  RAGGEDMM_HOST_DEVICE explicit BlockScale(float largest, TensorScale tensor = {}, bool floors = false)
+  RAGGEDMM_HOST_DEVICE BlockScale(float largest, Rounding rounding, TensorScale tensor = {})
       : is_nan_(!is_finite(largest) && !has_one_scale(kFormat)) {
     if constexpr (has_fp32_scales(kFormat)) {
-      const TensorScale own = has_one_scale(kFormat) ? tensor : fp8_scale_of(largest);
+      const TensorScale own = has_one_scale(kFormat) ? tensor : fp8_scale_of(largest, rounding);
       bits_ = is_nan_ ? kFloatNaN : bits_of(own.scale);
       multiplier_ = own.reciprocal;
     } else if constexpr (has_e4m3_scales(kFormat)) {
@@ -99,7 +111,7 @@ class BlockScale {
     } else {
       // Rounding up carries into the exponent if the significand is past that of the largest code.
       const uint32_t top = bits_of(has_nibbles(kFormat) ? kMaxE2M1 : kMaxE4M3);
-      const uint32_t carry = floors ? 0 : 0x7FFFFF - (top & 0x7FFFFF);
+      const uint32_t carry = rounding == Rounding::kFloor ? 0 : 0x7FFFFF - (top & 0x7FFFFF);
       const auto byte = static_cast<int32_t>(((bits_of(largest) + carry) >> 23) + 127 - (top >> 23));
       bits_ = is_nan_ ? kE8M0NaN : static_cast<uint32_t>(std::max(byte, 0));
       multiplier_ = float_of((254 - bits_) << 23);

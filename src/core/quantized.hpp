@@ -110,7 +110,7 @@ struct QuantizeStep {
   DType dtype = DType::kBFloat16;
   int32_t most_partial_maxima = 2048;  // as many blocks as fill a GPU
   QuantizedMatrix result;              // with dense rows of codes
-  bool floors = false;                 // MX scales
+  Rounding rounding = Rounding::kDefault;
   bool is_global_scale_given = false;
   GroupSizes counts;           // if it has data, each group's later rows count as zeros
   bool leaves_blanks = false;  // there is one group, and those rows need not be written

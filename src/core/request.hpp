@@ -45,6 +45,7 @@ struct Request {
   Fusion fusion = Fusion::kNone;
   ActivationStep step;
   Format out_format = Format::kNone;  // if `out` takes the activations' codes
+  Rounding out_rounding = Rounding::kDefault;
   Matrix out_scales;
   const int32_t* left_rows = nullptr;  // see pipeline::Params
 

@@ -92,7 +92,7 @@ bool Forward::gathers_in(const Request& product) const {
 
 void Forward::set_rows(Request& product) {
   const bool needs_no_sort = layer_.tokens == 1 && layer_.has_ids() && layer_.rows() == layer_.pairs() &&
-                             layer_.pre.data == nullptr && product.low_rank.rank == 0;
+                             !keeps_preactivations() && product.low_rank.rank == 0;
   QuantizedMatrix rows;
   if (!gathers_in(product)) {
     rows = pass_.input_rows();
@@ -131,7 +131,7 @@ void Forward::activate_in(Request product) {
 
 void Forward::activate_apart() {
   const Preactivations pre =
-      layer_.pre.data != nullptr ? pass_.given_preactivations() : pass_.new_preactivations();
+      keeps_preactivations() ? pass_.given_preactivations() : pass_.new_preactivations();
   const QuantizedMatrix rows = pass_.input_rows();
   const bool needs_values = layer_.experts.gate_up.adapter.a || layer_.experts.up.adapter.a;
   const Matrix values = needs_values && rows.scales.format != Format::kNone
@@ -154,7 +154,10 @@ void Forward::activate_apart() {
 void Forward::find_activations() {
   const std::optional<Request> fused = fused_product();
   fused ? activate_in(*fused) : activate_apart();
+  pass_.quantize_preactivations();
 }
+
+bool Forward::keeps_preactivations() const { return pass_.given_preactivations().gate_up.data != nullptr; }
 
 bool Forward::combines() const {
   return !layer_.is_sorted || layer_.output_scale().data != nullptr || layer_.addend.values.data != nullptr ||

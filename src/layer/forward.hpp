@@ -25,6 +25,7 @@ class Forward {
   void set_rows(Request& product);
   void activate_in(Request product);
   void activate_apart();
+  [[nodiscard]] bool keeps_preactivations() const;
   [[nodiscard]] bool combines() const;
 
   const LayerRequest& layer_;

@@ -9,7 +9,10 @@ Pass::Pass(const LayerRequest& layer, Executor& executor, int32_t parts)
       executor_(executor),
       parts_(parts),
       sizes_(layer.products.problem.sizes),
-      routing_(layer.routing) {
+      routing_(layer.routing),
+      pre_(layer.pre) {
+  if (layer.pre_codes.codes.data != nullptr && !layer.gradients)
+    pre_ = executor.new_matrix(layer.rows(), layer.pre_width(), layer.dtype());
   if (layer.products.sizes_by_value) sizes_ = executor.on_device(sizes_, layer.expert_count());
   if (routing_.slab_tokens > 0) routing_.ids.data = const_cast<void*>(sizes_.data);
 }
@@ -88,19 +91,22 @@ Matrix Pass::rows_of(const Matrix& tokens, const PairValues& scale) {
 }
 
 // A token is quantized once, and its codes are written to each of its rows.
-QuantizedMatrix Pass::quantize(const Matrix& values, int32_t columns, bool are_tokens, const Halves& pre) {
-  const Format format = layer_.activation_format;
-  QuantizeStep step{.extents = {1, are_tokens ? layer_.tokens : layer_.rows(), columns},
-                    .values = values,
-                    .dtype = layer_.dtype(),
-                    .result = executor_.new_quantized(layer_.rows(), columns, format),
-                    .pre = pre,
-                    .activation = layer_.activation};
+QuantizedMatrix Pass::quantize(const Matrix& values, int32_t columns, bool are_tokens, const Matrix& memory) {
+  return add({.extents = {.columns = columns},
+              .values = values,
+              .result = executor_.new_quantized(layer_.rows(), columns, layer_.activation_format, memory)},
+             are_tokens);
+}
+
+QuantizedMatrix Pass::add(QuantizeStep step, bool are_tokens) {
+  step.extents.rows = are_tokens ? layer_.tokens : layer_.rows();
+  step.dtype = layer_.dtype();
+  step.rounding = layer_.recipe.rounding;
   if (are_tokens && !layer_.is_sorted) {
     step.routing = routing();
   } else {
     // Rows of no expert may hold anything, which must not reach a scale that all share.
-    if (has_tensor_scale(format)) routing();
+    if (has_tensor_scale(step.format())) routing();
     step.counts.data = used_rows_.count;
     step.leaves_blanks = step.counts.data != nullptr;
   }
@@ -133,6 +139,7 @@ QuantizedMatrix Pass::tokens() {
                                .values = layer_.x,
                                .dtype = layer_.dtype(),
                                .result = tokens,
+                               .rounding = layer_.recipe.rounding,
                                .routing = routing(),
                                .keeps_tokens = true});
   }
@@ -155,7 +162,11 @@ QuantizedMatrix Pass::activation_rows(const Matrix& activations) {
 
 QuantizedMatrix Pass::activation_rows(const Halves& pre) {
   routing();
-  return quantize({}, layer_.features, false, pre);
+  return add({.extents = {.columns = layer_.features},
+              .result = executor_.new_quantized(layer_.rows(), layer_.features, layer_.activation_format),
+              .pre = pre,
+              .activation = layer_.activation},
+             false);
 }
 
 Matrix Pass::column_of(const PairValues& scale) {
@@ -187,7 +198,22 @@ Preactivations Pass::arrange(const Matrix& whole, int32_t up_column) const {
   return {whole, second, layer_.order == RAGGEDMM_UP_FIRST ? Halves{second, whole} : Halves{whole, second}};
 }
 
-Preactivations Pass::given_preactivations() const { return arrange(layer_.pre, layer_.features); }
+Preactivations Pass::given_preactivations() const { return arrange(pre_, layer_.features); }
+
+void Pass::quantize_preactivations() {
+  if (layer_.pre_codes.codes.data != nullptr)
+    add({.extents = {.columns = static_cast<int32_t>(layer_.pre_width())},
+         .values = pre_,
+         .result = layer_.pre_codes},
+        false);
+}
+
+void Pass::expand_preactivations() {
+  if (layer_.pre_codes.codes.data == nullptr) return;
+  routing();
+  pre_ = executor_.expand(layer_.pre_codes, {1, layer_.rows(), static_cast<int32_t>(layer_.pre_width())},
+                          used_rows_);
+}
 
 Preactivations Pass::new_preactivations(const Matrix& memory) {
   return arrange(memory.data != nullptr
@@ -209,15 +235,21 @@ void Pass::activate(ActivationStep step) {
 Request Pass::row_product(int32_t depth, int32_t columns) const {
   Request request = layer_.products;
   request.sizes_by_value = false;
+  request.out_rounding = layer_.recipe.rounding;
+  request.problem.sizes = {};
   request.problem.shape.depth = depth;
   request.problem.shape.columns = columns;
   request.problem.leaves_blanks = true;
   return request;
 }
 
-void Pass::multiply(Request request, const Stack* weights) {
+GroupSizes Pass::sizes() {
   if (!layer_.is_sorted) routing();
-  request.problem.sizes = sizes_;
+  return sizes_;
+}
+
+void Pass::multiply(Request request, const Stack* weights) {
+  if (request.problem.sizes.data == nullptr) request.problem.sizes = sizes();
   request.used_rows = used_rows_;
   // A global scale is read before the rows are.
   request.starts_early = !layer_.gradients && request.low_rank.rank == 0 && executor_.follows_rows() &&

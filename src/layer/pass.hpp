@@ -47,6 +47,8 @@ class Pass {
   QuantizedMatrix input_rows();
   QuantizedMatrix activation_rows(const Matrix& activations);
   QuantizedMatrix activation_rows(const Halves& pre);  // in one kernel, for fp8_1x128 on a GPU
+  // Tokens go to the rows of their pairs. The codes lie in `memory`, if that has data.
+  QuantizedMatrix quantize(const Matrix& values, int32_t columns, bool are_tokens, const Matrix& memory = {});
   // For a product that gathers them itself: in that format too, or expanded from it.
   QuantizedMatrix tokens();
   // A column with each row's scale.
@@ -55,7 +57,11 @@ class Pass {
   void combine(const Matrix& tokens, const PairValues& scale, const Addend& shared_output = {},
                const Addend& addend = {});
 
+  // Those that are kept. If they are kept as codes, these lie in the workspace: a forward pass then calls the
+  // first of the next two, and a backward pass that needs them the second.
   [[nodiscard]] Preactivations given_preactivations() const;
+  void quantize_preactivations();
+  void expand_preactivations();
   // In `memory`, if that has data.
   Preactivations new_preactivations(const Matrix& memory = {});
   [[nodiscard]] ActivationStep activation_step(const Halves& pre) const;
@@ -63,12 +69,14 @@ class Pass {
 
   // [pairs, depth] by [E, depth, columns], with no operands yet. It leaves the rows of skipped pairs alone.
   [[nodiscard]] Request row_product(int32_t depth, int32_t columns) const;
-  // Adds a product, with the groups of the routing. `weights` is the caller's tensor that `right` came from.
+  GroupSizes sizes();
+  // Adds a product, with those groups unless it has its own. `weights` is the caller's tensor that `right`
+  // came from.
   void multiply(Request request, const Stack* weights = nullptr);
 
  private:
   [[nodiscard]] Preactivations arrange(const Matrix& whole, int32_t up_column) const;
-  QuantizedMatrix quantize(const Matrix& values, int32_t columns, bool are_tokens, const Halves& pre = {});
+  QuantizedMatrix add(QuantizeStep step, bool are_tokens);
   QuantizedMatrix gather_codes();
   void route(const GatherStep& gather);
   Matrix gather(const Matrix& tokens, const PairValues& scale, const Matrix& rows, int32_t columns);
@@ -81,7 +89,7 @@ class Pass {
   UsedRows used_rows_;
   Routing routing_;
   bool is_routed_ = false;
-  Matrix scratch_;
+  Matrix scratch_, pre_;
 };
 
 // A projection's bias from its `first` column on, if it has one. Sets the problem's bias_dtype.

@@ -63,14 +63,14 @@ int32_t tile_rows_of(const Problem& problem, const Geometry& geometry) {
 void choose_store_path(const Problem& problem, const Geometry& geometry, Choice& choice) {
   constexpr int64_t kMaxLoadingDepth = 384;  // of the mean group
   choice.store_path = store_path_of(problem);
-  if (!problem.accumulate || problem.bias.data != nullptr || !geometry.can_load_old(problem.out_dtype))
-    return;
+  const bool can_load = problem.bias.data == nullptr && geometry.can_load_old(problem.out_dtype);
+  if (!problem.accumulate || !(can_load || geometry.fetches_old(problem.out_dtype))) return;
   if (problem.out_dtype == DType::kFloat32 && problem.shape.depth > kMaxLoadingDepth * problem.shape.groups)
     return;
   Problem overwriting = problem;
   overwriting.accumulate = false;
   choice.store_path = store_path_of(overwriting);
-  choice.loads_old_output = choice.store_path != pipeline::StorePath::kScatter;
+  choice.loads_old_output = can_load && choice.store_path != pipeline::StorePath::kScatter;
 }
 
 // A band's rows of `left` are read again for each column, so they should stay in L2.
@@ -125,6 +125,12 @@ void choose_cache_hints(const Request& request, Choice& choice) {
   choice.out_policy = policy_of(tuning.eviction_out, once);
 }
 
+template <class AnyGeometry>
+void choose_loads(const Request& request, const AnyGeometry& geometry, Choice& choice) {
+  if (geometry.stages_columns()) choice.staging = scale_staging_of(request, geometry.stage_depth());
+  choose_cache_hints(request, choice);
+}
+
 Problem tiled_problem(const Request& request, const Choice& choice) {
   return choice.strips > 0 ? in_features(request.problem) : request.problem;
 }
@@ -167,9 +173,7 @@ Choice choose(const Request& request) {
     choice.right.is_k_major = *right == Major::kK;
   } else if (variant.abilities.streams) {
     choose_streaming_tiles(request, choice);
-    if (variant.streaming.stages_columns())
-      choice.staging = scale_staging_of(request, variant.streaming.stage_depth());
-    choose_cache_hints(request, choice);
+    choose_loads(request, variant.streaming, choice);
   } else {
     const Geometry& geometry = variant.geometry;
     choice.cluster_size = geometry.cluster_size;
@@ -181,8 +185,7 @@ Choice choose(const Request& request) {
     choice.tile_shape = {max_rows, row_step, geometry.cluster_size * columns_in_block(problem),
                          band_of(request, max_rows)};
     choice.draws_tiles = draws_tiles(request);
-    if (geometry.stages_columns()) choice.staging = scale_staging_of(request, geometry.stage_depth());
-    choose_cache_hints(request, choice);
+    choose_loads(request, geometry, choice);
   }
   choice.are_scales_skewed = scale_layout_of(request) == ScaleLayout::kSkewed;
   require_countable_tiles(tiled_problem(request, choice), choice.tile_shape);

@@ -100,11 +100,16 @@ Layout operand_layout(const Problem& problem, Side side, Major major, int32_t in
   return layout;
 }
 
+bool splits_values(const Problem& problem) {
+  return problem.shape.split == Split::kDepth && problem.right_format == Format::kNone;
+}
+
 // How many of an operand's matrices, from the first on, TMA can read in one way.
 int32_t readable_count(const Problem& problem, Side side, Major major) {
-  // A box must start on a 16-byte boundary, so the groups cannot split the contiguous dimension.
+  // A box must start on a 16-byte boundary, so the groups cannot split the contiguous dimension. Codes are
+  // read in whole blocks.
   const Split split = problem.shape.split;
-  if (major == Major::kK ? split == Split::kDepth : split == Split::kRows && side == Side::kLeft) return -1;
+  if (major == Major::kK ? splits_values(problem) : split == Split::kRows && side == Side::kLeft) return -1;
   const Major of_codes = side != Side::kLeft && problem.blocks_lie_across ? Major::kMN : Major::kK;
   if (major != of_codes && problem.right_format != Format::kNone) return -1;
   const int32_t count = count_of(problem, operand_of(problem, side));
@@ -160,7 +165,7 @@ TensorMapSpec operand_map_spec(const Problem& problem, Side side, const pipeline
       is_list ? pattern_layout(dtype_of(problem, side)) : operand_layout(problem, side, major, 0);
   TensorMapSpec spec =
       is_left ? layout.spec(left_lines) : layout.spec(geometry.strip_lines(), geometry.strip_line_bytes());
-  if (problem.shape.split == Split::kDepth) {  // see pipeline::Params
+  if (splits_values(problem)) {  // see pipeline::Params
     spec.extents[2] = spec.extents[1];
     spec.strides[1] = spec.strides[0];
   }

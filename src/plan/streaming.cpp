@@ -85,6 +85,7 @@ Product streaming_product(const Request& request, const Choice& choice) {
                   .staging = choice.staging,
                   .left_scales = request.scales.left,
                   .left_rows = request.left_rows,
+                  .out_rounding = request.out_rounding,
                   .activation = step.activation,
                   .out_scales = request.out_scales,
                   .tile_shape = choice.tile_shape,

@@ -118,7 +118,7 @@ void require_fitting(const Projection& projection, ExpertsRole role, const Sides
   if (projection.adapter.b) require_small(projection.adapter.b->first(), {down.groups(), sides.rows, rank});
 }
 
-void require_owner(const Projection& own, ExpertsRole role, const Projection& owner) {
+void require_owner(const Projection& own, ExpertsRole role, const Projection& owner, bool is_cast) {
   const auto refuse = [](const Argument& tensor) {
     fail(RAGGEDMM_INVALID_ARGUMENT, "%s is asked for, expected NULL, as the layer has no such tensor",
          tensor.name().data());
@@ -131,6 +131,7 @@ void require_owner(const Projection& own, ExpertsRole role, const Projection& ow
     refuse(own.weights->first());
     return;
   }
+  if (is_cast) return;
   RAGGEDMM_REQUIRE(!owner.is_quantized(),
                    "%s is given, expected none, as %s is quantized and has no gradient", own.weights->name(),
                    owner.weights->name());
@@ -153,10 +154,10 @@ Experts experts_of(const raggedmm_experts* given, ExpertsRole role) {
   return experts;
 }
 
-void require_owners(const Experts& experts, ExpertsRole role, const Experts& owners) {
-  require_owner(experts.gate_up, role, owners.gate_up);
-  require_owner(experts.up, role, owners.up);
-  require_owner(experts.down, role, owners.down);
+void require_owners(const Experts& experts, ExpertsRole role, const Experts& owners, bool are_casts) {
+  require_owner(experts.gate_up, role, owners.gate_up, are_casts);
+  require_owner(experts.up, role, owners.up, are_casts);
+  require_owner(experts.down, role, owners.down, are_casts);
 }
 
 void require_fitting(const Experts& experts, ExpertsRole role, const Experts& owners, const Argument& x,

@@ -55,8 +55,8 @@ enum class ExpertsRole : uint8_t { kParameters, kGradients, kBuffers, kShared };
 
 Experts experts_of(const raggedmm_experts* given, ExpertsRole role);
 
-// That gradients or buffers belong to tensors that the layer has.
-void require_owners(const Experts& experts, ExpertsRole role, const Experts& owners);
+// That gradients or buffers belong to tensors that the layer has. Casts stand for masters of any form.
+void require_owners(const Experts& experts, ExpertsRole role, const Experts& owners, bool are_casts);
 
 // E and I are those of the layer's `down`, and H is that of `x`. `holds_both` says that gate_up has 2I rows.
 void require_fitting(const Experts& experts, ExpertsRole role, const Experts& owners, const Argument& x,

@@ -234,6 +234,7 @@ LayerRequest validate(const raggedmm_layer_args& args, const raggedmm_layer_grad
                                : checked_format("activation_format", args.activation_format),
       .fuse_gather = checked_enum("fuse_gather", args.fuse_gather, RAGGEDMM_DO_NOT_FUSE),
       .fuse_activation = checked_enum("fuse_activation", args.fuse_activation, RAGGEDMM_DO_NOT_FUSE)};
+  read_recipe(args, layer);
   Accesses accesses(memory);
   const Argument x =
       args.x_scales != nullptr ? read_codes(args, given_x, layer, accesses, memory.arena) : given_x;
@@ -241,6 +242,7 @@ LayerRequest validate(const raggedmm_layer_args& args, const raggedmm_layer_grad
   layer.products.problem.input_dtype = layer.products.problem.out_dtype = x.dtype();
   layer.hidden = x.extent(1);
   read_experts(args, x, layer);
+  require_casts(layer);
   accesses.read(read_groups(args, x, layer));
   RAGGEDMM_REQUIRE(args.expert_map == nullptr || layer.has_ids(),
                    "expert_map is given, expected none without topk_ids");

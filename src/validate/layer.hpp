@@ -21,6 +21,15 @@ struct Gradients {
   Matrix pre, activations;
 };
 
+// Without the first, the others are their defaults.
+struct Recipe {
+  bool is_block_fp8 = false;
+  Rounding rounding = Rounding::kDefault;
+  bool has_fp8_weight_gradients = false;
+  bool keeps_codes = false;
+  bool squares = false;
+};
+
 // A tensor that is absent has no data, like one that is empty.
 struct LayerRequest {
   // What all of its products share: the device, the tuning, the dtype, and the groups, with a row for each
@@ -33,7 +42,9 @@ struct LayerRequest {
   int32_t features = 0;
   int32_t capacity = 0;  // or zero
   Matrix x, out, pre;
-  Scales x_scales;  // if x holds codes
+  Scales x_scales;            // if x holds codes
+  QuantizedMatrix pre_codes;  // in place of `pre`, if the recipe keeps codes
+  Recipe recipe;
   Routing routing;  // only how pairs find their experts
   PairValues router_weights;
   Addend shared_output, addend;

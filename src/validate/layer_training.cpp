@@ -1,6 +1,7 @@
 #include "validate/layer_training.hpp"
 
 #include <algorithm>
+#include <cinttypes>
 
 namespace raggedmm {
 namespace {
@@ -20,7 +21,47 @@ Matrix dense_rows_of(const Argument& tensor, bool is_multiplied) {
   return rows;
 }
 
+Argument read_codes(const raggedmm_tensor* given, const Argument& x, LayerRequest& layer) {
+  const Argument pre("preactivations", given, 2, 2);
+  const auto codes = round_up<int64_t>(layer.pre_width(), 16);
+  const int64_t scale_bytes = ceil_div<int64_t>(layer.pre_width(), kFp8Block) * size_of(DType::kFloat32);
+  pre.require_dtype({DType::kUInt8});
+  pre.require_shape({layer.rows(), round_up<int64_t>(codes + scale_bytes, 32)});
+  pre.require_device_of(x);
+  const Matrix rows = dense_rows_of(pre, true);
+  Matrix scales = rows.moved(DType::kUInt8, 0, codes);
+  scales.row_stride /= size_of(DType::kFloat32);
+  layer.pre_codes = {rows, {.format = Format::kFp8Block1x128, .blocks = scales}};
+  return pre;
+}
+
 }  // namespace
+
+void read_recipe(const raggedmm_layer_args& args, LayerRequest& layer) {
+  if (args.recipe == 0) return;
+  const auto has = [&](raggedmm_recipe flag) { return (args.recipe & flag) != 0; };
+  RAGGEDMM_REQUIRE(
+      has(RAGGEDMM_BLOCK_FP8) && args.recipe > 0 && args.recipe < 4 * RAGGEDMM_FP8_PREACTIVATIONS,
+      "recipe is %" PRId64 ", expected RAGGEDMM_BLOCK_FP8 with any other flags of raggedmm_recipe",
+      args.recipe);
+  RAGGEDMM_REQUIRE(args.activation_format == 0 || args.activation_format == RAGGEDMM_FP8_1X128,
+                   "activation_format is %s, expected none or fp8_1x128 with a recipe",
+                   name_of(checked_format("activation_format", args.activation_format)));
+  layer.activation_format = Format::kFp8Block1x128;
+  layer.recipe = {true, fp8_rounding(has(RAGGEDMM_POWER_OF_TWO_SCALES)), !has(RAGGEDMM_BF16_WEIGHT_GRADIENTS),
+                  has(RAGGEDMM_FP8_PREACTIVATIONS), (args.recipe & 16) != 0};
+}
+
+void require_casts(const LayerRequest& layer) {
+  if (!layer.recipe.is_block_fp8) return;
+  for (const Projection* each : layer.experts.all()) {
+    RAGGEDMM_REQUIRE(!each->weights || has_square_blocks(each->scales.format()),
+                     "%s is %s, expected fp8_128x128 with a recipe", each->weights->name(),
+                     name_of(each->scales.format()));
+  }
+  RAGGEDMM_REQUIRE(!layer.recipe.keeps_codes || !layer.experts.has_adapters(),
+                   "the recipe keeps FP8 pre-activations, expected 16-bit ones beside a LoRA");
+}
 
 Maybe router_weights_of(const char* name, const raggedmm_tensor* tensor, const LayerRequest& layer,
                         const Argument& x) {
@@ -38,13 +79,14 @@ Maybe router_weights_of(const char* name, const raggedmm_tensor* tensor, const L
 Experts read_outputs(const raggedmm_experts* given, ExpertsRole role, const Argument& x,
                      const LayerRequest& layer, Outputs& outputs) {
   const Experts experts = experts_of(given, role);
-  require_owners(experts, role, layer.experts);
+  require_owners(experts, role, layer.experts, layer.recipe.is_block_fp8);
   require_fitting(experts, role, layer.experts, x, layer.holds_both_halves());
   experts.for_each_tensor([&](const Argument& each) { outputs.add(each); });
   return experts;
 }
 
 Argument read_preactivations(const raggedmm_tensor* given, const Argument& x, LayerRequest& layer) {
+  if (layer.recipe.keeps_codes) return read_codes(given, x, layer);
   const bool has_adapters = layer.experts.has_adapters();
   const int64_t width = has_adapters ? std::max<int64_t>(layer.kept_column(nullptr),
                                                          Argument("preactivations", given, 2, 2).extent(1))

@@ -7,6 +7,10 @@
 namespace raggedmm {
 
 // Or their gradient.
+// Before and after the experts are read.
+void read_recipe(const raggedmm_layer_args& args, LayerRequest& layer);
+void require_casts(const LayerRequest& layer);
+
 Maybe router_weights_of(const char* name, const raggedmm_tensor* tensor, const LayerRequest& layer,
                         const Argument& x);
 

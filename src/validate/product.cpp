@@ -92,10 +92,15 @@ void require_fitting_out(const Stack& out, const Argument& a, DType dtype, const
 std::pair<StackScales, StackScales> read_scales(const raggedmm_grouped_mm_args& args, const Argument& a,
                                                 const Stack& b) {
   require_on_a_device(a);
-  require_multipliable("mat_a", format_of("scales_a", args.scales_a), a.dtype(), "mat_b",
-                       format_of("scales_b", args.scales_b));
-  RAGGEDMM_REQUIRE(b.rank() == 3, "mat_b is quantized and has shape %s, expected 3 dimensions or a list",
-                   b.first().shape_text().data());
+  const Format left = format_of("scales_a", args.scales_a);
+  const Format right = format_of("scales_b", args.scales_b);
+  if (a->rank == 3 || b.rank() == 3 || !has_fp8_blocks(left) || !has_fp8_blocks(right)) {
+    require_multipliable("mat_a", left, a.dtype(), "mat_b", right);
+    RAGGEDMM_REQUIRE(b.rank() == 3,
+                     "mat_b is quantized and has shape %s, expected 3 dimensions or a list, unless both "
+                     "operands are 2-D and in fp8_1x128 or fp8_128x128",
+                     b.first().shape_text().data());
+  }
   b.first().require_device_of(a);
   const StackScales of_a({"scales_a", "mat_a's scale", "mat_a's global_scale", "mat_a's zero_point"},
                          args.scales_a, {"mat_a", args.mat_a, 0}, false);
@@ -104,9 +109,11 @@ std::pair<StackScales, StackScales> read_scales(const raggedmm_grouped_mm_args& 
   const int64_t depth_a = of_a.elements_in(a.extent(-1));
   const int64_t depth_b =
       of_b.blocks_lie_across() ? b.first().extent(-2) : of_b.elements_in(b.first().extent(-2));
-  RAGGEDMM_REQUIRE(!of_b.blocks_lie_across() || of_a.format() == Format::kNone,
-                   "mat_a is %s and mat_b's blocks lie across the reduction, expected bfloat16",
-                   name_of(of_a.format()));
+  RAGGEDMM_REQUIRE(
+      !of_b.blocks_lie_across() || left == Format::kNone || (has_square_blocks(right) && b.rank() == 3),
+      "mat_a is %s and mat_b's blocks lie across the reduction, expected bfloat16, or a 3-D mat_b in "
+      "fp8_128x128",
+      name_of(of_a.format()));
   RAGGEDMM_REQUIRE(depth_a == depth_b,
                    "mat_b has a reduction of %" PRId64 " elements, expected the %" PRId64 " of mat_a",
                    depth_b, depth_a);
@@ -169,7 +176,7 @@ Request validate(const raggedmm_grouped_mm_args& args, CallMemory& memory) {
   // Groups that split the columns of mat_b split the rows of the transposed product. A column-major output
   // is faster transposed too, where neither counts nor a bias tell the rows from the columns.
   const bool splits_columns = a->rank == 3 && b.rank() == 2;
-  const bool is_symmetric = args.bias == nullptr && !is_quantized && (split == Split::kDepth || !sizes);
+  const bool is_symmetric = args.bias == nullptr && (split == Split::kDepth || (!is_quantized && !sizes));
   const bool transposed = splits_columns || (is_symmetric && out.first().is_column_major());
   Request request{.problem = {.shape = shape,
                               .left = matrix_of(a),
@@ -188,6 +195,7 @@ Request validate(const raggedmm_grouped_mm_args& args, CallMemory& memory) {
   if (transposed) {  // out^T = mat_b^T * mat_a^T
     std::swap(problem.shape.rows, problem.shape.columns);
     problem.left = std::exchange(problem.right, problem.left.transposed());
+    request.set_scales(scales_b.scales(memory.arena), scales_a.scales(memory.arena));
   }
 
   Outputs outputs(memory);

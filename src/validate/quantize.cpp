@@ -99,16 +99,20 @@ QuantizeStep quantize_step(const raggedmm_quantize_args& args, CallMemory& memor
   const Conversion conversion(args);
   const Argument& values = conversion.values;
   const Argument& data = conversion.codes.first();
-  QuantizeStep step{.extents = conversion.extents,
-                    .values = matrix_of(values),
-                    .dtype = values.dtype(),
-                    .result = conversion.matrix(memory.arena),
-                    .floors = args.floors_scales != 0,
-                    .is_global_scale_given = args.has_global_scale != 0};
+  QuantizeStep step{
+      .extents = conversion.extents,
+      .values = matrix_of(values),
+      .dtype = values.dtype(),
+      .result = conversion.matrix(memory.arena),
+      .rounding = args.floors_scales != 0 ? Rounding::kFloor : fp8_rounding(args.power_of_two_scales != 0),
+      .is_global_scale_given = args.has_global_scale != 0};
   const Format format = step.format();
   RAGGEDMM_REQUIRE(!step.result.scales.is_prepared,
                    "scales->is_prepared is set, expected raggedmm_prepare to follow");
-  RAGGEDMM_REQUIRE(!step.floors || scale_dtype(format) == DType::kE8M0,
+  RAGGEDMM_REQUIRE(args.power_of_two_scales == 0 || (has_fp32_scales(format) && !has_one_scale(format)),
+                   "scales are to be powers of two for %s, expected fp8_1x128, fp8_128x128 or fp8_row",
+                   name_of(format));
+  RAGGEDMM_REQUIRE(args.floors_scales == 0 || scale_dtype(format) == DType::kE8M0,
                    "scales are to be rounded down for %s, expected mxfp8 or mxfp4", name_of(format));
   RAGGEDMM_REQUIRE(!step.is_global_scale_given || has_global_scale(format),
                    "a global scale is given for %s, expected nvfp4", name_of(format));

@@ -27,11 +27,13 @@ template <> struct Released<raggedmm_grouped_mm_list_args> : SizeList<80> {};
 template <> struct Released<raggedmm_plan> : SizeList<32> {};
 template <> struct Released<raggedmm_lora> : SizeList<32> {};
 template <> struct Released<raggedmm_experts> : SizeList<80, 104, 128> {};
-template <> struct Released<raggedmm_layer_args> : SizeList<136, 144, 152, 232> {};
+template <> struct Released<raggedmm_layer_args> : SizeList<136, 144, 152, 232, 240> {};
 template <> struct Released<raggedmm_layer_gradients> : SizeList<40, 56> {};
 template <> struct Released<raggedmm_routing_args> : SizeList<80, 96> {};
 template <> struct Released<raggedmm_route_args> : SizeList<136> {};
-template <> struct Released<raggedmm_quantize_args> : SizeList<72> {};
+template <> struct Released<raggedmm_quantize_args> : SizeList<72, 80> {};
+template <> struct Released<raggedmm_cast_args> : SizeList<80> {};
+template <> struct Released<raggedmm_columns_args> : SizeList<88> {};
 template <> struct Released<raggedmm_transform_args> : SizeList<56> {};
 // clang-format on
 

@@ -8,7 +8,7 @@ import pytest
 import raggedmm
 
 pytest.register_assert_rewrite(
-    "block_harness", "harness", "layer_harness", "quantized_harness", "training_harness"
+    "block_harness", "harness", "layer_harness", "quantized_harness", "recipe_harness", "training_harness"
 )
 
 

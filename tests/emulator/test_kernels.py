@@ -35,12 +35,12 @@ UNLIKE = [name for name in PLAIN if re.search("bf16|nt_pair", name)]  # FP16 ker
 PORTABLE = variants(r"portable_(bf16|fp16|fp32)")
 FUSED = own(FUSED_VARIANTS)
 FUSED_FP8 = variants("fp8_tall_activation")
-FUSED_EXPANDING = variants("(w.a16|int4.*)_activation")
+FUSED_EXPANDING = variants("(w.a16|w4a8|int4.*)_activation")
 ACROSS = variants("(w.a16|int4.*)_nn")
 QUANTIZED = [
     name
     for name in variants("")
-    if name.split("_")[1] in SERVED and not re.search("activation|_nn|streaming", name)
+    if name.split("_")[1] in SERVED and not re.search("activation|_nn|wgrad|streaming", name)
 ]
 UNFUSED = Tuning(fuse_activation=False)
 
@@ -62,6 +62,7 @@ def test_no_variant_escapes_these_tests():
         *FUSED_EXPANDING,
         *QUANTIZED,
         *ACROSS,
+        *variants("fp8_wgrad"),
         *own(STREAMING_VARIANTS),
     ]
     assert sorted(tested) == sorted(variants(""))
@@ -192,12 +193,12 @@ def test_the_fused_fp8_kernel_gives_the_bits_of_the_unfused_path():
     [
         ((None, "mxfp4"), True),
         *[((None, format), False) for format in ("nvfp4", "fp8_128x128", "mxfp8")],
-        *[SERVED[kind][0] for kind in ("int4", "int4fp16")],
+        *[SERVED[kind][0] for kind in ("int4", "int4fp16", "w4a8")],
     ],
     ids=str,
 )
 def test_the_fused_expanding_kernels_give_the_bits_of_the_unfused_path(pair, is_prepared):
-    check_fusion_with_expanded_weights(pair[1], is_prepared, CPU)
+    check_fusion_with_expanded_weights(pair[1], is_prepared, CPU, pair[0])
 
 
 @on_hopper

@@ -10,6 +10,7 @@ pytest.register_assert_rewrite(
     "harness",
     "layer_harness",
     "quantized_harness",
+    "recipe_harness",
     "training_harness",
     "transformers_harness",
 )

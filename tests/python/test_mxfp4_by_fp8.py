@@ -7,7 +7,7 @@ from harness import assert_same
 from layer_harness import poison_free_memory
 from quantized_harness import E4M3, values_of
 from raggedmm import QuantizedTensor, Tuning, grouped_mm
-from test_quantized_layer import QuantizedLayer
+from test_quantized_layer import QuantizedLayer, check_fusion_with_expanded_weights
 
 COLUMNS, DEPTH = 72, 512
 EXACT_BITS = 12  # below the largest scale so far
@@ -70,3 +70,9 @@ def check_quantizing_activation(device):
 @pytest.mark.gpu
 def test_the_activation_quantizes_to_the_bits_of_the_separate_kernels():
     check_quantizing_activation("cuda")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_prepared", [False, True])
+def test_fusing_the_activation_gives_the_bits_of_the_separate_kernels(is_prepared):
+    check_fusion_with_expanded_weights("mxfp4", is_prepared, "cuda", "fp8_1x128")

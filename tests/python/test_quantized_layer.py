@@ -164,14 +164,14 @@ def test_quantizing_in_the_epilogue_gives_the_bits_of_the_separate_kernels(activ
             assert_same(actual, expected)
 
 
-def check_fusion_with_expanded_weights(format, is_prepared, device):
+def check_fusion_with_expanded_weights(format, is_prepared, device, of_rows=None):
     for fields in (
         {"order": "interleaved", "activation": "gpt_oss", "bias_dtype": torch.float32, "tokens": 300},
         {"activation": "gelu", "features": 64, "tokens": 40},
         {"order": "up_first", "features": 160, "bias_dtype": getattr(format, "dtype", BF16), "tokens": 40},
         {"order": "two tensors", "features": 96, "tokens": 40},
     ):
-        layer = QuantizedLayer(pair=(None, format), is_prepared=is_prepared, experts=2, **fields)
+        layer = QuantizedLayer(pair=(of_rows, format), is_prepared=is_prepared, experts=2, **fields)
         function, keywords = layer.call(device)
         keywords["x"].requires_grad_()
         with fusing():

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from raggedmm._bridge import torch_private
-from raggedmm._bridge.operators import differentiates, needs_function
+from raggedmm._bridge.operators import differentiates, needs_function, refuse_second_derivative
 from raggedmm._bridge.tuning import without_variant
 from raggedmm._gemm.buffers import add_product, hold_buffers, now_or_later
 from raggedmm._gemm.operands import (
@@ -20,6 +20,7 @@ from raggedmm._gemm.operands import (
     unstacked,
 )
 from raggedmm._gemm.product import PRODUCT, product, sizes_of
+from raggedmm._gemm.recipe import gradient_operands
 from raggedmm._gemm.slots import Call
 from raggedmm._gemm.subclasses import through_aten, wants_aten
 
@@ -80,6 +81,7 @@ class _Product(torch.autograd.Function):
             call.get("cast_to"),
             buffer,
             call.get("delay"),
+            call.get("recipe"),
         )
         return _product(call) if result is None else result
 
@@ -98,7 +100,10 @@ class _Product(torch.autograd.Function):
             cast_to,
             buffer,
             delay,
+            recipe,
         ) = ctx.facts
+        if recipe is not None:
+            refuse_second_derivative()
         sizes = listed_sizes if sizes is None else sizes
         _, _, needs_bias, needs_a, *needs_each_b = ctx.needs_input_grad
         b_is_list = b_form.startswith("list")
@@ -111,22 +116,28 @@ class _Product(torch.autograd.Function):
         grad = grad.to(cast_to or dtype)
         if needs_a:
             weights = transposed(unflatten(parts, b_form))
-            own = shared if cast_to is None else shared | {"cast_to": cast_to}
-            must_be_right = b_is_list or counts_slab_rows or is_quantized(weights)
+            own = shared if cast_to is None else shared | {"cast_to": cast_to, "recipe": recipe}
+            must_be_right = b_is_list or recipe is not None or counts_slab_rows or is_quantized(weights)
             grad_a = _multiply(grad, weights, own, None if must_be_right else a_strides)
         if needs_bias:
             rows = grad.mT if ranks == (3, 2) else grad
             grad_bias = _bias_gradient(rows, {} if ranks == (2, 2) else shared, bias_dtype)
         if (buffer := buffer() if callable(buffer) else buffer) is not None:
-            now_or_later(delay, lambda: add_product(buffer, mat_a, grad, shared), (mat_a, grad, sizes))
+
+            def add() -> None:
+                right, left, own = gradient_operands(grad, mat_a, shared, recipe)
+                add_product(buffer, left, right, own)
+
+            now_or_later(delay, add, (mat_a, grad, sizes))
         elif any(needs_each_b):
             if counts_slab_rows:
                 # This sum runs over the rows, and the unused ones may hold NaN.
                 used = _used_rows(sizes, grad)
                 grad, mat_a = torch.where(used, grad, 0), torch.where(used, mat_a, 0)
                 shared[sizes_name] = None
+            right, left, own = gradient_operands(grad, mat_a, shared, recipe)
             grad_b = _multiply(
-                mat_a.mT, grad, shared if cast_to is None else shared | {"out_dtype": dtype}, b_strides
+                left.mT, right, own if cast_to is None else own | {"out_dtype": dtype}, b_strides
             )
             grads_b = unstacked(grad_b, needs_each_b) if b_is_list else [grad_b]
         return None, None, grad_bias, grad_a, *grads_b
@@ -153,7 +164,7 @@ class _TransformedProduct(_Product):
         _Product.forward(ctx, (call, b_form, output), *inputs[1:])
 
 
-def _multiply(left: Tensor, right: Operand, shared: Call, strides: tuple[int, ...] | None) -> Tensor:
+def _multiply(left: Operand, right: Operand, shared: Call, strides: tuple[int, ...] | None) -> Tensor:
     """A gradient in the order of its operand's `strides` spares autograd a copy."""
     if strides is not None and strides[-2] == 1 and strides[-1] != 1:
         return differentiable_product({"mat_a": right.mT, "mat_b": left.mT, **shared}).mT

@@ -64,7 +64,7 @@ def now_or_later(delay: DelayedGradients | None, work: Callable[[], None], read:
         delay._waiting.append((work, [(each, torch_private.version_of(each)) for each in tensors]))
 
 
-def add_product(buffer: Operand, left: Tensor, right: Tensor, shared: Call) -> None:
+def add_product(buffer: Operand, left: Operand, right: Operand, shared: Call) -> None:
     """buffer += left.T @ right, over each group's rows, in the order that stores fastest."""
     if is_column_major(items_of(buffer)[0]):
         buffer, left, right = transposed(buffer), right, left

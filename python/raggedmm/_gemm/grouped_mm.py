@@ -18,12 +18,14 @@ from raggedmm._gemm.operands import (
     as_operand,
     dtype_of_result,
     guard_cut_gradients,
+    is_quantized,
     items_of,
     under_autocast,
 )
 from raggedmm._gemm.product import PRODUCT, product_into
 from raggedmm._gemm.slots import Call
 from raggedmm._gemm.subclasses import has_own_product, through_aten, wants_aten
+from raggedmm._quant.casts import SQUARES
 from raggedmm._quant.tensor import QuantizedTensor
 
 
@@ -54,7 +56,9 @@ def grouped_mm(
     decrease or leave the tensor are clamped, and `raise_device_errors` reports them.
 
     In the first and last forms, mat_b may be a `QuantizedTensor`, stored as [G, N, K] and passed as `w.mT`.
-    mat_a is then BF16, or quantized to match, and the result is BF16 or FP32.
+    mat_a is then BF16, or quantized to match, and the result is BF16 or FP32. Beside "fp8_1x128" rows, an
+    "fp8_128x128" mat_b may also be passed untransposed. In the second form both may be in those two formats,
+    with blocks along the reduction: see `quantize_columns`.
 
     Args:
         mat_a: BF16, FP16 or FP32, with any strides.
@@ -111,12 +115,20 @@ def _check(call: Call) -> None:
         as_operand("mat_a", call["mat_a"])
     else:
         check_operand("mat_a", call["mat_a"])
-    call["mat_b"] = as_operand("mat_b", call["mat_b"], is_transposed=True)
+    call["mat_b"] = as_operand("mat_b", call["mat_b"], is_transposed=not _is_input_gradient(call))
     if torch_private.is_autocasting():
         for name in ("mat_a", "mat_b", "bias"):
             call[name] = under_autocast(call[name])
     if call["out_dtype"] is not None:
         check_out_dtype(call["out_dtype"], dtype_of_result(call["mat_a"]))
+
+
+def _is_input_gradient(call: Call) -> bool:
+    """Square blocks lie along both dimensions, so FP8 rows also take such weights as they are stored."""
+    if not (is_quantized(call["mat_a"]) and is_quantized(call["mat_b"])):
+        return False
+    first = call["mat_b"] if isinstance(call["mat_b"], QuantizedTensor) else call["mat_b"][0]
+    return bool(first.format == SQUARES and not first.is_transposed)
 
 
 def _checked_out(out: Tensor | Sequence[Tensor], call: Call) -> Tensor | list[Tensor]:

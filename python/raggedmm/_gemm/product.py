@@ -18,6 +18,7 @@ from raggedmm._gemm.operands import (
     unflatten,
     with_byte_scales,
 )
+from raggedmm._gemm.recipe import with_fp8_operands
 from raggedmm._gemm.slots import BUFFER, OPERAND, SIZES, TENSOR, TUNING, Call, Slots
 from raggedmm._quant.conversions import quantize_parts
 from raggedmm._quant.tensor import from_parts
@@ -35,6 +36,7 @@ PRODUCT = Slots(
     # For the layer too: FP32 operands are rounded to this, and mat_b's gradient is added to that.
     cast_to="ScalarType?",
     grad_buffer=BUFFER,
+    recipe="int?",  # and the flags of its recipe
 )
 
 
@@ -74,6 +76,8 @@ def _new_result(call: Call) -> Tensor:
 
 
 def _computed(call: Call) -> Tensor:
+    if call.get("recipe") is not None:
+        call = with_fp8_operands(call)
     if dtype := call.get("cast_to"):
         call = call | {name: cast(call[name], dtype) for name in ("mat_a", "mat_b")}
     if not (call.get("activation_format") or call.get("tuning")) and (found := _native.try_grouped_mm(call)):

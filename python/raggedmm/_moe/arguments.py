@@ -25,6 +25,7 @@ from raggedmm._gemm.slots import Call
 from raggedmm._moe.buffers import separate_buffers
 from raggedmm._moe.lora import LoRA, separate_adapters
 from raggedmm._moe.passes import BIASES, LAYER, WEIGHTS
+from raggedmm._moe.recipe import check_recipe
 from raggedmm._moe.reordering import separate_orders
 from raggedmm._moe.workspace import WorkspaceQuery
 from raggedmm._native import MAX_EXTENT
@@ -86,6 +87,8 @@ def check(call: Call, training: Training) -> None:
         separate_orders(call)
     if torch_private.is_autocasting():
         _autocast(call, router)
+    if call["recipe"] is not None:
+        check_recipe(call)
     separate_adapters(call, *training[:2])
     for name, tensors in LAYER.named_tensors(call):
         refuse_dtensor(name, tensors[0])

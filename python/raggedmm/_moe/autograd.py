@@ -16,7 +16,7 @@ from raggedmm._gemm.buffers import hold_buffers
 from raggedmm._gemm.operands import unstacked
 from raggedmm._gemm.slots import Call, join
 from raggedmm._moe import passes
-from raggedmm._moe.buffers import asked_buffer, delayed_backward
+from raggedmm._moe.buffers import asked_buffer, delayed_backward, refuse_overlaps
 from raggedmm._moe.passes import BUFFERS, LAYER, WEIGHTS
 
 _ADDENDS = ("addend", "shared_output", "shared_weights")
@@ -52,10 +52,11 @@ class _Layer(torch.autograd.Function):
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
         *tensors, (call, skeleton, results) = inputs
         out, preactivations = passes.forward(call, True) if results is None else results
-        if call.get("addend") is not None:
-            # Its gradient needs nothing of it, so its memory may go.
-            place = next(each[1] for each in skeleton[1] if each[0] == "addend")
-            tensors[place] = [None]
+        # The backward pass needs nothing of these, so their memory may go.
+        ctx.dropped = ("addend", "casts") if call.get("backward_casts") else ("addend",)
+        for name, place, _ in skeleton[1]:
+            if name in ctx.dropped:
+                tensors[place] = [None] * (place.stop - place.start)
         ctx.save_for_backward(preactivations, *tensors)
         ctx.skeleton = skeleton
         ctx.has_buffers = not call.keys().isdisjoint(BUFFERS)
@@ -76,12 +77,15 @@ class _Layer(torch.autograd.Function):
         preactivations, *tensors = ctx.saved_tensors
         wanted = [each for each in ctx.skeleton[1] if True in needs[each[1]]]
         call, run = join(tensors, ctx.skeleton), passes.backward
+        call |= {name: None for name in ctx.dropped if name in call}
         for name, place, form in [each for each in wanted if each[0] in _ADDENDS]:
             gradients[place] = [_addend_gradient(call, name, grad)]
             wanted.remove((name, place, form))
         if ctx.has_buffers:
             call |= {slot: asked_buffer(call, name) for name, slot in zip(WEIGHTS, BUFFERS, strict=True)}
             wanted = [each for each in wanted if call.get(f"{each[0]}_buffer") is None]
+            if call.get("recipe") is not None:
+                refuse_overlaps(call)
             if call.get("delay") is not None and any(call[slot] is not None for slot in BUFFERS):
                 run = delayed_backward
         found = run(call, grad, preactivations, [each[0] for each in wanted], ctx.in_fp32)

@@ -22,6 +22,7 @@ from raggedmm._moe.arguments import (
 )
 from raggedmm._moe.layer import checked_layer, moe_experts, try_binding
 from raggedmm._moe.passes import LAYER, SHARED, WEIGHTS
+from raggedmm._moe.recipe import with_casts
 from raggedmm._moe.route import (
     RESULTS,
     ROUTER,
@@ -41,7 +42,7 @@ Shared = tuple[Matrix | tuple[Matrix, Matrix], Matrix]
 _OWN = ROUTER | Slots(shared_gate_up=OPERAND, shared_up=OPERAND, shared_down=OPERAND, shared_gate=TENSOR)
 _FOUND = ("topk_ids", "topk_weights", "shared_output", "shared_weights")
 BLOCK = (
-    LAYER.without(*_FOUND, "offs", "counts", "row_weights", "slab_rows") | _OWN
+    LAYER.without(*_FOUND, "offs", "counts", "row_weights", "slab_rows", "backward_casts") | _OWN
 )  # an operator takes 64 arguments
 _OWN_NAMES = tuple(name for name, _ in _OWN.kinds)
 _LAYER_DEFAULTS = dict(moe_experts.__kwdefaults__ or {})
@@ -180,6 +181,10 @@ def _check_own(call: Call) -> None:
         raise ValueError(f"logits_dtype is {call['logits_dtype']}, expected bfloat16, float16 or float32")
     for name in [name for name in SHARED if call.get(name) is not None]:
         refuse_dtensor(name.replace("_", " ", 1), call[name])
+        if call["recipe"] is not None and is_quantized(call[name]):
+            raise ValueError(
+                f"recipe is given and {name.replace('_', ' ', 1)} is already quantized, expected plain weights"
+            )
         call[name] = _as_stack(name.replace("_", " ", 1), call[name])
     if (gate := call["shared_gate"]) is not None:
         check_tensor("shared_gate", gate, 2)
@@ -229,6 +234,7 @@ def _checked_block(call: Call, returns_routing: bool) -> list[Tensor]:
         return _in_steps(call)
     if isinstance(call["workspace"], WorkspaceQuery):
         return [checked_layer(call)]
+    call = with_casts(call)
     if has_buffers:
         return [passes.forward_into(call, BLOCK, _block_into)]
     if not is_observed(tensors):

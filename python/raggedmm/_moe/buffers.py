@@ -12,6 +12,7 @@ from raggedmm._bridge.tuning import without_variant
 from raggedmm._gemm.buffers import DelayedGradients, add_product, now_or_later
 from raggedmm._gemm.dtensor import is_dtensor
 from raggedmm._gemm.operands import Operand, is_quantized, items_of, shape_of
+from raggedmm._gemm.recipe import gradient_operands
 from raggedmm._gemm.slots import Call
 from raggedmm._moe import passes
 from raggedmm._moe.dispatch import dispatch
@@ -158,15 +159,18 @@ def delayed_backward(
         rows, _, shared["offs"] = dispatch(tokens, ids, scale, experts, **limits)
         return rows
 
+    def add(buffer: Operand, own_grad: Tensor, rows: Tensor) -> None:
+        add_product(buffer, *gradient_operands(own_grad, rows, shared, call.get("recipe")))
+
     def add_products() -> None:
         if down is not None:
-            add_product(down, rows_of(grad, None), operands["activations"], shared)
+            add(down, rows_of(grad, None), operands["activations"])
         if (grad_pre := operands.get("preactivations")) is not None:
             rows = rows_of(x, router)
             if gate is not None:
-                add_product(gate, grad_pre[:, : shape_of(gate)[1]], rows, shared)
+                add(gate, grad_pre[:, : shape_of(gate)[1]], rows)
             if up is not None:
-                add_product(up, grad_pre[:, passes.aligned(shape_of(up)[1]) :], rows, shared)
+                add(up, grad_pre[:, passes.aligned(shape_of(up)[1]) :], rows)
 
     now_or_later(call["delay"], add_products, (x, grad, ids, router, limits["expert_map"], *shared.values()))
     return found[: len(wanted)]

@@ -11,6 +11,7 @@ from raggedmm._bridge.operators import mark_changed
 from raggedmm._bridge.tuning import Tuning
 from raggedmm._gemm.buffers import DelayedGradients
 from raggedmm._gemm.operands import guard_cut_gradients
+from raggedmm._gemm.recipe import BlockFP8
 from raggedmm._gemm.slots import Call
 from raggedmm._moe.arguments import (
     Activation,
@@ -28,6 +29,7 @@ from raggedmm._moe.arguments import (
 from raggedmm._moe.autograd import differentiable_layer, recorded_layer
 from raggedmm._moe.lora import LoRA, with_plain_adapters
 from raggedmm._moe.passes import WEIGHTS, new_out
+from raggedmm._moe.recipe import with_casts
 from raggedmm._moe.reordering import ColumnOrder
 from raggedmm._moe.slabs import flatten_slabs
 from raggedmm._moe.unfused import unfused_layer
@@ -61,6 +63,7 @@ def moe_experts(
     expert_map: Tensor | None = None,
     capacity: int | None = None,
     column_order: ColumnOrder | None = None,
+    recipe: BlockFP8 | None = None,
 ) -> Tensor:
     """Sends each token to its experts, and returns the weighted sum of their outputs: [T, H].
 
@@ -103,6 +106,7 @@ def moe_experts(
         column_order: (gate_up's [E, H], down's [E, I]), for weights whose columns are stored in another order
             for each expert, as `load_experts` gives for GPTQ's `desc_act`. Column j of expert e multiplies
             element `order[e, j]`. Either may be None, and the first a pair. The layer then runs unfused.
+        recipe: Runs the products in FP8, forward and backward. x is then BF16, and the weights BF16 or FP32.
 
     Raises:
         TypeError: An argument has the wrong type.
@@ -130,6 +134,7 @@ def moe_experts(
             "addend": addend,
             "capacity": capacity,
             "column_order": column_order,
+            "recipe": recipe,
         },
         (gate_up_lora, down_lora, grad_buffers, delay),
     )
@@ -161,6 +166,7 @@ def grouped_mlp(
     addend: Tensor | None = None,
     capacity: int | None = None,
     column_order: ColumnOrder | None = None,
+    recipe: BlockFP8 | None = None,
 ) -> Tensor:
     """`moe_experts` for rows that are already sorted by expert. Rows that belong to no expert are zero.
 
@@ -197,6 +203,7 @@ def grouped_mlp(
         "addend": addend,
         "capacity": capacity,
         "column_order": column_order,
+        "recipe": recipe,
     }
     training = gate_up_lora, down_lora, grad_buffers, delay
     if not isinstance(x, Tensor | QuantizedTensor) or len(x.shape) != 3:
@@ -222,6 +229,7 @@ def try_binding(call: Call, training: Training) -> Tensor | None:
         training[2] is not None
         or training[3] is not None
         or call["column_order"] is not None
+        or call["recipe"] is not None
         or is_compiling()
     ):
         return None
@@ -235,6 +243,8 @@ def try_binding(call: Call, training: Training) -> Tensor | None:
 
 
 def checked_layer(call: Call) -> Tensor:
+    if isinstance(call["activation"], str):
+        call = with_casts(call)
     if isinstance(call["workspace"], WorkspaceQuery):
         call["workspace"].answer(call)
         return new_out(call)

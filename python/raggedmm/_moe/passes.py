@@ -19,8 +19,10 @@ from raggedmm._gemm.operands import (
     with_byte_scales,
 )
 from raggedmm._gemm.product import refuse_further_copies
+from raggedmm._gemm.recipe import FP8_PREACTIVATIONS, has_flag
 from raggedmm._gemm.slots import BUFFER, OPERAND, SIZES, TENSOR, TUNING, Call, Slots
 from raggedmm._moe.dispatch import rows_within
+from raggedmm._quant.casts import as_squares
 
 # Each has the name of its keyword, and of its field in the C structs. A gradient has its owner's.
 LAYER = Slots(
@@ -65,6 +67,10 @@ LAYER = Slots(
     down_buffer=BUFFER,
     # Under autocast: FP32 weights are rounded to this in each pass, so that no copy outlives one.
     cast_to="ScalarType?",
+    # See recipe.py.
+    recipe="int?",
+    casts=OPERAND,
+    backward_casts=OPERAND,
 )
 WEIGHTS = ("gate_up", "up", "down")
 SHARED = ("shared_gate_up", "shared_up", "shared_down")  # the block's
@@ -72,7 +78,7 @@ BIASES = ("gate_up_bias", "up_bias", "down_bias")
 BUFFERS = ("gate_up_buffer", "up_buffer", "down_buffer")
 # No slots, but a backward pass gives them if they are wanted: the operands of the weights' gradients.
 DELAYED = ("preactivations", "activations")
-_BEYOND_THE_BINDING = (*BUFFERS, "cast_to")  # a backward pass with these needs Python
+_BEYOND_THE_BINDING = (*BUFFERS, "cast_to", "casts")  # a backward pass with these needs Python
 _ALIGNED_COLUMNS = 8
 
 
@@ -108,7 +114,11 @@ def run_forward(call: Call) -> None:
 
 def without_callables(call: Call) -> Call:
     """The call as the library takes it in a forward pass."""
-    return call | {name: None for name in BUFFERS if callable(call.get(name))} | _cast_weights(call)
+    return (
+        call
+        | {name: None for name in BUFFERS if callable(call.get(name))}
+        | _cast_weights(call, call.get("casts"))
+    )
 
 
 def new_out(call: Call) -> Tensor:
@@ -162,6 +172,9 @@ def _new_results(call: Call, keeps_preactivations: bool) -> list[Tensor]:
     if not keeps_preactivations:
         return [new_out(call)]
     width = sum(_first_widths(call))
+    if has_flag(call.get("recipe"), FP8_PREACTIVATIONS):  # codes and scales, as raggedmm.h has them
+        row_bytes = aligned(aligned(width, 16) + aligned(width, 128) // 128 * 4, 32)
+        return [new_out(call), x.new_empty((count_rows(call), row_bytes), dtype=torch.uint8)]
     if ranks := [call[f"{name}_a"].shape[1] for name in WEIGHTS if call.get(f"{name}_a") is not None]:
         width = aligned(sum([aligned(each) for each in (width, *ranks)]), 64)  # whole lines of the cache
     return [x.new_empty(x.shape), x.new_empty((count_rows(call), width))]
@@ -177,7 +190,10 @@ def _tensors_of_buffers(call: Call) -> list[Tensor]:
     return [each for name in BUFFERS if call.get(name) is not None for each in items_of(call[name])]
 
 
-def _cast_weights(call: Call) -> Call:
+def _cast_weights(call: Call, casts: list[Tensor] | None) -> Call:
+    if casts is not None:
+        names = [name for name in WEIGHTS if call.get(name) is not None]
+        return {name: as_squares(*casts[2 * i : 2 * i + 2]) for i, name in enumerate(names)}
     dtype = call.get("cast_to")
     return {name: cast(call.get(name), dtype) for name in WEIGHTS} if dtype else {}
 
@@ -210,7 +226,8 @@ def _new_gradients(call: Call, wanted: list[str], in_fp32: list[str]) -> list[Te
 def _backward(
     call: Call, grad: Tensor, preactivations: Tensor, wanted: list[str], gradients: list[Tensor]
 ) -> list[Tensor]:
-    call = call | _cast_weights(call) | {"preactivations": preactivations}
+    casts = call.get("backward_casts") or call.get("casts")
+    call = call | _cast_weights(call, casts) | {"preactivations": preactivations}
     _launch(_native.layer_backward, call, dict(zip(wanted, gradients, strict=True), out=grad))
     mark_changed(_tensors_of_buffers(call))
     return gradients

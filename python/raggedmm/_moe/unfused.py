@@ -35,7 +35,8 @@ def unfused_layer(call: Call) -> Tensor:
         ordered = rows if order is None else in_stored_order(rows, order, shared)
         own = {"mat_a": ordered, "mat_b": transposed(call[name]), "bias": call[name + "_bias"], **shared}
         own |= {
-            "cast_to": call.get("cast_to"),
+            "cast_to": call.get("cast_to") if call.get("recipe") is None else x.dtype,
+            "recipe": call.get("recipe"),
             "grad_buffer": _buffer_of(call, name),
             "delay": call.get("delay"),
         }

@@ -42,6 +42,7 @@ def quantize_parts(
     counts: Tensor | None,
     group_size: int = 0,
     has_zero_point: bool = False,
+    power_of_two_scales: bool = False,
 ) -> list[Tensor]:
     """The data, the scale, and then a zero point, or a global scale that is not given."""
     parts = _new_parts(x, format, floors, given, counts, group_size, has_zero_point)
@@ -55,6 +56,7 @@ def quantize_parts(
             "counts": sizes_beside(x, counts),
             "floors_scales": floors,
             "has_global_scale": given is not None,
+            "power_of_two_scales": power_of_two_scales,
         }
     )
     return parts
@@ -74,6 +76,7 @@ def _new_parts(
     counts: Tensor | None,
     group_size: int = 0,
     has_zero_point: bool = False,
+    power_of_two_scales: bool = False,
 ) -> list[Tensor]:
     facts = FORMATS[format]
     if facts.is_integer:
@@ -136,7 +139,7 @@ def _merged_codes(codes: Codes) -> Codes:
 register(
     "quantize",
     "(Tensor x, str format, bool floors, Tensor? global_scale, Tensor? counts, "
-    "SymInt group_size=0, bool has_zero_point=False) -> Tensor[]",
+    "SymInt group_size=0, bool has_zero_point=False, bool power_of_two_scales=False) -> Tensor[]",
     quantize_parts,
     _new_parts,
 )

@@ -22,6 +22,7 @@ def quantize(
     counts: Tensor | None = None,
     group_size: int | None = None,
     symmetric: bool = True,
+    power_of_two_scales: bool = False,
 ) -> QuantizedTensor:
     """Quantizes each matrix of `x`, with blocks along its last dimension.
 
@@ -38,6 +39,7 @@ def quantize(
         counts: For a [G, R, K] `x`: each matrix's valid rows. The others count as zeros.
         group_size: For "int4": 32, which is the default, 64, 128 or K. Its scales have the dtype of `x`.
         symmetric: For "int4": if False, each group gets a zero point.
+        power_of_two_scales: For "fp8_1x128", "fp8_128x128" and "fp8_row": rounds the scales up to those.
 
     Raises:
         TypeError: An argument has the wrong type.
@@ -61,7 +63,14 @@ def quantize(
     function = torch.ops.raggedmm.quantize.default if is_observed(tensors) else quantize_parts
     group_size = _checked_group_size(group_size, symmetric, facts, x.shape[-1])
     data, scale, *more = function(
-        frozen("x", x), format, rounding == "floor", given, counts, group_size, not symmetric
+        frozen("x", x),
+        format,
+        rounding == "floor",
+        given,
+        counts,
+        group_size,
+        not symmetric,
+        bool(power_of_two_scales),
     )
     last = more[0] if more else given
     global_scale, zero_point = (last, None) if symmetric else (None, last)

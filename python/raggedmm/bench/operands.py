@@ -1,7 +1,7 @@
 """A case's random operands, and the check of a result against them."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -49,6 +49,11 @@ class Operands:
         for group, (start, end) in enumerate(itertools.pairwise([0, *self.ends])):
             if end > start:
                 torch.mm(rows[start:end].float(), weights_of(group), out=self._reference[start:end])
+
+    def expect_sums(self, grads: Sequence[Tensor], rows: Sequence[Tensor]) -> None:
+        """The same for a weight gradient, from each group's FP32 operands."""
+        for grad, own, product in zip(grads, rows, self._reference, strict=True):
+            torch.mm(grad.mT, own, out=product)
 
     def is_right(self, result: Tensor) -> bool:
         depth = max(self.case.sizes) if self.case.work == "weight_grad" else self.mat_a.shape[1]

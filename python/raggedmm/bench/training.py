@@ -69,15 +69,15 @@ def accumulating_step(
     buffers = [torch.zeros_like(each, dtype=dtype) for each in weights]
 
     def fresh() -> tuple[Tensor, ...]:
-        return _step(operands, weights, *weights)
+        return step(operands, weights, *weights)
 
     def then_add() -> None:
         for buffer, gradient in zip(buffers, fresh()[3:], strict=True):
             buffer.add_(gradient)
 
-    ours = functools.partial(_step, operands, (), *weights, grad_buffers=buffers)
-    _require(operands.are_right((*ours(), *buffers)), case)
-    return _seconds({OURS: ours, "step, then add_": then_add, "step alone": fresh}, device, rounds)
+    ours = functools.partial(step, operands, (), *weights, grad_buffers=buffers)
+    require_right(operands.are_right((*ours(), *buffers)), case)
+    return step_seconds({OURS: ours, "step, then add_": then_add, "step alone": fresh}, device, rounds)
 
 
 def accumulating_product(
@@ -88,7 +88,7 @@ def accumulating_product(
     buffer = operands.mat_a.new_zeros(operands.out_shape, dtype=dtype)
     plain = functools.partial(raggedmm.grouped_mm, operands.mat_a, operands.mat_b, offs=operands.offs)
     ours = functools.partial(plain, out=buffer, accumulate=True)
-    _require(operands.is_right(ours()), case)
+    require_right(operands.is_right(ours()), case)
     seconds = median_seconds({OURS: ours, "plain": plain, "pass": buffer.neg_}, device, rounds)
     return {OURS: seconds[OURS], "its bound": max(seconds["plain"], seconds["pass"])}
 
@@ -104,26 +104,26 @@ def lora_step(case: LayerCase, device: torch.device, rounds: int) -> dict[str, f
             torch.baddbmm(own, b, a, alpha=scale)
             for own, (a, b, scale) in zip(weights, adapters, strict=True)
         ]
-        return _step(operands, _factors(adapters), *sums)
+        return step(operands, _factors(adapters), *sums)
 
     ours = _adapted_step(operands, weights, adapters)
-    _require(_are_near(ours(), merged()), case)
+    require_right(_are_near(ours(), merged()), case)
     calls: dict[str, Call] = {
         OURS: ours,
-        "frozen step": lambda: _step(operands, (), *weights),
+        "frozen step": lambda: step(operands, (), *weights),
         "merged weights": merged,
     }
-    return _seconds(calls, device, rounds)
+    return step_seconds(calls, device, rounds)
 
 
 def frozen_step(case: LayerCase, format: str, device: torch.device, rounds: int) -> dict[str, float]:
     """Beside one over the same values in BF16."""
     operands = LayerOperands(case, _BF16, device)
     codes = _quantized(operands, format)
-    ours = functools.partial(_step, operands, (), *codes)
-    plain = functools.partial(_step, operands, (), *[each.dequantize() for each in codes])
-    _require(_are_near(ours(), plain()), case)
-    return _seconds({OURS: ours, "over BF16": plain}, device, rounds)
+    ours = functools.partial(step, operands, (), *codes)
+    plain = functools.partial(step, operands, (), *[each.dequantize() for each in codes])
+    require_right(_are_near(ours(), plain()), case)
+    return step_seconds({OURS: ours, "over BF16": plain}, device, rounds)
 
 
 def qlora_memory(case: LayerCase, device: torch.device) -> dict[str, int]:
@@ -134,11 +134,11 @@ def qlora_memory(case: LayerCase, device: torch.device) -> dict[str, int]:
     ours = _peak_bytes(_adapted_step(operands, _quantized(operands, "mxfp4"), adapters))
     return {
         OURS: ours - sum(each.nbytes for each in _factors(adapters)),
-        "frozen step over BF16": _peak_bytes(lambda: _step(operands, (), *weights)),
+        "frozen step over BF16": _peak_bytes(lambda: step(operands, (), *weights)),
     }
 
 
-def _step(operands: LayerOperands, trained: Any, *weights: Any, **keywords: Any) -> tuple[Tensor, ...]:
+def step(operands: LayerOperands, trained: Any, *weights: Any, **keywords: Any) -> tuple[Tensor, ...]:
     """The output, and the gradients of x, of the router weights and of what is `trained`."""
     x, router_weights = operands.inputs[:2]
     out = raggedmm.moe_experts(x, operands.routings[0], router_weights, *weights, **keywords)
@@ -149,7 +149,7 @@ def _adapted_step(
     operands: LayerOperands, weights: list[Any], adapters: list[LoRA]
 ) -> Callable[[], tuple[Tensor, ...]]:
     return functools.partial(
-        _step, operands, _factors(adapters), *weights, gate_up_lora=adapters[0], down_lora=adapters[1]
+        step, operands, _factors(adapters), *weights, gate_up_lora=adapters[0], down_lora=adapters[1]
     )
 
 
@@ -181,22 +181,22 @@ def _are_near(results: tuple[Tensor, ...], references: tuple[Tensor, ...]) -> bo
     return all(are_rows_near(*each, tolerance=2**-4) for each in zip(results, references, strict=True))
 
 
-def _require(is_right: bool, case: Case | LayerCase) -> None:
+def require_right(is_right: bool, case: Case | LayerCase) -> None:
     if not is_right:
         raise WrongResultError(f"{case.name}, {case.regime}, {case.work}: raggedmm's result is wrong")
 
 
-def _seconds(steps: dict[str, Call], device: torch.device, rounds: int) -> dict[str, float]:
-    def dropping_results(step: Call) -> Call:
-        return lambda: bool(step())
+def step_seconds(steps: dict[str, Call], device: torch.device, rounds: int) -> dict[str, float]:
+    def dropping_results(call: Call) -> Call:
+        return lambda: bool(call())
 
     return median_seconds(
         {name: dropping_results(each) for name, each in steps.items()}, device, rounds, eager=steps
     )
 
 
-def _peak_bytes(step: Call) -> int:
+def _peak_bytes(call: Call) -> int:
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-    step()
+    call()
     return int(torch.cuda.memory_stats()["requested_bytes.all.peak"] - before)

@@ -42,6 +42,7 @@ def checks(backend: str) -> Iterator[Check]:
         yield "quantize gives the CPU's bytes", _quantizing
     yield "the layer", functools.partial(_layer, torch.bfloat16, None)
     yield "the FP8 layer", functools.partial(_quantized_layer, "fp8_1x128", "fp8_128x128", None)
+    yield "an FP8 training step", functools.partial(_layer, torch.bfloat16, None, recipe=raggedmm.BlockFP8())
     yield "the block", _block
 
 
@@ -64,11 +65,13 @@ def _run(variant: Abilities, tuning: raggedmm.Tuning, device: torch.device) -> N
         )
     elif variant.formats and variant.is_fused:
         for rows, weights in variant.formats:
-            if rows == variant.out_format:
+            if rows == variant.out_format or len(variant.formats) == 1:
                 _quantized_layer(rows, weights, tuning, device, variant.dtype)
     elif variant.formats:
         if "nt" in variant.layouts:
             _quantized_products(variant.formats, variant.backend != "sm100", tuning, device, variant.dtype)
+        if "wgrad" in variant.layouts:
+            _fp8_weight_gradients(tuning, device)
         if "nn" in variant.layouts:
             _input_gradients(
                 [weights for rows, weights in variant.formats if rows is None], tuning, device, variant.dtype
@@ -148,6 +151,18 @@ def _input_gradients(
             require_close(f"the input gradient from {format}", product(call), expected, 2**-7)
 
 
+def _fp8_weight_gradients(tuning: raggedmm.Tuning, device: torch.device) -> None:
+    """The groups end inside blocks."""
+    a = raggedmm.quantize(torch.randn(264, ROWS) * (0.5 + torch.rand(264, 1)), "fp8_1x128")
+    for format, out_dtype in (("fp8_1x128", torch.bfloat16), ("fp8_128x128", torch.float32)):
+        b = raggedmm.quantize(torch.randn(_COLUMNS, ROWS) * (0.5 + torch.rand(_COLUMNS, 1)), format)
+        result = raggedmm.grouped_mm(
+            a.to(device), b.to(device).mT, offs=ENDS, out_dtype=out_dtype, tuning=tuning
+        )
+        expected = reference.by_depth(a.dequantize(torch.float32), b.dequantize(torch.float32).mT)
+        require_close(f"the weight gradient by {format}", result, expected, 2**-7)
+
+
 def _layer_inputs(dtype: torch.dtype) -> tuple[Tensor, list[Tensor]]:
     """The ids, and then x, the router weights, gate_up and down."""
     tokens, experts, hidden, features = 300, 3, 256, 192
@@ -160,7 +175,12 @@ def _layer_inputs(dtype: torch.dtype) -> tuple[Tensor, list[Tensor]]:
     return torch.randint(-1, experts, (tokens, 2)), [each.to(dtype).float() for each in values]
 
 
-def _layer(dtype: torch.dtype, tuning: raggedmm.Tuning | None, device: torch.device) -> None:
+def _layer(
+    dtype: torch.dtype,
+    tuning: raggedmm.Tuning | None,
+    device: torch.device,
+    recipe: raggedmm.BlockFP8 | None = None,
+) -> None:
     """A fused kernel suits one of the two orders of the weights."""
     ids, values = _layer_inputs(dtype)
     leaves = [each.clone().requires_grad_() for each in values]
@@ -171,14 +191,14 @@ def _layer(dtype: torch.dtype, tuning: raggedmm.Tuning | None, device: torch.dev
         own = [each.to(device, dtype) for each in values]
         own[2:] = [each.mT.contiguous().mT if is_transposed else each for each in own[2:]]
         x, weights, gate_up, down = (each.requires_grad_() for each in own)
-        out = raggedmm.moe_experts(x, ids.to(device), weights, gate_up, down, tuning=tuning)
+        out = raggedmm.moe_experts(x, ids.to(device), weights, gate_up, down, tuning=tuning, recipe=recipe)
         found = [out, *torch.autograd.grad(out, own, grad.to(device))]
         names = (
             "the result",
             *[f"the gradient of {each}" for each in ("x", "topk_weights", "gate_up", "down")],
         )
         for name, actual, wanted in zip(names, found, expected, strict=True):
-            require_close(name, actual, wanted, 2**-6)
+            require_close(name, actual, wanted, 2**-6 if recipe is None else 2**-3)
 
 
 def _quantized_layer(

@@ -16,7 +16,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from raggedmm._bridge import torch_private
+from raggedmm._bridge.checks import check_type
 from raggedmm._gemm.buffers import DelayedGradients
+from raggedmm._gemm.recipe import BlockFP8
 from raggedmm._moe.layer import grouped_mlp
 from raggedmm.integrations.releases import known_release
 
@@ -48,8 +50,10 @@ _GATED = {(functional.silu, 0): "swiglu", (functional.gelu, 0): "geglu", (quick_
 _UNGATED = {squared_relu: "relu2", functional.silu: "silu", functional.gelu: "gelu"}
 
 
-def use_in(spec: Any) -> Any:
+def use_in(spec: Any, recipe: BlockFP8 | None = None) -> Any:
     """Puts `Experts` into each MoE layer of a layer's or a block's spec, and returns that spec.
+
+    With a `recipe` they train in FP8. The config's own `fp8`, which is Transformer Engine's, stays off.
 
     Raises:
         ValueError: It has no MoE layer.
@@ -59,8 +63,11 @@ def use_in(spec: Any) -> Any:
         raise ValueError(
             f"spec is a {type(spec).__name__} with no MoE layer, expected one made with num_experts"
         )
+    if recipe is not None:
+        check_type("recipe", recipe, BlockFP8)
+    experts = Experts if recipe is None else type("Experts", (Experts,), {"recipe": recipe})
     for each in layers:
-        each.experts = Experts
+        each.experts = experts
     return spec
 
 
@@ -70,6 +77,8 @@ class Experts(SequentialMLP):  # type: ignore[misc]
     Under Megatron's DDP it adds to `main_grad` from the product itself, in `backward_dw` if the config
     delays weight gradients.
     """
+
+    recipe: BlockFP8 | None = None
 
     def __init__(self, num_local_experts: int, config: Any, **keywords: Any) -> None:
         _refuse_unknown(config)
@@ -116,6 +125,7 @@ class Experts(SequentialMLP):  # type: ignore[misc]
             counts=tokens_per_expert,
             row_weights=probs if probs.dtype == rows.dtype else probs.float(),
             weight_on_input=self.config.moe_apply_probs_on_input,
+            recipe=self.recipe,
             **keywords,
         )
         return output, None

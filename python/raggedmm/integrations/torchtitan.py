@@ -12,21 +12,29 @@ import torch
 from torch import Tensor
 
 from raggedmm._bridge import torch_private
+from raggedmm._bridge.checks import check_type
 from raggedmm._gemm.dtensor import is_dtensor
+from raggedmm._gemm.recipe import BlockFP8
 from raggedmm._gemm.subclasses import is_wrapper
 from raggedmm._moe.layer import grouped_mlp
 from raggedmm.integrations.releases import known_release
 
+_recipe: BlockFP8 | None = None
 
-def enable() -> None:
-    """Call it before the model is built. Calling it again is harmless.
+
+def enable(recipe: BlockFP8 | None = None) -> None:
+    """Call it before the model is built. Calling it again only sets the `recipe`, which trains them in FP8.
 
     Experts with a product of their own, such as quantized or LoRA ones, keep that.
 
     Raises:
         ImportError: torchtitan is missing, or is a release that raggedmm does not know.
     """
+    global _recipe
+    if recipe is not None:
+        check_type("recipe", recipe, BlockFP8)
     _RELEASES[known_release("torchtitan", _RELEASES)]()
+    _recipe = recipe
 
 
 def _replace_forward(owner: Any, own: Callable[..., Tensor], serves: Callable[[Any], bool]) -> None:
@@ -46,7 +54,7 @@ def _local(*tensors: Any) -> list[Tensor]:
 def _in_bf16(x: Tensor, gate_up: Any, down: Tensor, counts: Tensor, **keywords: Any) -> Tensor:
     """As torchtitan computes. Autocast spares FP32 weights a copy that would last until the backward pass."""
     with torch.autocast(x.device.type, torch.bfloat16, enabled=not x.dtype == down.dtype == torch.bfloat16):
-        return grouped_mlp(x, gate_up, down, counts=counts, **keywords).type_as(x)
+        return grouped_mlp(x, gate_up, down, counts=counts, recipe=_recipe, **keywords).type_as(x)
 
 
 def _gpt_oss(x: Tensor, counts: Tensor, limit: float, *parameters: Tensor) -> Tensor:

@@ -52,7 +52,7 @@ float largest_in(const QuantizeStep& step, const Block& block) {
 
 template <Format kFormat>
 void quantize_block(const QuantizeStep& step, const Block& block, TensorScale tensor) {
-  const BlockScale<kFormat> scale(largest_in(step, block), tensor, step.floors);
+  const BlockScale<kFormat> scale(largest_in(step, block), step.rounding, tensor);
   const Matrix& codes = step.result.codes;
   for (int32_t row = block.first_row; row < block.end_row; ++row) {
     const auto divided = [&](int32_t column) {

@@ -22,6 +22,7 @@ void record(const Routing& routing, int32_t pair, int32_t row, int32_t expert, b
             const PairValues& weights) {
   routing.row_of_pair[pair] = is_skipped ? ~row : row;
   if (!routing.has(row)) return;
+  if (routing.token_of_row != nullptr) routing.token_of_row[row] = pair / routing.top_k;
   if (routing.expert_of_row != nullptr) routing.expert_of_row[row] = is_skipped ? 0 : expert;
   if (routing.weight_of_row != nullptr) routing.weight_of_row[row] = weight_of(weights, pair, routing.top_k);
 }

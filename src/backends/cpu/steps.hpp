@@ -27,4 +27,8 @@ void compute(const PrepareStep& step);
 void compute(const SwizzleStep& step);
 void compute(const TransformStep& step);
 
+void compute(const BlockRowsStep& step);
+void compute(const CastStep& step);
+void compute(const GradientCastStep& step);
+
 }  // namespace raggedmm::cpu

@@ -30,7 +30,7 @@ class Device {
   // A variant's kernel, with its shared memory allowed.
   Kernel kernel(int variant, ContextId context);
   // For the other kernels that need more than every kernel may take.
-  enum class Large : uint8_t { kRoute, kRouter, kCount };
+  enum class Large : uint8_t { kRoute, kRouter, kGradientCast, kCount };
   void allow_shared_memory(Large which, const Kernel& kernel, ContextId context);
 
  private:

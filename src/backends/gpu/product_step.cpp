@@ -106,6 +106,7 @@ void enqueue(const ProductStep& step, const Launcher& launcher) {
                           .step = request.step,
                           .left_rows = request.left_rows,
                           .out_scales = request.out_scales,
+                          .out_rounding = request.out_rounding,
                           .scales = request.scales,
                           .staging = choice.staging,
                           .are_scales_skewed = choice.are_scales_skewed};

@@ -25,5 +25,8 @@ void enqueue(const DequantizeStep& step, const Launcher& launcher);
 void enqueue(const PrepareStep& step, const Launcher& launcher);
 void enqueue(const SwizzleStep& step, const Launcher& launcher);
 void enqueue(const TransformStep& step, const Launcher& launcher);
+void enqueue(const BlockRowsStep& step, const Launcher& launcher);
+void enqueue(const CastStep& step, const Launcher& launcher);
+void enqueue(const GradientCastStep& step, const Launcher& launcher);
 
 }  // namespace raggedmm::gpu

@@ -40,4 +40,18 @@ RAGGEDMM_DEVICE uint32_t encode_word(const BlockScale<kFormat>& scale, const Val
   return scale.is_nan() ? kNanBlockByte<kFormat> * 0x0101'0101 : word;
 }
 
+// Writes the first `count` bytes of a struct of words, at any alignment.
+template <class Codes>
+RAGGEDMM_DEVICE void store_codes(uint8_t* to, const Codes& codes, int32_t count) {
+  constexpr int kBytes = sizeof(Codes);
+  if (count >= kBytes && reinterpret_cast<uintptr_t>(to) % kBytes == 0) {
+    *reinterpret_cast<Codes*>(to) = codes;
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < kBytes; ++i) {
+    if (i < count) to[i] = codes.words[i / 4] >> i % 4 * 8;
+  }
+}
+
 }  // namespace raggedmm::device

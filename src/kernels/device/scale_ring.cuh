@@ -17,12 +17,12 @@ namespace raggedmm::device {
 // Who reads the words: threads whose rows are on the MMA's M or its N, or Blackwell's copy to tensor memory.
 enum class ScaleOrder : uint8_t { kRowsOnM, kRowsOnN, kAtoms };
 
-template <int kRows, int kConsumerWarps, ScaleOrder kOrder, uint32_t kSlots>
+template <int kRows, int kConsumerWarps, ScaleOrder kOrder, uint32_t kSlots, uint32_t kLines = 8>
 class ScaleRing {
   static constexpr bool kRowsAreOnM = kOrder == ScaleOrder::kRowsOnM;
 
  public:
-  static constexpr uint32_t kChunkLines = 8;
+  static constexpr uint32_t kChunkLines = kLines;
 
   struct Storage {
     alignas(16) uint32_t words[kSlots * kChunkLines * kRows];

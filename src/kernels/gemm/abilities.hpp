@@ -84,7 +84,7 @@ struct Abilities {
 constexpr Abilities abilities_of(const pipeline::Geometry& own) {
   using enum Extra;
   // An epilogue warp then takes the map updater's place.
-  const bool expands_and_fuses = own.expands() && own.fusion != Fusion::kNone;
+  const bool widens_and_fuses = (own.expands() || own.right_has_nibbles()) && own.fusion != Fusion::kNone;
   return {.backend = own.is_blackwell ? Backend::kSm100 : Backend::kSm90,
           .dtype = own.dtype,
           .layouts = {layout_of(own.left, own.right, own.ragged_depth)},
@@ -96,13 +96,13 @@ constexpr Abilities abilities_of(const pipeline::Geometry& own) {
                               ? pipeline::kMmaRows
                               : kOctet,
           .extras = EnumSet<Extra>()
-                        .add(kLists, !expands_and_fuses)
-                        .add(kAnyOutput, !own.is_tall() && !own.expands_across())
+                        .add(kLists, !widens_and_fuses)
+                        .add(kAnyOutput, (!own.is_tall() || own.ragged_depth) && !own.expands_across())
                         .add(kLowRank, own.takes_low_rank())
                         .add(kScale, own.method == pipeline::Method::kPlain)
                         .add(kGather, own.can_gather())
                         .add(kBias, !own.is_tall())
-                        .add(kPreactivations, !own.is_tall())
+                        .add(kPreactivations)
                         .add(kRoughEdges)
                         .add(kGateBesideUp)
                         .add(kOneMatrix, !own.is_tall()),
@@ -123,7 +123,7 @@ constexpr Abilities abilities_of(const portable::Geometry& own) {
           .layouts = EnumSet{kNt, kNn}
                          .add(kTn, takes_any_layout)
                          .add(kTt, takes_any_layout)
-                         .add(kWgrad, takes_any_layout),
+                         .add(kWgrad, own.takes_ragged_depth()),
           .methods = own.expands ? quantized : EnumSet{kPlain},
           .extras = {Extra::kLists, Extra::kAnyOutput, Extra::kRoughEdges},
           .is_tall = !own.is_short(),

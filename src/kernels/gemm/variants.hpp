@@ -132,6 +132,8 @@ inline constexpr std::array kVariants = [] {
       Variant{"portable_int4fp16_tall", {}, {kFloat16, 64, true}},
       Variant{"sm90_w4a8_pair", {kBFloat16, kK, kK, false, 2, kNone, kNibblesToFp8}},
       Variant{"sm90_w4a8_streaming", Streaming{kBFloat16, kNibblesToFp8}},
+      Variant{"sm90_w4a8_activation_pair", {kBFloat16, kK, kK, false, 2, kActivation, kNibblesToFp8}},
+      Variant{"sm90_fp8_wgrad_pair", {kBFloat16, kK, kK, true, 2, kNone, kTallFp8}},
   };
 }();
 

@@ -52,6 +52,7 @@ struct FloatPair {
 
 // Of the two codes in one half of a word.
 RAGGEDMM_DEVICE FloatPair e4m3_values(uint32_t word, int half) {
+  if constexpr (kArchitecture < 89) return {from_e4m3(word >> 16 * half), from_e4m3(word >> (16 * half + 8))};
   uint16_t codes[2] = {};
   asm("mov.b32 {%0, %1}, %2;" : "=h"(codes[0]), "=h"(codes[1]) : "r"(word));
   FloatPair values{};

@@ -79,7 +79,7 @@ RAGGEDMM_DEVICE void quantize_piece(const QuantizeStep& step, int32_t row, int32
   for (int i = 0; i < 2 * kOctet; ++i)
     largest = isa::max_or_nan(largest, std::fabs(values[i / kOctet][i % kOctet]));
   const BlockScale<Format::kFp8Block1x128> scale(
-      device::largest_over_lanes<kFp8Block / (2 * kOctet)>(largest));
+      device::largest_over_lanes<kFp8Block / (2 * kOctet)>(largest), step.rounding);
   if (feature >= features) return;
   if (feature % kFp8Block == 0) step.store_scale(0, row, feature, scale);
   Vector<kDType> codes;

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "core/quantized.hpp"
+#include "core/casts.hpp"
 #include "core/swizzle.hpp"
 
 namespace raggedmm::quantized {
@@ -27,6 +27,15 @@ const void* quantize_kernel(DType dtype, Format format);
 const void* integers_kernel(DType dtype);
 const void* dequantize_kernel(DType dtype);
 const void* prepare_kernel();
+
+const void* block_rows_kernel();  // one block
+
+// A block of these two takes a square at a time, which it holds in shared memory as BF16.
+inline constexpr int kSquareBytes = kFp8Block * kFp8Block * sizeof(uint16_t);
+inline constexpr int kGradientSquares = 3;
+constexpr int cast_shared_bytes(int squares) { return squares * kSquareBytes + kSharedBytes; }
+const void* cast_kernel();
+const void* gradient_cast_kernel();
 
 // A block of these two writes one row block, a thread for each line.
 const void* swizzle_kernel();

@@ -5,6 +5,7 @@
 #include "kernels/device/packed.cuh"
 #include "kernels/device/scan.cuh"
 #include "kernels/isa/memory.cuh"
+#include "kernels/quantize/block_maximum.cuh"
 #include "kernels/quantize/kernels.hpp"
 
 namespace raggedmm::quantized {
@@ -109,27 +110,8 @@ RAGGEDMM_DEVICE void write(const QuantizeStep& step, const Place& place, const P
     const Matrix& all = step.result.codes;
     uint8_t* to =
         static_cast<uint8_t*>(all.data) + all.offset(place.group, row, 0) + code_bytes(kFormat, place.column);
-    if (bytes_left >= kBytes && reinterpret_cast<uintptr_t>(to) % kBytes == 0) {
-      *reinterpret_cast<Codes*>(to) = codes;
-      return;
-    }
-#pragma unroll
-    for (int i = 0; i < kBytes; ++i) {
-      if (i < bytes_left) to[i] = codes.words[i / 4] >> i % 4 * 8;
-    }
+    device::store_codes(to, codes, bytes_left);
   });
-}
-
-// For the whole block, which may call it again at once.
-RAGGEDMM_DEVICE float largest_over_block(float value) {
-  auto& of_warp = isa::shared_storage<float[kWarps]>();
-  value = device::largest_over_lanes<isa::kWarpSize>(value);
-  isa::sync_block();
-  if (isa::lane_index() == 0) of_warp[isa::thread_index() / isa::kWarpSize] = value;
-  isa::sync_block();
-  for (int warp = 0; warp < isa::block_size() / isa::kWarpSize; ++warp)
-    value = isa::max_or_nan(value, of_warp[warp]);
-  return value;
 }
 
 RAGGEDMM_DEVICE void begin(const QuantizeStep& step) {
@@ -223,8 +205,8 @@ __global__ void __launch_bounds__(kThreads, size_of(kDType) == 2 ? 3 : 2)
         }
 #pragma unroll
         for (int i = 0; i < kPiecesInFlight; ++i) {
-          const BlockScale<kFormat> scale(device::largest_over_lanes<kLanes>(pieces[i].largest()), tensor,
-                                          step.floors);
+          const BlockScale<kFormat> scale(device::largest_over_lanes<kLanes>(pieces[i].largest()),
+                                          step.rounding, tensor);
           if (place(i).column < extents.columns)
             write(step, place(i), pieces[i], scale, isa::lane_index() % kLanes == 0);
         }
@@ -290,7 +272,7 @@ __global__ void __launch_bounds__(kThreads, size_of(kDType) == 2 ? 4 : 2)
 #pragma unroll
     for (const Piece<kDType>& piece : kept) largest = isa::max_or_nan(largest, piece.largest());
 
-    const BlockScale<kFormat> scale(largest_over_block(largest));
+    const BlockScale<kFormat> scale(largest_over_block(largest), step.rounding);
 #pragma unroll
     for (int i = 0; i < kKept; ++i) {
       if (own(i) < pieces) write(step, block.place(own(i)), kept[i], scale, own(i) == 0);

@@ -88,6 +88,8 @@ def is_for_fp8(dispatcher: Callable[..., Any]) -> bool | None:
 def layer_of(experts: Any, is_fp8: bool, adapters: dict[str, LoRA]) -> Layer:
     layer = _fp8_layer(experts) if is_fp8 else _plain_layer(experts)
     refuse_unknown_options(experts)
+    if (recipe := getattr(experts, "raggedmm_recipe", None)) is not None:
+        layer.keywords["recipe"] = recipe
     for name, given in adapters.items():
         a, b, scale = given
         layer.keywords[name] = LoRA(fp32_unless(layer.dtype, a), fp32_unless(layer.dtype, b), scale)

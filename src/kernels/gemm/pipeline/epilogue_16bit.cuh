@@ -1,45 +1,19 @@
-// The epilogue for 16-bit results. It stores a strip during the next tile's MMAs, so the tensor cores never
-// wait for a store, and the stores come spread out, not in bursts.
+// The epilogue for 16-bit results, which TMA stores.
 #pragma once
 
-#include <cstdint>
-
-#include "kernels/gemm/pipeline/epilogue.cuh"
-#include "kernels/gemm/pipeline/pending_strip.cuh"
+#include "kernels/gemm/pipeline/rounding_epilogue.cuh"
 
 namespace raggedmm::pipeline {
 
 template <class Config>
-class Epilogue16Bit {
+class StripStore {
  public:
-  static constexpr int kRowStep = Config::k16BitRowStep;
+  static constexpr bool kTakesEveryStrip = false;
 
-  RAGGEDMM_DEVICE Epilogue16Bit(const Params& params, Config::Shared& shared, int warp)
+  RAGGEDMM_DEVICE StripStore(const Params& params, Config::Shared& shared, int warp)
       : params_(params), staging_(shared, warp) {}
 
-  // The last strip must be fully stored by now.
-  template <int kCount>
-  RAGGEDMM_DEVICE void accept(const Tile& /*tile*/, const Strip& strip, const float (&sums)[kCount],
-                              const Bias<Config>& bias) {
-    if constexpr (Config::kWidensToFp8) {  // its mainloop needs the registers
-      PendingStrip<Config> own;
-      own.hold(strip, sums, bias);
-      store(own, true);
-    } else {
-      pending_.hold(strip, sums, bias);
-    }
-  }
-
-  // Stores the next chunk of the last strip, or all that is left of it.
-  RAGGEDMM_DEVICE void advance(bool to_the_end) {
-    if constexpr (!Config::kWidensToFp8) store(pending_, to_the_end);
-  }
-
-  RAGGEDMM_DEVICE void accept_nothing(const Strip& /*strip*/) const {}
-  RAGGEDMM_DEVICE void drain() const { staging_.drain(); }
-
- private:
-  RAGGEDMM_DEVICE void store(PendingStrip<Config>& strip, bool to_the_end) {
+  RAGGEDMM_DEVICE void take(PendingStrip<Config>& strip, bool to_the_end) {
 #pragma unroll 1
     while (strip.rest().rows > 0) {
       const isa::SharedAddress buffer = isa::shared_address(staging_.acquire());
@@ -51,9 +25,14 @@ class Epilogue16Bit {
     }
   }
 
+  RAGGEDMM_DEVICE void drain() const { staging_.drain(); }
+
+ private:
   const Params& params_;
   Staging<Config> staging_;
-  PendingStrip<Config> pending_;
 };
+
+template <class Config>
+using Epilogue16Bit = RoundingEpilogue<Config, StripStore<Config>>;
 
 }  // namespace raggedmm::pipeline

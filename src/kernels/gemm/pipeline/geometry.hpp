@@ -108,6 +108,9 @@ struct Geometry {
   [[nodiscard]] constexpr int strip_lines() const { return expands_across() ? stage_depth() : kStripColumns; }
   [[nodiscard]] constexpr int left_panels() const { return expands() ? stage_depth() / kBlockDepth : 1; }
 
+  // Whether a rounded strip waits in registers during the next tile. If not, staging has room for all of it.
+  [[nodiscard]] constexpr bool holds_strips() const { return method != Method::kNibblesToFp8; }
+
   // What may follow a tile's own stages: those of a low-rank term, and those of the output that it adds to.
   [[nodiscard]] constexpr bool takes_low_rank() const {
     return !is_blackwell && left == Major::kK && (method == Method::kPlain || expands());
@@ -115,6 +118,11 @@ struct Geometry {
   [[nodiscard]] constexpr bool can_load_old(DType out) const {
     return !is_blackwell && method == Method::kPlain && fusion == Fusion::kNone &&
            (out == dtype || ragged_depth);
+  }
+
+  // Its epilogue fetches the 16-bit values that it adds to.
+  [[nodiscard]] constexpr bool fetches_old(DType out) const {
+    return is_tall() && ragged_depth && out == dtype;
   }
 
   // A gathered row cannot be multicast.
@@ -158,15 +166,19 @@ struct Geometry {
   }
   // Of each warpgroup. A tall tile's warps each have one for every strip that they store.
   [[nodiscard]] constexpr int staging_buffers() const {
-    if (fusion != Fusion::kNone || method == Method::kNibblesToFp8) return 4;
+    if (!holds_strips()) return max_rows() / staged_rows(dtype);
+    if (fusion != Fusion::kNone) return 4;
     return is_tall() ? 4 * kStrips : 2 / blocks_per_sm();
   }
   // Where four stages barely fit, the ring of scales is short.
   [[nodiscard]] constexpr int scale_chunks() const {
+    if (ragged_depth) return 4;
     return is_tall() || has_deep_stages() || method == Method::kNibblesToFp8 ? 2 : 4;
   }
+  // A ragged reduction may be short, and has scales for its columns too.
+  [[nodiscard]] constexpr int lines_in_scale_chunk() const { return ragged_depth ? 2 : 8; }
   [[nodiscard]] constexpr int staged_rows(DType out) const {
-    return staging_bytes() / (kMmaRows * size_of(out));
+    return staging_bytes() / (is_tall() ? kSwizzleBytes : kMmaRows * size_of(out));
   }
 };
 

@@ -34,6 +34,7 @@ struct Layout {
   static constexpr Method kMethod = kGeometry.method;
   static constexpr bool kIsQuantized = kMethod != Method::kPlain;
   static constexpr bool kWidensToFp8 = kMethod == Method::kNibblesToFp8;
+  static constexpr bool kHoldsStrips = kGeometry.holds_strips();
   static constexpr bool kExpandsAcross = kGeometry.expands_across();
   static constexpr bool kTakesLowRank = kGeometry.takes_low_rank();
   static constexpr bool kCanLoadOld = kGeometry.can_load_old(kDType);
@@ -111,10 +112,16 @@ struct Layout {
   }
 
   static RAGGEDMM_DEVICE int32_t block_count(const Tile& tile) {
-    return static_cast<int32_t>(ceil_div<uint32_t>(tile.depth, kStageDepth));
+    return static_cast<int32_t>(ceil_div<uint32_t>(leading_codes(tile) + tile.depth, kStageDepth));
   }
 
-  // A ragged reduction is padded at its start, with this many zeros.
+  // A ragged reduction of codes starts with its first scale's block, which has this many of other groups.
+  static constexpr bool kHasRaggedCodes = kRaggedDepth && kIsQuantized;
+  static RAGGEDMM_DEVICE int32_t leading_codes(const Tile& tile) {
+    return kHasRaggedCodes && tile.depth > 0 ? static_cast<uint32_t>(tile.first_k) % kFp8Block : 0;
+  }
+
+  // One of 16-bit values is padded at its start, with this many zeros.
   static RAGGEDMM_DEVICE int32_t leading_zeros(const Tile& tile) {
     return kRaggedDepth ? block_count(tile) * kBlockDepth - tile.depth : 0;
   }
@@ -122,7 +129,8 @@ struct Layout {
   static_assert(size_of(kDType) * kBlockDepth == kSwizzleBytes);
   static_assert(kMaxRows % kLeftBoxRows == 0 && kLeftBoxRows % rows_in_block(k16BitRowStep) == 0);
   static_assert(kMaxRows % k16BitStagedRows == 0 && kFp32RowStep % kFp32StagedRows == 0);
-  static_assert(!kRaggedDepth || (kLeft == Major::kMN && kRight == Major::kMN), "TMA cannot split a line");
+  static_assert(!kRaggedDepth || kHasRaggedCodes || (kLeft == Major::kMN && kRight == Major::kMN),
+                "TMA cannot split a line");
   static_assert(kLeftBoxBytes % 1024 == 0 && kLeftOffset % 1024 == 0, "the swizzle repeats every 1024 bytes");
 };
 

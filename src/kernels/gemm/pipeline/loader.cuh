@@ -46,7 +46,8 @@ class Loader {
         (Config::kExpandsAcross ? std::min(strips.count, 1) : strips.count) * Config::kStripBoxBytes +
         Config::kLeftPanels * rows.boxes * Config::kLeftBoxBytes;
 
-    int32_t k = -Config::leading_zeros(tile);
+    int32_t k =
+        Config::kHasRaggedCodes ? tile.first_k - Config::leading_codes(tile) : -Config::leading_zeros(tile);
 #pragma unroll 1
     for (int32_t blocks_left = blocks; blocks_left > 0; --blocks_left, k += Config::kStageDepth) {
       const auto stage = ring_.acquire(Config::bytes_with_scales(params_, tile.rows));
@@ -61,7 +62,8 @@ class Loader {
       isa::arrive(shared_.tile_wanted, blocks_left == lookahead + 1);
     }
     if constexpr (Config::kTakesLowRank) load_low_rank(tile, strips);
-    if (Config::kCanLoadOld && params_.problem.accumulate && params_.store_path != StorePath::kScatter)
+    if ((Config::kCanLoadOld || Config::kHasRaggedCodes) && params_.problem.accumulate &&
+        params_.store_path != StorePath::kScatter)
       params_.store_path == StorePath::k16Bit ? load_old_output<false>(tile, strips)
                                               : load_old_output<true>(tile, strips);
   }
@@ -98,13 +100,18 @@ class Loader {
     return {row_or_column, k, slab};
   }
 
+  static RAGGEDMM_DEVICE int32_t last_coordinate(const Matrix& operand, const Tile& tile) {
+    if constexpr (Config::kRaggedDepth) return Config::kHasRaggedCodes ? 0 : tile.first_k;
+    return Config::slab_in(operand, tile);
+  }
+
   [[nodiscard]] RAGGEDMM_DEVICE Strips strips_of(const Tile& tile) const {
     const Problem& problem = params_.problem;
     const int32_t first = Config::strip_column(problem, tile, 0);
     const int32_t second = Config::strip_column(problem, tile, 1);
     return {maps_.right(),
             {first, second},
-            Config::kRaggedDepth ? tile.first_k : Config::slab_in(problem.right, tile),
+            last_coordinate(problem.right, tile),
             (first < tile.columns ? 1 : 0) + (second < tile.columns ? 1 : 0)};
   }
 
@@ -114,8 +121,7 @@ class Loader {
     const int32_t above =
         Config::kSplitsRows ? Config::Cluster::rank() * Config::rows_in_block(tile.rows) : 0;
     return {maps_.left(), Config::kCanGather && left.row_stride == 0 ? 0 : tile.first_row + above,
-            Config::kRaggedDepth ? tile.first_k : Config::slab_in(left, tile),
-            Config::gathers(params_) ? 0 : Config::left_boxes(tile.rows)};
+            last_coordinate(left, tile), Config::gathers(params_) ? 0 : Config::left_boxes(tile.rows)};
   }
 
   template <bool kIsLowRank = false>

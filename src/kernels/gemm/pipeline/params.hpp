@@ -40,9 +40,9 @@ inline constexpr int kOldStripBytes = 16 * 1024;
 constexpr int old_rows_in_stage(bool is_fp32) { return kOldStripBytes / kSwizzleBytes / (is_fp32 ? 2 : 1); }
 
 struct Params {
-  // (k, row or column, slab) if K-major, and (row or column, k, slab) if not. Where the groups split the
-  // reduction, the last dimension counts k again: it takes the group's start, and a negative k reads zeros.
-  // The map of a list is only a pattern. The maps lie in the order of Role.
+  // (k, row or column, slab) if K-major, and (row or column, k, slab) if not. Where the groups split a
+  // 16-bit reduction, the last dimension counts k again: it takes the group's start, and a negative k reads
+  // zeros. The map of a list is only a pattern. The maps lie in the order of Role.
   TensorMap left, right;
   union {
     TensorMap out;  // (column, the three above, slab)
@@ -64,6 +64,7 @@ struct Params {
   ActivationStep step;
   const int32_t* left_rows;  // if not null, the row of `left` that each row of the product takes
   Matrix out_scales;         // if `out` takes the activations' codes
+  Rounding out_rounding;
   // For quantized operands.
   OperandScales scales;
   ScaleStaging staging;

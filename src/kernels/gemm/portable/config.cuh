@@ -25,6 +25,7 @@ template <Geometry kGeometry>
 struct Config {
   static constexpr DType kDType = kGeometry.dtype;
   static constexpr bool kExpands = kGeometry.expands;
+  static constexpr bool kTakesRaggedDepth = kGeometry.takes_ragged_depth();
   static constexpr int kRows = kGeometry.max_rows;
   static constexpr int kColumns = kGeometry.columns();
 

@@ -34,6 +34,15 @@ class CodeLoader {
     }
   }
 
+  // Those of a stage that come before `begin`.
+  RAGGEDMM_DEVICE void clear_first_codes(uint8_t* codes, int32_t begin) const {
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+#pragma unroll 1
+      for (int32_t i = 0; i < std::min(begin - own_code(), int{kPieceCodes}); ++i) codes[place(pass) + i] = 0;
+    }
+  }
+
   template <bool kMayBeIntegers>
   RAGGEDMM_DEVICE void expand(const uint8_t* codes, uint8_t* panel, int32_t first_k, int32_t depth) const {
     const Window window = window_at(first_k, depth);
@@ -145,7 +154,7 @@ RAGGEDMM_DEVICE void add_scaled(const OperandScales& scales, const Tile& tile, i
                                 Sums<Config>& product, Sums<Config>& sums) {
   using Own = Sums<Config>;
   const auto scale_of = [&](const Scales& of, int32_t index) {
-    return kIsKMajor && has_fp32_scales(of.format) ? of.of_block(tile.group, index, k)
+    return kIsKMajor && has_fp32_scales(of.format) ? of.of_block(tile.group, index, tile.first_k + k)
                                                    : of.of_group(tile.group);
   };
   float of_row[Own::kRows];
@@ -162,8 +171,10 @@ RAGGEDMM_DEVICE void add_scaled(const OperandScales& scales, const Tile& tile, i
   });
 }
 
+// The tile's first `leading` codes belong to other groups.
 template <class Config, bool kIsLeftFp8, bool kHasNibbles, bool kIsKMajor = true>
-RAGGEDMM_DEVICE void multiply_codes(const Params& params, const Tile& tile, Sums<Config>& sums) {
+RAGGEDMM_DEVICE void multiply_codes(const Params& params, const Tile& tile, Sums<Config>& sums,
+                                    int32_t leading = 0) {
   uint8_t* const ring = isa::shared_storage<typename Config::Shared>().bytes;
   uint8_t* const expanded = ring + Config::kRingBytes;
   const Source rows = Source::left(params.problem, tile, kIsLeftFp8 ? 1 : sizeof(uint16_t), true);
@@ -195,6 +206,10 @@ RAGGEDMM_DEVICE void multiply_codes(const Params& params, const Tile& tile, Sums
     isa::wait_for_thread_copies_but<Config::kStages - 2>();
     isa::sync_block();
     load_stage(k + kAhead);
+    if (leading > 0) {
+      left.clear_first_codes(ring + read, leading - k);
+      right.clear_first_codes(ring + read + Config::kRightOffset, leading - k);
+    }
     if (kIsLeftFp8) left.template expand<false>(ring + read, expanded, k, tile.depth);
     right.template expand<kHasNibbles && !kIsLeftFp8>(ring + read + Config::kRightOffset,
                                                       expanded + Config::kRightOffset, k, tile.depth);

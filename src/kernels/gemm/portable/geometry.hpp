@@ -20,6 +20,10 @@ struct Geometry {
 
   [[nodiscard]] constexpr bool is_fp32() const { return dtype == DType::kFloat32; }
   [[nodiscard]] constexpr bool is_short() const { return max_rows == kShortRows; }
+  // The tall kernel that expands has no registers for one more loop.
+  [[nodiscard]] constexpr bool takes_ragged_depth() const {
+    return expands ? is_short() && dtype == DType::kBFloat16 : !is_short();
+  }
   [[nodiscard]] constexpr int columns() const { return is_fp32() ? max_rows : 128; }
   [[nodiscard]] constexpr int row_step() const { return is_fp32() ? 1 : 16; }
 };

@@ -11,7 +11,13 @@ namespace raggedmm::portable {
 template <class Config, bool kRaggedDepth>
 RAGGEDMM_DEVICE void multiply_any(const Params& params, const Tile& tile, Sums<Config>& sums) {
   const Problem& problem = params.problem;
-  if constexpr (kRaggedDepth) {
+  if constexpr (kRaggedDepth && Config::kExpands) {
+    const int32_t leading = tile.first_k % kFp8Block;
+    Tile from_block = tile;
+    from_block.first_k -= leading;
+    from_block.depth += leading;
+    multiply_codes<Config, true, false>(params, from_block, sums, leading);
+  } else if constexpr (kRaggedDepth) {
     multiply<Config, false, false>(problem, tile, sums);
   } else if constexpr (Config::kExpands && Config::kDType == DType::kFloat16) {
     params.is_right_k_major ? multiply_codes<Config, false, true>(params, tile, sums)
@@ -51,7 +57,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     mma_kernel(const __grid_constant__ isa::KernelParameter<Params> params) {
   isa::wait_for_previous_kernel();
   isa::let_next_kernel_launch();
-  if constexpr (!Config::kExpands && Config::kRows != kShortRows) {
+  if constexpr (Config::kTakesRaggedDepth) {
     if (params.problem.shape.split == Split::kDepth) return compute_tiles<Config, true>(params);
   }
   compute_tiles<Config, false>(params);

@@ -71,12 +71,14 @@ struct Config : Layout<kGeometry> {
   static constexpr int kFourthRegisters = kRegisters - kWarpgroups * kConsumerRegisters - kProducerRegisters;
 
   // FP8 has a scale for each row, and for each strip. Expanding has one for each column. MXFP4 by FP8 has the
-  // columns' and then the rows'.
-  static constexpr int kFirstRowScale = kExpands || kWidensToFp8 ? kStrips * kStripColumns : 0;
+  // columns' and then the rows', and so has a ragged reduction.
+  static constexpr int kFirstRowScale =
+      kExpands || kWidensToFp8 || Base::kHasRaggedCodes ? kStrips * kStripColumns : 0;
   using ScaleRing = device::ScaleRing<kFirstRowScale + (kExpands ? 0 : kMaxRows + 8), kConsumerWarps,
-                                      kExpands || kGeometry.is_tall() ? device::ScaleOrder::kRowsOnM
-                                                                      : device::ScaleOrder::kRowsOnN,
-                                      kGeometry.scale_chunks()>;
+                                      kExpands || (kGeometry.is_tall() && !Base::kHasRaggedCodes)
+                                          ? device::ScaleOrder::kRowsOnM
+                                          : device::ScaleOrder::kRowsOnN,
+                                      kGeometry.scale_chunks(), kGeometry.lines_in_scale_chunk()>;
   using Exchange = device::MaximaExchange<kConsumerWarps>;
 
   static constexpr int kMaxSharedBytes = (228 / kBlocksPerSm - 1) * 1024;

@@ -18,6 +18,8 @@
 #include "kernels/gemm/sm90/mainloop.cuh"
 #include "kernels/gemm/sm90/nibble_fp8_mainloop.cuh"
 #include "kernels/gemm/sm90/quantizing_epilogue.cuh"
+#include "kernels/gemm/sm90/ragged_epilogue.cuh"
+#include "kernels/gemm/sm90/ragged_mainloop.cuh"
 #include "kernels/gemm/sm90/tail.cuh"
 #include "kernels/gemm/sm90/tall_epilogue.cuh"
 
@@ -70,15 +72,17 @@ RAGGEDMM_DEVICE void compute_tiles(const Params& params, typename Config::Shared
   epilogue.drain();  // shared memory must outlive the stores
 }
 
-template <class Config>
+template <class Config, class Loop, class Epilogue>
 RAGGEDMM_DEVICE void compute_tall_tiles(const Params& params, typename Config::Shared& shared, int warp) {
   typename Config::Queue queue(shared.queue);
-  TallMainloop<Config> mainloop(params, shared, warp / 4);
-  std::conditional_t<Config::kQuantizes, QuantizingEpilogue<Config>, TallEpilogue<Config>> epilogue(
-      params, shared, warp);
+  Loop mainloop(params, shared, warp / 4);
+  Epilogue epilogue(params, shared, warp);
 
   for (Tile tile = queue.pop_as_warp(); tile.rows > 0; tile = queue.pop_as_warp()) {
-    if (warp / 4 * kMmaRows >= tile.rows || Config::strip_column(params.problem, tile, 0) >= tile.columns) {
+    const bool has_sums =
+        warp / 4 * kMmaRows < tile.rows && Config::strip_column(params.problem, tile, 0) < tile.columns;
+    if constexpr (Config::kRaggedDepth) epilogue.begin(tile, has_sums);
+    if (!has_sums) {
       mainloop.skip(tile);
       continue;
     }
@@ -145,8 +149,11 @@ RAGGEDMM_DEVICE void expand_integers(const Params& params, typename Config::Shar
 // Picks the mainloop.
 template <class Config>
 RAGGEDMM_DEVICE void consume(const Params& params, typename Config::Shared& shared, int warp) {
-  if constexpr (Config::kMethod == Method::kTallFp8) {
-    compute_tall_tiles<Config>(params, shared, warp);
+  if constexpr (Config::kHasRaggedCodes) {
+    compute_tall_tiles<Config, RaggedMainloop<Config>, RaggedEpilogue<Config>>(params, shared, warp);
+  } else if constexpr (Config::kMethod == Method::kTallFp8) {
+    using Epilogue = std::conditional_t<Config::kQuantizes, QuantizingEpilogue<Config>, TallEpilogue<Config>>;
+    compute_tall_tiles<Config, TallMainloop<Config>, Epilogue>(params, shared, warp);
   } else if constexpr (Config::kMethod == Method::kFp8) {
     compute_with<Config, Fp8Mainloop<Config>>(params, shared, warp);
   } else if constexpr (Config::kMethod == Method::kNibblesToFp8) {

@@ -11,6 +11,7 @@
 // | ring.full    | the loader, TMA, any copying warps   | consumers         | a stage has been loaded      |
 // | ring.empty   | the cluster's consumer warps         | loader, gatherers | a stage has been multiplied  |
 // | named 1, 2   | a warpgroup                          | that warpgroup    | its staging buffers          |
+// | named 2 to 4 | warpgroups, in a ragged FP8 product  | the same          | a group's edge has been cut  |
 // | chunk_full   | consumer warps, if fused             | epilogue warps    | a chunk has been staged      |
 // | chunk_empty  | epilogue warps                       | consumers         | a chunk has been taken       |
 // | scales.full  | the scale loader's copies            | consumers         | a chunk of scales has landed |

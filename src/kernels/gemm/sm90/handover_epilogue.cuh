@@ -2,44 +2,32 @@
 // rounded strip, a chunk at a time, to the epilogue warps.
 #pragma once
 
-#include <cstdint>
-
 #include "kernels/device/pipeline_state.cuh"
-#include "kernels/gemm/pipeline/epilogue.cuh"
-#include "kernels/gemm/pipeline/pending_strip.cuh"
+#include "kernels/gemm/pipeline/rounding_epilogue.cuh"
 #include "kernels/gemm/sm90/config.cuh"
 
 namespace raggedmm::sm90 {
 
 template <class Config>
-class HandoverEpilogue {
+class StripHandover {
  public:
-  static constexpr int kRowStep = Config::k16BitRowStep;
+  static constexpr bool kTakesEveryStrip = true;  // a chunk has both
 
-  RAGGEDMM_DEVICE HandoverEpilogue(const Params& /*params*/, Config::Shared& shared, int warp)
+  RAGGEDMM_DEVICE StripHandover(const Params& /*params*/, Config::Shared& shared, int warp)
       : shared_(shared), warpgroup_(warp / 4) {}
 
-  template <int kCount>
-  RAGGEDMM_DEVICE void accept(const Tile& /*tile*/, const Strip& strip, const float (&sums)[kCount],
-                              const Bias<Config>& bias) {
-    pending_.hold(strip, sums, bias);
-  }
-
-  // A chunk has both strips, so one that lies past the edge takes its turns too.
-  RAGGEDMM_DEVICE void accept_nothing(const Strip& strip) { pending_.hold_anything(strip); }
-
-  // Hands over the next chunk if there is room, or waits to hand over all that are left.
-  RAGGEDMM_DEVICE void advance(bool to_the_end) {
+  // It waits for room only if it must go to the end.
+  RAGGEDMM_DEVICE void take(PendingStrip<Config>& strip, bool to_the_end) {
 #pragma unroll 1
-    while (pending_.rest().rows > 0) {
+    while (strip.rest().rows > 0) {
       isa::Barrier& empty = shared_.chunk_empty[state_.slot()];
       if (to_the_end) {
         isa::wait(empty, state_.parity() ^ 1);
       } else if (isa::ballot(isa::is_complete(empty, state_.parity() ^ 1)) != isa::kAllLanes) {
         return;
       }
-      pending_.stage_chunk(isa::shared_address(shared_.staging[warpgroup_][state_.slot()]));
-      pending_.drop_chunk();
+      strip.stage_chunk(isa::shared_address(shared_.staging[warpgroup_][state_.slot()]));
+      strip.drop_chunk();
       isa::sync_warp();
       isa::arrive(shared_.chunk_full[state_.slot()], isa::lane_index() == 0);
       ++state_.count;
@@ -53,7 +41,9 @@ class HandoverEpilogue {
   Config::Shared& shared_;
   int warpgroup_;
   device::PipelineState<Config::kStagingBuffers> state_;
-  PendingStrip<Config> pending_;
 };
+
+template <class Config>
+using HandoverEpilogue = RoundingEpilogue<Config, StripHandover<Config>>;
 
 }  // namespace raggedmm::sm90

@@ -22,12 +22,24 @@ class QuantizingEpilogue {
         warp_(warp) {}
 
   RAGGEDMM_DEVICE void accept(const Tile& tile, const TallSums& sums) {
+    const int32_t rows = tile.rows - warp_ * kWarpRows;
+    const int64_t first_row = tile.first_row + warp_ * kWarpRows;
+    const int32_t first_column = Config::strip_column(params_.problem, tile, 0);
+    uint32_t pre[kStrips][kSumsInStrip / 2];
+#pragma unroll
+    for (int strip = 0; strip < kStrips; ++strip) round_strip(sums, strip, pre[strip]);
+    if (const Halves& kept = params_.step.pre; kept.gate.data != nullptr) {
+      store_values(pre[0], kept.gate.moved(Config::kDType, first_row, first_column), rows);
+      store_values(pre[1], kept.up.moved(Config::kDType, first_row, first_column), rows);
+    }
+
     Octet values[kOctets];
     with_formula<true>(params_.step.activation.formula, [&](auto formula) {
 #pragma unroll
       for (int i = 0; i < kOctets; ++i) {
         const auto of_strip = [&](int strip) {
-          return Octet::of([&](int j) { return sums[strip * kSumsInStrip + kOctet * i + j]; });
+          const uint32_t* words = &pre[strip][4 * i];
+          return Octet{{words[0], words[1], words[2], words[3]}};
         };
         values[i] = device::activate_octet<decltype(formula)::value, Config::kDType>(
             params_.step.activation, {of_strip(0), of_strip(1)});
@@ -46,13 +58,11 @@ class QuantizingEpilogue {
     }
     if (tile.first_column + kStripColumns < tile.columns) exchange_.take_larger(largest);
 
-    const int32_t rows = tile.rows - warp_ * kWarpRows;
-    const int64_t first_row = tile.first_row + warp_ * kWarpRows;
     const bool writes_scales = Config::Cluster::rank() == 0 && isa::lane_index() % 4 == 0;
     uint32_t words[2 * kOctets];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const BlockScale<Format::kFp8Block1x128> scale(largest[half]);
+      const BlockScale<Format::kFp8Block1x128> scale(largest[half], params_.out_rounding);
 #pragma unroll
       for (int i = 0; i < kOctets; ++i)
         words[2 * i + half] = device::encode_word(scale, [&](int j) { return value(half, i, j); });
@@ -61,10 +71,8 @@ class QuantizingEpilogue {
         static_cast<uint32_t*>(
             scales.data)[scales.offset(0, first_row + row, tile.first_column / kFp8Block)] = scale.bits();
     }
-    isa::sync_warp();
-    stage_box(isa::shared_address(box_), words);
-    isa::sync_warp();
-    store_codes(first_row, rows, Config::strip_column(params_.problem, tile, 0));
+    stage(words);
+    store_codes(first_row, rows, first_column);
   }
 
   RAGGEDMM_DEVICE void drain() const {}
@@ -72,6 +80,22 @@ class QuantizingEpilogue {
  private:
   using Octet = device::Octet<Config::kDType>;
   static constexpr int kOctets = kSumsInStrip / kOctet;
+
+  template <int kCount>
+  RAGGEDMM_DEVICE void stage(const uint32_t (&words)[kCount]) const {
+    isa::sync_warp();
+    stage_box(isa::shared_address(box_), words);
+    isa::sync_warp();
+  }
+
+  RAGGEDMM_DEVICE void store_values(const uint32_t (&words)[kSumsInStrip / 2], const Matrix& to,
+                                    int32_t rows) const {
+    stage(words);
+    for_each_octet_in_box([&](int32_t row, int32_t column, uint32_t place) {
+      const Octet staged = reinterpret_cast<const Octet&>(box_[place]);
+      if (row < rows) Octet::at(to, row * to.row_stride + column) = staged;
+    });
+  }
 
   // A staged word has two codes from the first half of its 16, and two from the second. The strip is whole.
   RAGGEDMM_DEVICE void store_codes(int64_t first_row, int32_t rows, int32_t first_column) const {

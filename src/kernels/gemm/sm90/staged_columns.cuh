@@ -26,6 +26,13 @@ enum class ScaleKind : uint8_t {
   kAny,
 };
 
+constexpr bool is_of_integers(ScaleKind kind) {
+  return kind != ScaleKind::kAlignedBytes && kind != ScaleKind::kBytes;
+}
+constexpr bool may_have_zero_points(ScaleKind kind) {
+  return kind == ScaleKind::kNative || kind == ScaleKind::kAny;
+}
+
 // Where a column's first scale and zero point lie.
 struct ScaleRow {
   const uint8_t *scales, *zero_points;
@@ -178,11 +185,11 @@ class StagedColumns {
       } else {
         loaded.scales[column] = reinterpret_cast<const uint16_t*>(own + skew)[block];
       }
-      loaded.zero_points[column] = kKind >= ScaleKind::kNative && staging.zero_points.room > 0
+      loaded.zero_points[column] = may_have_zero_points(kKind) && staging.zero_points.room > 0
                                        ? own[staging.scales.room + isa::byte_of(skews_, 2 + column) + block]
                                        : kMiddleCode;
     }
-    if (kKind > ScaleKind::kBytes && chunk == Config::kStageDepth / kFp8Block - 1)
+    if (is_of_integers(kKind) && chunk == Config::kStageDepth / kFp8Block - 1)
       skews_ = (skews_ + staging.scales.step * 0x0101 + staging.zero_points.step * 0x0101'0000) & 0x0303'0303;
     return loaded;
   }

@@ -11,14 +11,38 @@ namespace raggedmm::sm90 {
 inline constexpr int kWarpRows = 16;
 inline constexpr int kWarpBoxBytes = kWarpRows * kSwizzleBytes;
 
+// The line that this lane addresses, among four squares of a box.
+RAGGEDMM_DEVICE uint32_t line_of_squares(int index) {
+  const uint32_t lane = isa::lane_index();
+  return swizzled(lane % kWarpRows, (2 * index + lane / kWarpRows) * 16);
+}
+
 // Writes into a warp's box of 16 swizzled lines. Words 4i to 4i + 3 are squares of 8 lines by 16 bytes: upper
 // and lower, and then the two to their right.
 template <int kCount>
 RAGGEDMM_DEVICE void stage_box(isa::SharedAddress box, const uint32_t (&words)[kCount]) {
-  const uint32_t lane = isa::lane_index();
 #pragma unroll
-  for (int i = 0; i < kCount / 4; ++i)
-    isa::store_matrices(box + swizzled(lane % kWarpRows, (2 * i + lane / kWarpRows) * 16), &words[4 * i]);
+  for (int i = 0; i < kCount / 4; ++i) isa::store_matrices(box + line_of_squares(i), &words[4 * i]);
+}
+
+// Calls visit(row, first column, its place) for this lane's share of a box of 16-bit values.
+template <class Visitor>
+RAGGEDMM_DEVICE void for_each_octet_in_box(const Visitor& visit) {
+  constexpr int kOctetsInLine = kStripColumns / kOctet;
+  const int32_t column = isa::lane_index() % kOctetsInLine * kOctet;
+#pragma unroll
+  for (int first = 0; first < kWarpRows; first += isa::kWarpSize / kOctetsInLine) {
+    const int32_t row = first + isa::lane_index() / kOctetsInLine;
+    visit(row, column, swizzled(row, column * sizeof(uint16_t)));
+  }
+}
+
+RAGGEDMM_DEVICE void round_strip(const TallSums& sums, int strip, uint32_t (&words)[kSumsInStrip / 2]) {
+#pragma unroll
+  for (int i = 0; i < kSumsInStrip / 2; ++i) {
+    const int first = strip * kSumsInStrip + 2 * i;
+    words[i] = isa::round_pair<DType::kBFloat16>(sums[first], sums[first + 1]);
+  }
 }
 
 // Stores BF16 by TMA, from a box for each strip.
@@ -26,45 +50,61 @@ template <class Config>
 class TallEpilogue {
  public:
   RAGGEDMM_DEVICE TallEpilogue(const Params& params, Config::Shared& shared, int warp)
-      : params_(params),
-        boxes_(isa::shared_address(shared.staging) + warp * kStrips * kWarpBoxBytes),
-        warp_(warp) {}
+      : params_(params), boxes_(shared.staging[0][0] + warp * kStrips * kWarpBoxBytes), warp_(warp) {}
 
   RAGGEDMM_DEVICE void accept(const Tile& tile, TallSums& sums) const {
     if (!has_square_blocks(params_.scales.right.format) && tile.depth > 0) scale_columns(tile, sums);
-    if (params_.problem.bias.data != nullptr && tile.is_blank == 0) add_bias(tile, sums);
-    drain();
-#pragma unroll
-    for (int strip = 0; strip < kStrips; ++strip) {
-      const int first = strip * kSumsInStrip;
-      uint32_t words[kSumsInStrip / 2];
-#pragma unroll
-      for (int i = 0; i < kSumsInStrip / 2; ++i)
-        words[i] = isa::round_pair<Config::kDType>(sums[first + 2 * i], sums[first + 2 * i + 1]);
-      stage_box(boxes_ + strip * kWarpBoxBytes, words);
-    }
+    add_bias(tile, sums);
+    store(tile, &params_.out, sums);
+  }
+
+  // Waits until all but so many of the latest stores have read their boxes.
+  template <int kPending = 0>
+  RAGGEDMM_DEVICE void drain() const {
+    if (isa::elect_one()) isa::wait_for_copy_reads<kPending>();
+    isa::sync_warp();
+  }
+
+ protected:
+  [[nodiscard]] RAGGEDMM_DEVICE isa::SharedAddress box(int index) const {
+    return isa::shared_address(boxes_) + index * kWarpBoxBytes;
+  }
+
+  [[nodiscard]] RAGGEDMM_DEVICE Strip own_rows(const Tile& tile, const void* map) const {
+    Strip own{map, Config::slab_in(params_.problem.out, tile), 0, tile.first_row, tile.rows};
+    own.drop_rows(warp_ * kWarpRows);
+    return own;
+  }
+
+  // Once every lane has written its part, one of them calls issue_stores().
+  template <class IssueStores>
+  static RAGGEDMM_DEVICE void send(const Strip& rows, const IssueStores& issue_stores) {
     isa::fence_shared_for_async();
     isa::sync_warp();
-
-    Strip own{&params_.out, Config::slab_in(params_.problem.out, tile), 0, tile.first_row, tile.rows};
-    own.drop_rows(warp_ * kWarpRows);
-    if (own.rows > 0 && isa::elect_one()) {
-#pragma unroll
-      for (int strip = 0; strip < kStrips; ++strip)
-        isa::store_box(own.map, own.clipped(Config::strip_column(params_.problem, tile, strip)),
-                       boxes_ + strip * kWarpBoxBytes, params_.out_policy);
+    if (isa::elect_one()) {
+      if (rows.rows > 0) issue_stores();
       isa::commit_copies();
     }
     isa::sync_warp();
   }
 
-  // Waits until every store has read its box.
-  RAGGEDMM_DEVICE void drain() const {
-    if (isa::elect_one()) isa::wait_for_copy_reads<0>();
-    isa::sync_warp();
+  RAGGEDMM_DEVICE void store(const Tile& tile, const void* map, const TallSums& sums) const {
+    drain();
+#pragma unroll
+    for (int strip = 0; strip < kStrips; ++strip) {
+      uint32_t words[kSumsInStrip / 2];
+      round_strip(sums, strip, words);
+      stage_box(box(strip), words);
+    }
+    const Strip own = own_rows(tile, map);
+    send(own, [&] {
+#pragma unroll
+      for (int strip = 0; strip < kStrips; ++strip)
+        isa::store_box(map, own.clipped(Config::strip_column(params_.problem, tile, strip)), box(strip),
+                       params_.out_policy);
+    });
   }
 
- private:
   // Calls change(sum, of_column(its column)) for every sum.
   template <class OfColumn, class Change>
   RAGGEDMM_DEVICE void for_each_sum(const Tile& tile, TallSums& sums, const OfColumn& of_column,
@@ -92,6 +132,7 @@ class TallEpilogue {
 
   RAGGEDMM_DEVICE void add_bias(const Tile& tile, TallSums& sums) const {
     const Matrix& bias = params_.problem.bias;
+    if (bias.data == nullptr || tile.is_blank != 0) return;
     const device::Elements<Config::kDType> elements(bias.data, params_.problem.bias_dtype);
     for_each_sum(
         tile, sums,
@@ -103,7 +144,7 @@ class TallEpilogue {
   }
 
   const Params& params_;
-  isa::SharedAddress boxes_;
+  uint8_t* boxes_;
   int32_t warp_;
 };
 

@@ -160,7 +160,7 @@ class Epilogue {
     uint32_t codes[2];
 #pragma unroll
     for (int odd = 0; odd < 2; ++odd) {
-      const BlockScale<Format::kFp8Block1x128> scale(largest[odd]);
+      const BlockScale<Format::kFp8Block1x128> scale(largest[odd], places.product.out_rounding);
       codes[odd] = device::encode_word(scale, [&](int i) { return values.at[i % kStrips][odd][0]; });
       if (places.feature % kFp8Block == 0 && places.has(0, odd))
         static_cast<uint32_t*>(scales.data)[scales.offset(0, places.row + odd, places.feature / kFp8Block)] =

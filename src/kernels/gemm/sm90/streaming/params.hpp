@@ -34,6 +34,7 @@ struct Product {
   Scales left_scales;
   const int32_t* left_rows;  // if not null, the row of `left` that each row of the product takes
   Result result;
+  Rounding out_rounding;
   Activation activation;
   Matrix out_scales;
   TileShape tile_shape;   // a tile takes a whole number of passes, each of the cluster's strips
