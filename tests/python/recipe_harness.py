@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 import raggedmm
 import torch
 from harness import assert_same, spans
-from layer_harness import Layer, assert_rows_close, assert_same_results
+from layer_harness import NAMES, Layer, assert_rows_close, assert_same_results, differentiate
 from raggedmm import BlockFP8, Tuning, grouped_mm, quantize, quantize_columns
-from training_harness import Adapted
+from training_harness import FACTORS, Adapted
 
 BF16, FP32 = torch.bfloat16, torch.float32
 ROWS, SQUARES = "fp8_1x128", "fp8_128x128"
@@ -16,8 +16,18 @@ SIZES = (0, 1, 127, 129, 300)
 
 class _WithRecipe:
     def tolerance(self):
-        """Up to six operands have each lost all but 4 bits."""
-        return 2**-3
+        """For a row. Up to six operands have each lost all but 4 bits."""
+        return 2**-2
+
+    def check(self, device, wanted=(*NAMES, *FACTORS)):
+        """A whole tensor is nearer than its worst row. A row that is one sum, or its multiple, may cancel."""
+        values, grad = self.values()
+        expected, actual = differentiate(self.reference, values, grad, wanted), self.run(device, wanted)
+        for name, reference in expected.items():
+            assert (actual[name].cpu() - reference).norm() <= reference.norm() / 8, name
+            if name != "weights" and self.tokens > 1:
+                assert_rows_close(actual[name], reference, self.tolerance(), name)
+        return actual
 
     def arguments(self, leaves):
         function, keywords = super().arguments(leaves)

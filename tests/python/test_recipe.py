@@ -48,7 +48,7 @@ FORMS = {
     "lists": {"is_list": True, "tokens": 200},
     "weight on input": {"weight_on_input": True, "bias_dtype": BF16},
     "sorted": {"size_kind": "offs list", "tokens": 300, "weights_dtype": None},
-    "one token": {"tokens": 1, "routing": "one expert"},
+    "one token": {"tokens": 1, "top_k": 12, "experts": 30, "routing": "skewed"},
     "no token": {"tokens": 0},
     "no pair": {"routing": "all skipped"},
 }
