@@ -32,11 +32,20 @@ const Abilities* forced_abilities(const Request& request, const Needs& needs) {
 }
 
 // The other fused FP8 kernel has only tall tiles. Those that expand have one epilogue warp, which short
-// tiles would wait for.
+// tiles would wait for. Beside MXFP4 by FP8, that warp takes issue slots that the mainloop needs.
 bool is_worth_fusing(const Request& request, const Needs& needs, const Abilities& fastest) {
   if (fastest.streams) return wants_streaming(request, needs);
   if (needs.method == pipeline::Method::kFp8) return !streams_weights(request.problem.shape);
+  if (needs.method == pipeline::Method::kNibblesToFp8) return false;
   return needs.method == pipeline::Method::kPlain || has_mean_rows_over(request.problem.shape, 64);
+}
+
+// Whether quantizing the activations would take a product off the kernel that suits its groups.
+bool is_better_without_quantizing(const Request& request, const Needs& needs) {
+  Needs plain = needs;
+  plain.out_format = Format::kNone;
+  const Abilities* other = fastest_abilities(request, plain);
+  return fastest_abilities(request, needs)->streams && other != nullptr && !other->streams;
 }
 
 // A separate gather costs the same for any number of features. Gathered rows cannot be shared between blocks,
@@ -53,8 +62,9 @@ bool is_worth_gathering(const Request& request, const Needs& needs, const Abilit
 bool fuses(const Request& request, raggedmm_fusion wish) {
   const std::optional<Needs> needs = fused_needs(request);
   if (wish == RAGGEDMM_DO_NOT_FUSE || !needs || !has_variant(request, *needs)) return false;
-  return wish == RAGGEDMM_FUSE || forced_abilities(request, *needs) != nullptr ||
-         is_worth_fusing(request, *needs, *fastest_abilities(request, *needs));
+  if (forced_abilities(request, *needs) != nullptr) return true;
+  return wish == RAGGEDMM_FUSE ? !is_better_without_quantizing(request, *needs)
+                               : is_worth_fusing(request, *needs, *fastest_abilities(request, *needs));
 }
 
 bool gathers(const Request& request, raggedmm_fusion wish) {

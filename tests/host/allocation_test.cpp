@@ -206,6 +206,31 @@ TEST(Allocations, NoneForTheLayerWhoseSortClearsTheTileCounters) {
   EXPECT_EQ(when_warm([&] { layer_backward(train.args, train.gradients); }), (Counts{0, 10}));
 }
 
+TEST(Allocations, NoneForAStepInFp8) {
+  LayerCall call(8192, 8, 128, 2048, 768);
+  Tensor codes[] = {gpu_tensor(20, {128, 1536, 2048}, RAGGEDMM_FLOAT8_E4M3),
+                    gpu_tensor(21, {128, 2048, 768}, RAGGEDMM_FLOAT8_E4M3)};
+  const Tensor transposed = gpu_tensor(22, {128, 2048, 1536}, RAGGEDMM_FLOAT8_E4M3);
+  const Tensor scales[] = {gpu_tensor(23, {128, 12, 16}, RAGGEDMM_FLOAT32),
+                           gpu_tensor(24, {128, 16, 6}, RAGGEDMM_FLOAT32)};
+  const CastArgs cast{0, &call.gate_up, 0, &codes[0], &transposed, &scales[0]};
+  EXPECT_EQ(when_warm([&] { cast_weights(cast); }), (Counts{0, 1}));
+
+  const Quantization squares[] = {{sizeof(Quantization), RAGGEDMM_FP8_128X128, 0, &scales[0]},
+                                  {sizeof(Quantization), RAGGEDMM_FP8_128X128, 0, &scales[1]}};
+  call.experts.gate_up = &codes[0];
+  call.experts.down = &codes[1];
+  call.experts.gate_up_scales = &squares[0];
+  call.experts.down_scales = &squares[1];
+  call.args.recipe = RAGGEDMM_BLOCK_FP8;
+  EXPECT_EQ(when_warm([&] { moe_experts(call.args); }), (Counts{0, 6}));
+  for (Tensor& each : codes) {
+    each.strides[1] = 1;
+    each.strides[2] = each.shape[1];
+  }
+  EXPECT_EQ(when_warm([&] { layer_backward(call.args, call.gradients); }), (Counts{0, 13}));
+}
+
 TEST(Allocations, NoneForTheBlockWhoseSharedExpertTakesNoLaunch) {
   for (const int64_t tokens : {1, 16}) {
     const BlockCall call(tokens, 8, 256, 7168, 256);

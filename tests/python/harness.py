@@ -6,6 +6,7 @@ import math
 import subprocess
 import sys
 from dataclasses import dataclass
+from unittest import mock
 
 import raggedmm
 import torch
@@ -190,6 +191,11 @@ def check_product(a, b, keywords, out, expected, accumulate, repeats):
 
 def placed(values, dtype, device, layout):
     return Guarded(values.shape, dtype, device, layout).tensor.copy_(values)
+
+
+def watching_casts():
+    """A context that gives a spy on FP8 training's cast of weights, which is no launch on the CPU."""
+    return mock.patch.object(raggedmm._native, "cast_weights", wraps=raggedmm._native.cast_weights)
 
 
 def kernels_of(function):

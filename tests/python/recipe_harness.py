@@ -75,6 +75,17 @@ def step(inputs, grad, sizes=SIZES, function=raggedmm.grouped_mlp, **keywords):
     return [out.detach(), *torch.autograd.grad(out, leaves, grad, allow_unused=True)]
 
 
+def exact_step(inputs, grad, sizes):
+    """As `step`, in FP64."""
+    x, weights, gate_up, down = leaves = [each.to("cpu", torch.float64).requires_grad_() for each in inputs]
+    gate, up = torch.cat([rows @ own.mT for rows, own in zip(x.split(sizes), gate_up, strict=True)]).chunk(
+        2, 1
+    )
+    activations = (torch.nn.functional.silu(gate) * up).split(sizes)
+    out = weights[:, None] * torch.cat([rows @ own.mT for rows, own in zip(activations, down, strict=True)])
+    return [out.detach(), *torch.autograd.grad(out, leaves, grad.to(out))]
+
+
 def step_by_products(inputs, grad, sizes, recipe):
     """For "reglu2", which FP32 computes to the same bits everywhere."""
     x, weights, gate_up, down = inputs

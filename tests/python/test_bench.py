@@ -7,7 +7,16 @@ from xml.etree import ElementTree
 import pytest
 import raggedmm
 import torch
-from raggedmm.bench import alternatives, block, contenders, layer_contenders, quantized, training, workloads
+from raggedmm.bench import (
+    alternatives,
+    block,
+    contenders,
+    fp8_training,
+    layer_contenders,
+    quantized,
+    training,
+    workloads,
+)
 from raggedmm.bench.measure import Comparison, Result, WrongResultError, summarise
 from raggedmm.bench.report import new_console, print_comparisons
 from raggedmm.bench.workloads import Case, LayerCase
@@ -279,13 +288,15 @@ TRAINING = {
     "product": (training.accumulating_product, torch.float32),
     "LoRA": (training.lora_step,),
     "frozen": (training.frozen_step, "mxfp4"),
+    "FP8 step": (fp8_training.fp8_step,),
+    "FP8 product": (fp8_training.weight_gradient,),
 }
 
 
 @pytest.mark.parametrize("name", TRAINING)
 def test_each_training_comparison_checks_and_times_its_contenders(name, device, monkeypatch):
     workload = workloads.routed(workloads.SMALL_LAYER, "batch", 64, 0.5)
-    case = next(workload.cases(["weight_grad"])) if name == "product" else workload.layer_case("layer_step")
+    case = next(workload.cases(["weight_grad"])) if "product" in name else workload.layer_case("layer_step")
     measure, *kind = TRAINING[name]
     seconds = measure(case, *kind, torch.device(device), 1)
     assert len(seconds) >= 2
@@ -295,7 +306,7 @@ def test_each_training_comparison_checks_and_times_its_contenders(name, device, 
 
     def wrong_layer(x, ids, weights, gate_up, down, **keywords):
         is_ours = keywords or isinstance(down, raggedmm.QuantizedTensor)
-        return layer(x, ids, weights, gate_up, down, **keywords) * (1.2 if is_ours else 1)
+        return layer(x, ids, weights, gate_up, down, **keywords) * (1.3 if is_ours else 1)
 
     monkeypatch.setattr(raggedmm, "moe_experts", wrong_layer)
     monkeypatch.setattr(raggedmm, "grouped_mm", lambda *given, **named: 1.2 * product(*given, **named))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import raggedmm
+from harness import watching_casts
 from raggedmm.integrations.transformers import blocks
 from raggedmm.integrations.transformers import experts as integration
 from tiny_models import tiny_model
@@ -43,11 +44,26 @@ def test_both_runs_learn_alike_and_are_plotted(device, monkeypatch, capsys, tmp_
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
+def test_fp8_learns_as_bf16_does(device, monkeypatch, capsys, tmp_path):
+    picture = tmp_path / "curves.png"
+    with watching_casts() as cast:
+        run_example(monkeypatch, "train_fp8.py", "--steps", 4, "--device", device, "--output", picture)
+    lines = re.findall(r"(\w+), seed \d: loss ([\d.]+) at first, and ([\d.]+)", capsys.readouterr().out)
+    assert [name for name, *_ in lines] == ["BF16", "FP8"] * 2
+    for (_, first, last), (*_, in_fp8) in zip(lines[::2], lines[1::2], strict=True):
+        assert float(last) < float(first) - 0.1
+        assert float(in_fp8) == pytest.approx(float(last), rel=0.02)
+    assert cast.call_count == 2 * 4 * (4 + 4) * 2  # seeds, layers, batches and matrices
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("name", ["train_moe.py", "train_fp8.py"])
 @pytest.mark.parametrize(("flag", "value"), [("--steps", 0), ("--output", "missing/curves.png")])
-def test_a_bad_flag_is_refused_before_training(monkeypatch, capsys, tmp_path, flag, value):
+def test_a_bad_flag_is_refused_before_training(monkeypatch, capsys, tmp_path, name, flag, value):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(SystemExit):
-        run_example(monkeypatch, "train_moe.py", flag, value)
+        run_example(monkeypatch, name, flag, value)
     assert f"error: {flag} is" in capsys.readouterr().err
 
 

@@ -229,7 +229,7 @@ def test_scales_that_are_powers_of_two_are_the_next_ones_up(format, device):
     x = wide_ranging(200, 328).nan_to_num().bfloat16()
     x[0], x[1] = 448, 450
     least, found = (quantize(x.to(device), format, power_of_two_scales=each) for each in (False, True))
-    assert_same(found.scale, least.scale.double().log2().ceil().exp2())
+    assert_same(found.scale, least.scale.cpu().double().log2().ceil().exp2())
     steps = values_of(QuantizedTensor(torch.ones_like(found.data), found.scale, format))
     assert_same(found.data.float(), (x / steps).to(E4M3).float())
 

@@ -1,9 +1,11 @@
 """MXFP4 weights by FP8 rows. On Hopper, scales go into E4M3 codes, relative to the largest so far."""
 
+import functools
+
 import pytest
 import raggedmm
 import torch
-from harness import assert_same
+from harness import assert_same, kernels_of
 from layer_harness import poison_free_memory
 from quantized_harness import E4M3, values_of
 from raggedmm import QuantizedTensor, Tuning, grouped_mm
@@ -76,3 +78,12 @@ def test_the_activation_quantizes_to_the_bits_of_the_separate_kernels():
 @pytest.mark.parametrize("is_prepared", [False, True])
 def test_fusing_the_activation_gives_the_bits_of_the_separate_kernels(is_prepared):
     check_fusion_with_expanded_weights("mxfp4", is_prepared, "cuda", "fp8_1x128")
+
+
+@pytest.mark.gpu
+@pytest.mark.sm90
+def test_large_groups_fuse_the_activation_if_asked_and_never_stream():
+    function, keywords = QuantizedLayer(pair=("fp8_1x128", "mxfp4"), tokens=700).call("cuda")
+    for fuses, first in ((None, "sm90_w4a8_pair"), (True, "sm90_w4a8_activation_pair")):
+        found = kernels_of(functools.partial(function, **keywords, tuning=Tuning(fuse_activation=fuses)))
+        assert [each for each in found if each.startswith("sm90")] == [first, "sm90_w4a8_pair"]

@@ -20,6 +20,7 @@ from recipe_harness import (
     Trained,
     TrainedWithAdapters,
     check_against_products,
+    exact_step,
     of_experts_but,
     sorted_inputs,
     step,
@@ -104,6 +105,25 @@ def test_a_callable_activation_and_adapters(device):
     )
     assert not any(torch.equal(*each) for each in zip(in_fp8, plain, strict=True))
     assert [torch.equal(*each) for each in zip(in_fp8, in_part, strict=True)] == [True] * 3 + [False] * 2
+
+
+@pytest.mark.parametrize("outliers", [False, True])
+def test_each_gradient_s_error_against_fp64(outliers, device):
+    """docs/fp8-training.md quotes what `pytest -s` prints here."""
+    sizes = (300, 200, 524)
+    inputs, grad = sorted_inputs(device, sizes, hidden=512, features=256)
+    if outliers:
+        generator = torch.Generator().manual_seed(1)
+        for each in (inputs[0], grad):
+            each[torch.rand(each.shape, generator=generator).to(device) < 1e-3] *= 100
+    exact = exact_step(inputs, grad, sizes)
+    for name, recipe in {"BF16": None, **RECIPES}.items():
+        errors = [
+            ((each.cpu() - wanted).norm() / wanted.norm()).item()
+            for each, wanted in zip(step(inputs, grad, sizes, recipe=recipe), exact, strict=True)
+        ]
+        print(f"{name}: " + ", ".join(f"{each:.1%}" for each in errors))
+        assert max(errors) < (0.01 if recipe is None else 0.09)
 
 
 def test_the_forward_pass_is_that_of_the_quantized_layer(device):

@@ -99,6 +99,22 @@ def check_a_capacity_in_a_graph_and_its_overflow(device):
         raggedmm.raise_device_errors()
 
 
+def check_a_recipe(device):
+    """A rank's rows come in another order, and so only its weights' gradients differ."""
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    layer = Layer(tokens=40, top_k=3, experts=8)
+    (values, grad), ids = layer.values(), layer.ids()
+    experts = slice(8 * rank // ranks, 8 * (rank + 1) // ranks)
+    own = {name: each if name in ("x", "weights") else each[experts] for name, each in values.items()}
+    recipe = raggedmm.BlockFP8()
+    expected = results(functools.partial(raggedmm.moe_experts, recipe=recipe), values, ids, grad, {}, device)
+    actual = results(
+        functools.partial(raggedmm.sharded_moe_experts, recipe=recipe), own, ids, grad, {}, device
+    )
+    assert_same(actual["out"], expected["out"])
+    assert_rows_close(actual["down"], ranks * expected["down"][experts], 2**-3)
+
+
 def check_quantized_weights_in_a_subgroup(device):
     group, _ = dist.new_subgroups(min(2, dist.get_world_size()))
     rank, ranks = dist.get_rank(group), dist.get_world_size(group)
@@ -142,6 +158,7 @@ def run_rank(rank, ranks, device, store):
     )
     for fields, starts in CASES:
         check_case(fields, starts, device)
+    check_a_recipe(device)
     check_quantized_weights_in_a_subgroup(device)
     check_parameter_lists(device)
     check_a_capacity_in_a_graph_and_its_overflow(device)

@@ -13,6 +13,7 @@ from unittest import mock
 import pytest
 import raggedmm
 import torch
+from harness import watching_casts
 from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.activations import squared_relu
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
@@ -77,9 +78,9 @@ def new_config(**fields):
     return TransformerConfig(**defaults | fields)
 
 
-def new_layer(config, is_ours, seed):
+def new_layer(config, is_ours, seed, recipe=None):
     spec = get_gpt_layer_local_spec(num_experts=EXPERTS, moe_grouped_gemm=False)
-    builder = (integration.use_in(spec) if is_ours else spec).submodules.mlp
+    builder = (integration.use_in(spec, recipe) if is_ours else spec).submodules.mlp
     layer = (
         build_module(builder, config=config) if integration.RELEASE == "0.16.1" else builder(config=config)
     )
@@ -130,6 +131,16 @@ def check_training(rank, fields, **options):
     assert layer.experts.local_experts[0].linear_fc2.weight.grad_added_to_main_grad
 
 
+def check_fp8(rank):
+    config = new_config(params_dtype=BF16, bf16=True, moe_router_dtype="fp32")
+    expected = two_micro_batches(new_layer(config, False, 0), rank)
+    for recipe in (raggedmm.BlockFP8(), None):
+        layer = new_layer(config, True, 0, recipe)
+        with watching_casts() as cast:
+            assert_rows_near(two_micro_batches(layer, rank), expected, 0.25)
+        assert cast.called == (recipe is not None)
+
+
 def check_checkpoints(rank, folder):
     for saves_ours in (False, True):
         saver, loader = new_layer(new_config(), saves_ours, 1), new_layer(new_config(), not saves_ours, 2)
@@ -153,6 +164,7 @@ def with_expert_parallelism(rank, folder):
         parallel_state.initialize_model_parallel(expert_model_parallel_size=2)
         for fields in CASES:
             check_training(rank, fields)
+        check_fp8(rank)
         check_checkpoints(rank, folder)
         check_that_hooks_of_the_linears_run()
 

@@ -16,6 +16,7 @@ import pytest
 import raggedmm
 import torch
 import torch.distributed.checkpoint as dcp
+from harness import watching_casts
 from raggedmm.integrations import torchtitan as integration
 from ranks import assert_rows_near, on_two_ranks
 from torch.distributed.fsdp import FSDPModule
@@ -125,16 +126,16 @@ class Run:
             if name.endswith(".attention"):
                 module.forward = lambda x, *_, **__: torch.zeros_like(x)
 
-    def two_micro_batches(self, is_ours):
+    def two_micro_batches(self, is_ours, is_fp8=False):
         self.model.zero_grad()
         losses, keywords = [], KEYWORDS.get(RELEASE, {})
-        with raggedmm.record_launches() as launches, self.context():
+        with raggedmm.record_launches() as launches, watching_casts() as cast, self.context():
             for turn in range(2):
                 torch.manual_seed(2 * torch.distributed.get_rank() + turn)
                 tokens = torch.randint(2000, (128,) if RELEASE == "0.4.0" else (1, 128))
                 losses.append(self.model(tokens, **keywords).float().square().mean())
                 losses[-1].backward()
-        assert bool(launches) == is_ours
+        assert (bool(launches), cast.called) == (is_ours, is_fp8)
         gradients = {
             name: local(each.grad) for name, each in self.model.named_parameters() if each.grad is not None
         }
@@ -156,10 +157,11 @@ def with_expert_parallelism(rank, folder, family):
     dcp.save(stock.model.state_dict(), checkpoint_id=folder / "stock")
     classes = {type(each): type(each).forward for each in stock.model.modules()}
 
-    integration.enable()
-    integration.enable()
+    integration.enable(raggedmm.BlockFP8(cache_weights=True))
     ours = Run(family, 10)
     ours.load(folder / "stock")
+    assert_rows_near(ours.two_micro_batches(True, is_fp8=True), expected, 0.25)
+    integration.enable()
     assert_rows_near(ours.two_micro_batches(True), expected, 0.05)
     other = Run(family, 20)
     found = other.two_micro_batches(True)

@@ -46,7 +46,7 @@ def fp8_step(case: LayerCase, device: torch.device, rounds: int) -> dict[str, fl
     steps: dict[str, Call] = {}
     for name, options in _RECIPES.items():
         steps[name] = own = functools.partial(plain, recipe=BlockFP8(**options))
-        require_right(operands.are_right(own(), tolerance=2**-3), case)  # FP8 operands keep only 4 bits
+        require_right(operands.are_right_in_fp8(own()), case)
     return step_seconds(steps | {"raggedmm in BF16": plain}, device, rounds)
 
 

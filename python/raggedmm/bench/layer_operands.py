@@ -46,6 +46,14 @@ class LayerOperands:
         """Whether each row is near FP32's, for the first routing: the output, and a step's gradients."""
         return all(are_rows_near(*each, tolerance) for each in zip(results, self._references, strict=True))
 
+    def are_right_in_fp8(self, results: tuple[Tensor, ...]) -> bool:
+        """For a step, whose operands keep only 4 bits. A router's row has too few values to be judged alone."""
+        return all(
+            are_rows_near(result.flatten(), reference.flatten(), 2**-4)
+            and (index == 2 or are_rows_near(result, reference, 2**-2))
+            for index, (result, reference) in enumerate(zip(results, self._references, strict=True))
+        )
+
     def _compute_references(self) -> list[Tensor]:
         x, weights, gate_up, down = self.inputs
         out, grad_x = torch.zeros((2, *x.shape), device=x.device)

@@ -132,6 +132,16 @@ class ScaleRing {
       line_ += lines;
     }
 
+    // For a reader that takes whole chunks.
+    RAGGEDMM_DEVICE const uint32_t* wait_for_chunk() {
+      isa::wait(storage_.full[chunk().slot()], chunk().parity());
+      return storage_.words + place_of_line(chunk().slot() * kChunkLines);
+    }
+    RAGGEDMM_DEVICE void end_chunk() {
+      ArriveAsWarp{}(storage_.empty[chunk().slot()]);
+      line_ += kChunkLines;
+    }
+
     // The next tile starts with a new chunk.
     template <class Release = ArriveAsWarp>
     RAGGEDMM_DEVICE void end_tile(const Release& release = {}) {

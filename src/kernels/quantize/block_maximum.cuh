@@ -16,9 +16,9 @@ RAGGEDMM_DEVICE float largest_over_block(float value,
   isa::sync_block();
   if (isa::lane_index() == 0) of_warp[isa::thread_index() / isa::kWarpSize] = value;
   isa::sync_block();
-  for (int warp = 0; warp < isa::block_size() / isa::kWarpSize; ++warp)
-    value = isa::max_or_nan(value, of_warp[warp]);
-  return value;
+  const int warp = isa::lane_index() % kWarps;
+  return device::largest_over_lanes<kWarps>(warp * isa::kWarpSize < isa::block_size() ? of_warp[warp]
+                                                                                      : value);
 }
 
 }  // namespace raggedmm::quantized

@@ -64,44 +64,26 @@ RAGGEDMM_DEVICE void fill(const CastStep& step, const Corner& corner, const RowB
                           const Square& square) {
   const Matrix values = step.values.of(corner.group);
   const int32_t column = corner.first_column + Square::own_column();
-  const auto offset_of = [&](int pass) {
-    const int32_t row = block.first_row + Square::own_row(pass);
+  const int64_t first_row = block.first_row + Square::own_row(0);
+  const auto source_of = [&](int pass) {
+    const int64_t row = first_row + pass * int64_t{Square::kRowStep};
     const bool is_listed = step.source_rows != nullptr && Square::own_row(pass) < block.rows;
-    return values.offset(corner.group, is_listed ? step.source_rows[row] : row, 0);
+    return is_listed ? step.source_rows[row] : static_cast<int32_t>(row);
   };
-  if (step.dtype == DType::kBFloat16 && values.has_aligned_rows(step.dtype) &&
-      values.group_stride % kOctet == 0) {
-    int64_t offsets[Square::kPasses];
-#pragma unroll
-    for (int pass = 0; pass < Square::kPasses; ++pass) offsets[pass] = offset_of(pass);
-    const int32_t count = std::clamp(corner.columns - column, 0, int{kOctet});
-#pragma unroll
-    for (int pass = 0; pass < Square::kPasses; ++pass) {
-      square.fetch(pass, static_cast<const uint16_t*>(values.data) + offsets[pass] + column,
-                   Square::own_row(pass) < block.rows ? count : 0);
-    }
+  const int64_t start = values.offset(corner.group, 0, 0);
+  if (step.dtype == DType::kBFloat16 && values.has_aligned_rows(DType::kBFloat16) &&
+      (start | corner.columns) % kOctet == 0) {
+    square.fetch(static_cast<const uint16_t*>(values.data) + start + column, values.row_stride,
+                 column < corner.columns ? block.rows : 0, source_of);
     isa::wait_for_thread_copies();
     return;
   }
 #pragma unroll 1
   for (int pass = 0; pass < Square::kPasses; ++pass) {
+    const int64_t offset = start + source_of(pass) * values.row_stride;
     square.own(pass) = Square::own_row(pass) < block.rows
-                           ? load_any(values, step.dtype, offset_of(pass), column, corner.columns)
+                           ? load_any(values, step.dtype, offset, column, corner.columns)
                            : Octet{};
-  }
-}
-
-RAGGEDMM_DEVICE void write_rows(const Matrix& to, const Corner& corner, const RowBlock& block,
-                                const Square& square, const Fp8Scale& scale) {
-  const int32_t column = corner.first_column + Square::own_column();
-#pragma unroll 2
-  for (int pass = 0; pass < Square::kPasses; ++pass) {
-    if (Square::own_row(pass) >= block.rows) break;
-    const Octet values = square.own(pass);
-    uint8_t* line =
-        static_cast<uint8_t*>(to.data) + to.offset(corner.group, block.first_row + Square::own_row(pass), 0);
-    device::store_codes(line + column, Codes<2>(scale, [&](int i) { return values[i]; }),
-                        corner.columns - column);
   }
 }
 
@@ -123,18 +105,25 @@ __global__ void __launch_bounds__(kThreads, 4)
   const auto across = ceil_div<uint32_t>(step.extents.columns, kFp8Block);
   const auto down = static_cast<uint32_t>(step.row_blocks());
   const bool keeps_codes = step.dtype == DType::kE4M3;
-  for (uint32_t index = isa::block_index(); index < step.squares(); index += isa::block_count()) {
-    const Corner corner{static_cast<int32_t>(index / across / down),
-                        static_cast<int32_t>(index / across % down),
+  for (uint32_t index = isa::block_index(); index / across < down * step.extents.groups;
+       index += isa::block_count()) {
+    const uint32_t group = step.extents.groups == 1 ? 0 : index / across / down;
+    const Corner corner{static_cast<int32_t>(group), static_cast<int32_t>(index / across - group * down),
                         static_cast<int32_t>(index % across * kFp8Block), step.extents.columns};
     const RowBlock block = step.block(corner.block);
     if (block.rows == 0 && step.leaves_blanks) return;
     fill(step, corner, block, square);
+    Lines columns = Lines::of(step.transposed, group, corner.first_column, corner.block,
+                              corner.columns_left(), step.codes_in_line(block));
+    if (keeps_codes) columns.scales = nullptr;
     isa::sync_block();
-    const float largest = square.write_columns(step.transposed, corner, step.codes_in_line(block),
-                                               step.rounding, shared.maxima, keeps_codes);
-    if (step.straight.data != nullptr)
-      write_rows(step.straight, corner, block, square, {largest, step.rounding});
+    square.quantize<Along::kColumns>(columns, step.rounding, shared.maxima, keeps_codes);
+    if (step.straight.data != nullptr) {
+      const QuantizedMatrix to{step.straight, {.format = Format::kFp8Block128x128}};
+      square.quantize<Along::kRows>(
+          Lines::of(to, group, block.first_row, index % across, block.rows, corner.columns_left()),
+          step.rounding, shared.maxima, keeps_codes);
+    }
     if (keeps_codes && isa::thread_index() == 0) move_scale(step, corner);
     isa::sync_block();
   }

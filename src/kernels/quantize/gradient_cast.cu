@@ -13,32 +13,38 @@ namespace {
 
 constexpr DType kDType = DType::kBFloat16;
 using Pair = device::GateUpOctets<kDType>;
+using Gradient = device::OctetGradient<kDType>;
 
 class GradientCaster {
  public:
   RAGGEDMM_DEVICE GradientCaster(const GradientCastStep& step, const Corner& corner, const RowBlock& block)
-      : step_(step), corner_(corner), block_(block), feature_(corner.first_column + Square::own_column()) {}
+      : step_(step),
+        corner_(corner),
+        block_(block),
+        feature_(corner.first_column + Square::own_column()),
+        rows_(feature_ < corner.columns ? block.rows : 0) {}
 
   RAGGEDMM_DEVICE void run() const {
     fetch(2, step_.step.grad, feature_);
 #pragma unroll 1
     for (int half = 0; half < halves(); ++half)
       step_.pre.scales.format == Format::kNone ? fetch(half, step_.pre.codes, column_of(half)) : expand(half);
-    float weight = weight_of(0);
-    isa::wait_for_thread_copies();
-    // A warp has two rows. If neither exists, its zeros stay.
-#pragma unroll 1
-    for (int pass = 0; Square::own_row(pass) / 2 * 2 < block_.rows; ++pass) {
-      const float next = weight_of(pass + 1);
-      differentiate(pass, weight);
-      weight = next;
-    }
+    with_formula(step_.step.activation.formula,
+                 [&](auto formula) { differentiate<decltype(formula)::value>(); });
     isa::sync_block();
+#pragma unroll 1
+    for (int half = 0; half < halves() && step_.grad_rows[0].codes.data != nullptr; ++half) {
+      const Lines to = Lines::of(step_.grad_rows[half], 0, block_.first_row, corner_.first_column / kFp8Block,
+                                 block_.rows, corner_.columns_left());
+      square(half).quantize<Along::kRows>(to, step_.rounding, shared().maxima);
+    }
 #pragma unroll 1
     for (int index = 0; index < kGradientSquares; ++index) {
       const QuantizedMatrix& to = index < 2 ? step_.grad_columns[index] : step_.activation_columns;
-      if (to.codes.data != nullptr)
-        square(index).write_columns(to, corner_, kFp8Block, step_.rounding, shared().maxima);
+      if (to.codes.data == nullptr) continue;
+      square(index).quantize<Along::kColumns>(
+          Lines::of(to, 0, corner_.first_column, corner_.block, corner_.columns_left(), kFp8Block),
+          step_.rounding, shared().maxima);
     }
   }
 
@@ -50,15 +56,14 @@ class GradientCaster {
   static RAGGEDMM_DEVICE Square square(int index) { return Square(shared().squares[index]); }
 
   [[nodiscard]] RAGGEDMM_DEVICE int halves() const { return step_.step.activation.formula.is_gated ? 2 : 1; }
+  [[nodiscard]] RAGGEDMM_DEVICE bool is_interleaved() const { return step_.column_step == 2; }
   [[nodiscard]] RAGGEDMM_DEVICE int32_t column_of(int half) const {
     return step_.first_columns[half] + feature_ * step_.column_step;
   }
   [[nodiscard]] RAGGEDMM_DEVICE uint32_t row_of(int pass) const {
     return block_.first_row + Square::own_row(pass);
   }
-  [[nodiscard]] RAGGEDMM_DEVICE bool is_inside(int pass) const {
-    return Square::own_row(pass) < block_.rows && feature_ < corner_.columns;
-  }
+  [[nodiscard]] RAGGEDMM_DEVICE bool is_inside(int pass) const { return Square::own_row(pass) < rows_; }
   [[nodiscard]] RAGGEDMM_DEVICE float weight_of(int pass) const {
     return step_.step.row_weights != nullptr && is_inside(pass) ? step_.step.row_weights[row_of(pass)] : 1;
   }
@@ -71,10 +76,8 @@ class GradientCaster {
   }
 
   RAGGEDMM_DEVICE void fetch(int index, const Matrix& from, int32_t column) const {
-#pragma unroll
-    for (int pass = 0; pass < Square::kPasses; ++pass)
-      square(index).fetch(pass, at<uint16_t>(from, pass, column),
-                          from.data != nullptr && is_inside(pass) ? kOctet : 0);
+    square(index).fetch(static_cast<const uint16_t*>(from.data) + column, from.row_stride,
+                        from.data != nullptr ? rows_ : 0, [&](int pass) { return row_of(pass); });
   }
 
   // To the values that a DequantizeStep gives.
@@ -97,62 +100,46 @@ class GradientCaster {
     }
   }
 
-  RAGGEDMM_DEVICE void differentiate(int pass, float weight) const {
+  template <Formula kFormula>
+  RAGGEDMM_DEVICE void differentiate() const {
     const ActivationStep& step = step_.step;
-    const bool is_interleaved = step_.column_step == 2;
-    Pair pre{square(0).own(pass), square(1).own(pass)};
-    if (is_interleaved) pre = pre.separated();
-    const Octet grad = square(2).own(pass);
-    device::OctetGradient<kDType> result;
-    with_formula(step.activation.formula, [&](auto formula) {
-      result = device::differentiate_octet<decltype(formula)::value>(step.activation, pre, grad, weight);
-    });
-    write_rows(pass, result.grad_pre);
-    if (!is_inside(pass)) return;
-    square(0).own(pass) = result.grad_pre.gate;
-    square(1).own(pass) = result.grad_pre.up;
-    square(2).own(pass) = result.activations;
-
-    const auto store = [&](const Matrix& to, int32_t column, const Octet& values) {
-      *reinterpret_cast<Octet*>(at<uint16_t>(to, pass, column)) = values;
-    };
-    if (step.partial_sums != nullptr && feature_ % kFeaturesInPartialSum == 0)
-      step.partial_sum_of(row_of(pass), feature_) = result.partial_sum;
-    if (step.activations.data != nullptr) store(step.activations, feature_, result.activations);
-    if (step_.grad_pre.data == nullptr) return;
-    const Pair stored = is_interleaved ? result.grad_pre.interleaved() : result.grad_pre;
-    store(step_.grad_pre, column_of(0), stored.gate);
-    if (halves() == 2) store(step_.grad_pre, column_of(1), stored.up);
+    const bool stores_values = step.activations.data != nullptr || step_.grad_pre.data != nullptr;
+    const bool stores_sums = step.partial_sums != nullptr && feature_ % kFeaturesInPartialSum == 0;
+    float next_weight = weight_of(0);
+    isa::wait_for_thread_copies();
+    // A warp has two rows. If neither exists, its zeros stay.
+#pragma unroll 1
+    for (int pass = 0; (Square::own_row(pass) & ~1) < block_.rows; ++pass) {
+      const float weight = next_weight;
+      next_weight = weight_of(pass + 1);
+      Pair pre{square(0).own(pass), square(1).own(pass)};
+      if (is_interleaved()) pre = pre.separated();
+      const Gradient result =
+          device::differentiate_octet<kFormula>(step.activation, pre, Octet(square(2).own(pass)), weight);
+      if (!is_inside(pass)) continue;
+      square(0).own(pass) = result.grad_pre.gate;
+      square(1).own(pass) = result.grad_pre.up;
+      square(2).own(pass) = result.activations;
+      if (stores_sums) step.partial_sum_of(row_of(pass), feature_) = result.partial_sum;
+      if (stores_values) store_values(pass, result);
+    }
   }
 
-  // The two halves' maxima cross the lanes in one word.
-  RAGGEDMM_DEVICE void write_rows(int pass, const Pair& grad_pre) const {
-    if (step_.grad_rows[0].codes.data == nullptr) return;
-    const uint32_t of_gate = largest_of_pairs(grad_pre.gate.words);
-    const uint32_t of_up = largest_of_pairs(grad_pre.up.words);
-    device::Packed<kDType, 2> largest{
-        isa::larger_of_pairs<kDType>(isa::low_halves(of_gate, of_up), isa::high_halves(of_gate, of_up))};
-    uint32_t& word = largest.words[0];
-#pragma unroll
-    for (int distance = Square::kLanesInRow / 2; distance > 0; distance /= 2)
-      word = isa::larger_of_pairs<kDType>(word, bits_of(isa::shuffle_xor(float_of(word), distance)));
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const QuantizedMatrix& to = step_.grad_rows[half];
-      if (half == halves() || !is_inside(pass)) break;
-      const Fp8Scale scale(std::fabs(largest[half]), step_.rounding);
-      const Octet& values = half == 0 ? grad_pre.gate : grad_pre.up;
-      *reinterpret_cast<Codes<2>*>(at<uint8_t>(to.codes, pass, feature_)) = {
-          scale, [&](int i) { return values[i]; }};
-      if (Square::own_column() == 0)
-        *at<uint32_t>(to.scales.blocks, pass, feature_ / kFp8Block) = scale.bits();
-    }
+  RAGGEDMM_DEVICE void store_values(int pass, const Gradient& result) const {
+    const auto store = [&](const Matrix& to, int32_t column, const Octet& values) {
+      if (to.data != nullptr) *reinterpret_cast<Octet*>(at<uint16_t>(to, pass, column)) = values;
+    };
+    store(step_.step.activations, feature_, result.activations);
+    const Pair stored = is_interleaved() ? result.grad_pre.interleaved() : result.grad_pre;
+    store(step_.grad_pre, column_of(0), stored.gate);
+    if (halves() == 2) store(step_.grad_pre, column_of(1), stored.up);
   }
 
   const GradientCastStep& step_;
   Corner corner_;
   RowBlock block_;
   int32_t feature_;
+  int32_t rows_;  // that have this thread's features
 };
 
 __global__ void __launch_bounds__(kThreads, 2)

@@ -31,6 +31,7 @@
 #include "kernels/gemm/sm90/consumer.cuh"
 #include "kernels/gemm/sm90/epilogue_warp.cuh"
 #include "kernels/gemm/sm90/gatherer.cuh"
+#include "kernels/gemm/sm90/ragged_scale_loader.cuh"
 #include "kernels/gemm/sm90/scale_loader.cuh"
 
 namespace raggedmm::sm90 {
@@ -68,7 +69,11 @@ RAGGEDMM_DEVICE void load_scales(const Params& params, typename Config::Shared& 
   using Across =
       std::conditional_t<Config::kHasIntegers, AcrossIntegerLoader<Config>, AcrossScaleLoader<Config>>;
   using Along = std::conditional_t<Config::kStagesColumns, StagedScaleLoader<Config>, ScaleLoader<Config>>;
-  copy_for_tiles<Config>(shared, std::conditional_t<Config::kExpandsAcross, Across, Along>(params, shared));
+  if constexpr (Config::kHasRaggedCodes) {
+    copy_for_tiles<Config>(shared, RaggedScaleLoader<Config>(params, shared));
+  } else {
+    copy_for_tiles<Config>(shared, std::conditional_t<Config::kExpandsAcross, Across, Along>(params, shared));
+  }
 }
 
 template <class Config>

@@ -24,7 +24,6 @@ class RaggedMainloop {
 
   RAGGEDMM_DEVICE void multiply(const Tile& tile, TallSums& sums) {
     has_squares_ ? multiply<true>(tile, sums) : multiply<false>(tile, sums);
-    scales_.end_tile();
   }
 
   RAGGEDMM_DEVICE void skip(const Tile& tile) {
@@ -33,48 +32,60 @@ class RaggedMainloop {
 
  private:
   using ScaleRing = Config::ScaleRing;
+  static constexpr int kLines = ScaleRing::kChunkLines;
   struct alignas(16) Four {
     float of_column[4];
   };
 
+  // Unrolled over a chunk of scales, the loop spends few issue slots on their ring.
   template <bool kHasSquares>
   RAGGEDMM_DEVICE void multiply(const Tile& tile, TallSums& sums) {
-    const uint32_t stage_bytes = Config::stage_bytes(tile.rows);
+    const uint32_t stage_bytes = isa::warp_uniform(Config::stage_bytes(tile.rows));
     TallSums product = {};
     bool is_full = false;
     // The group's own codes, counted from the block's start.
     int32_t begin = Config::leading_codes(tile);
 #pragma unroll 1
-    for (int32_t end = begin + tile.depth; end > 0; end -= kFp8Block, begin = 0) {
-      const uint32_t stage = ring_.wait(stage_bytes, is_full);
-      if (begin > 0 || end < kFp8Block) clear_other_groups(stage, stage_bytes, begin, end);
-      start_fp8_block(product, rows_, strips_, stage);
-
-      const auto* line = reinterpret_cast<const float*>(scales_.wait());
-      const float of_row[2] = {line[place_], line[place_ + ScaleRing::place_of_row(8)]};
-      const auto four_at = [&](int i) {
-        return reinterpret_cast<const Four*>(line)[4 * i + isa::lane_index() % 4];
-      };
-      Four next = kHasSquares ? Four{line[0], line[kStripColumns]} : four_at(0);
-      if (kHasSquares) scales_.advance();
-      is_full = ring_.is_next_full();
-
-      isa::wgmma_wait<0>();
-      isa::pin(product);
-      ring_.template release<0>();
-      constexpr int kFours = kStrips * kSumsInStrip / 8;
+    for (int32_t end = begin + tile.depth; end > 0; scales_.end_chunk()) {
+      const float* chunk = nullptr;
 #pragma unroll
-      for (int four = 0; four < kFours; ++four) {
-        const Four own = next;
-        if (!kHasSquares && four + 1 < kFours) next = four_at(four + 1);
-#pragma unroll
-        for (int i = 8 * four; i < 8 * four + 8; ++i) {
-          const float of_column = own.of_column[kHasSquares ? i / kSumsInStrip : i / 4 % 2 * 2 + i % 2];
-          sums[i] = isa::multiply_add(product[i], of_row[i / 2 % 2] * of_column, sums[i]);
-        }
+      for (int line = 0; line < kLines; ++line, end -= kFp8Block, begin = 0) {
+        if (line > 0 && end <= 0) break;
+        const uint32_t stage = ring_.wait(stage_bytes, is_full);
+        if (begin > 0 || end < kFp8Block) [[unlikely]]
+          clear_other_groups(stage, stage_bytes, begin, end);
+        start_fp8_block(product, rows_, strips_, stage);
+        if (line == 0) chunk = reinterpret_cast<const float*>(scales_.wait_for_chunk());
+        is_full = add_block<kHasSquares>(product, chunk + ScaleRing::place_of_line(line), sums);
       }
-      if (!kHasSquares) scales_.advance();
     }
+  }
+
+  // Returns whether the next stage is known to be full.
+  template <bool kHasSquares>
+  RAGGEDMM_DEVICE bool add_block(TallSums& product, const float* line, TallSums& sums) {
+    const float of_row[2] = {line[place_], line[place_ + ScaleRing::place_of_row(8)]};
+    const auto four_at = [&](int i) {
+      return reinterpret_cast<const Four*>(line)[4 * i + isa::lane_index() % 4];
+    };
+    Four next = kHasSquares ? Four{line[0], line[kStripColumns]} : four_at(0);
+    const bool is_full = ring_.is_next_full();
+
+    isa::wgmma_wait<0>();
+    isa::pin(product);
+    ring_.template release<0>();
+    constexpr int kFours = kStrips * kSumsInStrip / 8;
+#pragma unroll
+    for (int four = 0; four < kFours; ++four) {
+      const Four own = next;
+      if (!kHasSquares && four + 1 < kFours) next = four_at(four + 1);
+#pragma unroll
+      for (int i = 8 * four; i < 8 * four + 8; ++i) {
+        const float of_column = own.of_column[kHasSquares ? i / kSumsInStrip : i / 4 % 2 * 2 + i % 2];
+        sums[i] = isa::multiply_add(product[i], of_row[i / 2 % 2] * of_column, sums[i]);
+      }
+    }
+    return is_full;
   }
 
   // TMA cannot cut a line at a group's edge. Both operands are cleared, as either may hold NaN there. The

@@ -6,8 +6,7 @@
 //   | FP8       | those of the tile     | a block's FP32 scale                 | the strips' scales   |
 //   | expanding | the strips' columns   | that, or four one-byte scales        |                      |
 //
-// MXFP4 by FP8 has both kinds, and always the further line that skewed rows need. A ragged reduction has both
-// too. If its `right` has square blocks, only a strip's first column gets their scale.
+// MXFP4 by FP8 has both kinds, and always the further line that skewed rows need.
 #pragma once
 
 #include <algorithm>
@@ -48,9 +47,7 @@ class ScaleLoader {
   RAGGEDMM_DEVICE void load(const Tile& tile) {
     if (tile.depth == 0) return;
     const uint32_t blocks = Config::block_count(tile);
-    if constexpr (Config::kHasRaggedCodes) {
-      ring_.template write<1>(blocks, [&](const auto& share) { copy_ragged(tile, share); });
-    } else if constexpr (Config::kWidensToFp8) {
+    if constexpr (Config::kWidensToFp8) {
       const Matrix own = params_.scales.right.blocks.of(tile.group);
       ring_.template write<1>(blocks + 1, [&](const auto& share) {
         copy_columns(tile, own, share);
@@ -114,28 +111,6 @@ class ScaleLoader {
         share.at + (Config::ScaleRing::place_of_row(Config::kMaxRows + strip) + word) * sizeof(float),
         static_cast<const float*>(own.data) + own.offset(tile.group, column / kFp8Block, share.line + word),
         sizeof(float));
-  }
-
-  template <class Share>
-  RAGGEDMM_DEVICE void copy_ragged(const Tile& tile, const Share& share) const {
-    const uint32_t block = static_cast<uint32_t>(tile.first_k) / kFp8Block + share.line;
-    const auto copy = [&](const Scales& scales, uint32_t place, uint32_t first, int32_t count) {
-      const bool is_square = has_square_blocks(scales.format);
-      const auto* from =
-          static_cast<const float*>(scales.blocks.data) +
-          scales.blocks.offset(0, is_square ? first / kFp8Block : first + Share::first_row(), block);
-      share.copy_rows(place, std::min(count, int{kMmaRows}), reinterpret_cast<const uint8_t*>(from),
-                      is_square ? 0 : scales.blocks.row_stride * sizeof(float), sizeof(float));
-    };
-#pragma unroll 1
-    for (int32_t row = 0; row < tile.rows; row += kMmaRows)
-      copy(params_.scales.left, Config::kFirstRowScale + row, tile.first_row + row, tile.rows - row);
-#pragma unroll 1
-    for (int strip = 0; strip < kStrips; ++strip) {
-      const int32_t first = Config::strip_column(params_.problem, tile, strip);
-      const int32_t most = has_square_blocks(params_.scales.right.format) ? 1 : kStripColumns;
-      copy(params_.scales.right, strip * kStripColumns, first, std::min(tile.columns - first, most));
-    }
   }
 
   // Skewed rows come as the aligned words that hold them. What lies past a row's end becomes zero.
