@@ -9,7 +9,7 @@ namespace {
 
 // In a weight gradient, each feature of the gradient has its own scales. The input's share theirs.
 constexpr Format kGradientColumns = Format::kFp8Block1x128;
-#define kInputColumns (layer_.recipe.squares ? Format::kFp8Block128x128 : Format::kFp8Block1x128)
+constexpr Format kInputColumns = Format::kFp8Block128x128;
 
 // Every `step`-th line of a transposed form in fp8_1x128, from `first` on.
 QuantizedMatrix lines_of(QuantizedMatrix all, int32_t first, int32_t step) {

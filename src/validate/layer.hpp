@@ -27,7 +27,6 @@ struct Recipe {
   Rounding rounding = Rounding::kDefault;
   bool has_fp8_weight_gradients = false;
   bool keeps_codes = false;
-  bool squares = false;
 };
 
 // A tensor that is absent has no data, like one that is empty.

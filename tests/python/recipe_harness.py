@@ -99,7 +99,7 @@ def step_by_products(inputs, grad, sizes, recipe):
         if recipe.bf16_weight_gradients:
             return grouped_mm(own_grad.mT, rows, counts=sizes)
         a, ends = quantize_columns(own_grad, ROWS, counts=sizes, **options)
-        return grouped_mm(a.mT, quantize_columns(rows, ROWS, counts=sizes, **options)[0], offs=ends)
+        return grouped_mm(a.mT, quantize_columns(rows, SQUARES, counts=sizes, **options)[0], offs=ends)
 
     def activated(pre):
         gate, up = pre.float().chunk(2, 1)

@@ -15,7 +15,6 @@ from raggedmm._quant.tensor import from_parts
 
 # The flags of raggedmm_recipe, which a call's "recipe" slot holds once it has been checked.
 BLOCK_FP8, POWER_OF_TWO_SCALES, BF16_WEIGHT_GRADIENTS, FP8_PREACTIVATIONS = 1, 2, 4, 8
-EXPERIMENT = [0]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +55,6 @@ def flags_of(recipe: BlockFP8) -> int:
     check_type("recipe", recipe, BlockFP8)
     return (
         BLOCK_FP8
-        + EXPERIMENT[0]
         + (POWER_OF_TWO_SCALES if recipe.power_of_two_scales else 0)
         + (BF16_WEIGHT_GRADIENTS if recipe.bf16_weight_gradients else 0)
         + (FP8_PREACTIVATIONS if recipe.fp8_preactivations else 0)
@@ -93,6 +91,6 @@ def gradient_operands(
     of_grad, ends = columns_of(grad, ROWS, *rule)
     return (
         of_grad,
-        columns_of(rows, SQUARES if flags & 16 else ROWS, *rule)[0],
+        columns_of(rows, SQUARES, *rule)[0],
         shared | {"offs": ends, "counts": None},
     )

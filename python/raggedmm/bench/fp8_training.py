@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -53,14 +54,19 @@ def fp8_step(case: LayerCase, device: torch.device, rounds: int) -> dict[str, fl
 class _Transposed:
     """A weight gradient's operands, quantized. `values` checks results against what their codes stand for."""
 
-    def __init__(self, case: Case, device: torch.device) -> None:
+    def __init__(self, case: Case, device: torch.device, format: str) -> None:
         self.values = values = Operands(case, _BF16, device)
         self.grad, self.ends = raggedmm.quantize_columns(values.mat_a.mT, offs=values.offs)
-        self.rows, _ = raggedmm.quantize_columns(values.mat_b, offs=values.offs)
+        self.rows, _ = raggedmm.quantize_columns(values.mat_b, format, offs=values.offs)
         self.capacities = [contenders.aligned(size) for size in case.sizes]
         grads, rows = (self._by_group(each.dequantize(torch.float32), 0) for each in (self.grad, self.rows))
         values.expect_sums(grads, rows)
         self.sums = values.mat_a.new_zeros(values.out_shape, dtype=torch.float32)
+
+    def checked_call(self, **keywords: Any) -> Call:
+        call = functools.partial(raggedmm.grouped_mm, self.grad.mT, self.rows, offs=self.ends, **keywords)
+        require_right(self.values.is_right(call()), self.values.case)
+        return call
 
     def _by_group(self, padded: Tensor, dimension: int) -> tuple[Tensor, ...]:
         return padded.narrow(dimension, 0, sum(self.capacities)).split(self.capacities, dimension)
@@ -72,15 +78,10 @@ class _Transposed:
 
 
 def weight_gradient(case: Case, device: torch.device, rounds: int) -> dict[str, float]:
-    """Added to FP32, which is DeepGEMM's one form; and as a step has it, written in BF16."""
-    operands = _Transposed(case, device)
-    written = functools.partial(raggedmm.grouped_mm, operands.grad.mT, operands.rows, offs=operands.ends)
-    calls: dict[str, Call] = {
-        OURS: functools.partial(written, out=operands.sums, accumulate=True),
-        "written in BF16": written,
-    }
-    for call in calls.values():
-        require_right(operands.values.is_right(call()), case)
+    """In DeepGEMM's one form, with a scale for each column and added to FP32; and in a step's, into BF16."""
+    in_a_step = _Transposed(case, device, "fp8_128x128").checked_call()
+    operands = _Transposed(case, device, "fp8_1x128")
+    calls = {OURS: operands.checked_call(out=operands.sums, accumulate=True), "as in a step": in_a_step}
     operands.sums.zero_()
     set_ups = {"DeepGEMM": _deep_gemm} if "DeepGEMM" in contenders.peers(device) else {}
     peers, _ = suitable_peers(set_ups, operands, lambda peer: operands.values.is_right(peer.run()))

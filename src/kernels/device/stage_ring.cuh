@@ -83,16 +83,23 @@ class StageRing {
 
     // Waits for the next stage's loads, and returns its offset in the pool.
     RAGGEDMM_DEVICE uint32_t wait(uint32_t bytes, bool is_known_full = false) {
-      const uint32_t offset = end_ + bytes <= kPoolBytes ? end_ : 0;
-      if (!is_known_full) isa::wait(slots_[next_.slot()].full, next_.parity());
+      const uint32_t offset = next_offset(bytes);
+      if (!is_known_full) wait_for_next();
       end_ = offset + bytes;
       ++next_.count;
       return offset;
     }
 
-    // A barrier answers slowly while MMAs run, so it can pay to ask early.
-    [[nodiscard]] RAGGEDMM_DEVICE bool is_next_full() const {
-      return isa::is_complete(slots_[next_.slot()].full, next_.parity());
+    // These two leave the ring where it is.
+    [[nodiscard]] RAGGEDMM_DEVICE uint32_t next_offset(uint32_t bytes) const {
+      return end_ + bytes <= kPoolBytes ? end_ : 0;
+    }
+    RAGGEDMM_DEVICE void wait_for_next() const { isa::wait(slots_[next_.slot()].full, next_.parity()); }
+
+    // Whether that stage is full, if it `asks`. A barrier answers slowly while MMAs run, so it pays to ask
+    // early.
+    [[nodiscard]] RAGGEDMM_DEVICE bool try_next(bool asks) const {
+      return isa::try_wait(slots_[next_.slot()].full, next_.parity(), asks);
     }
 
     // The latest stage waited for has age 0.

@@ -76,11 +76,13 @@ class TileQueue {
             pass(words[7])};
   }
 
+  // An arrival across the cluster can overtake loads that wait behind the MMAs' traffic, and a fence between
+  // them takes long. So a cluster releases each slot a tile later, when its words have long been used.
   RAGGEDMM_DEVICE void release(bool arrives) {
-    // An arrival across the cluster can overtake loads that wait behind the MMAs' traffic. Without the fence
-    // a warp then, rarely, reads the next tile in this slot.
-    if constexpr (kClusterSize > 1) isa::fence_shared_for_async();
-    Cluster<kClusterSize>::arrive(storage_.empty[state_.slot()], 0, arrives);
+    constexpr uint32_t kDelay = kClusterSize > 1 ? 1 : 0;
+    const PipelineState<kSlots> read{state_.count - kDelay};
+    Cluster<kClusterSize>::arrive(storage_.empty[read.slot()], 0,
+                                  arrives && (kDelay == 0 || state_.count > 0));
     ++state_.count;
   }
 

@@ -74,6 +74,18 @@ RAGGEDMM_DEVICE bool is_complete(Barrier& barrier, uint32_t parity) {
   return done != 0;
 }
 
+// As is_complete, but the answer may come late rather than be no. False unless it `asks`.
+RAGGEDMM_DEVICE bool try_wait(Barrier& barrier, uint32_t parity, bool asks) {
+  uint32_t done = 0;
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %3, 0; @p mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; "
+      "selp.b32 %0, 1, 0, p;}"
+      : "=r"(done)
+      : "r"(shared_address(&barrier)), "r"(parity), "r"(asks ? 1 : 0)
+      : "memory");
+  return done != 0;
+}
+
 // Returns once the phase with this parity is complete.
 RAGGEDMM_DEVICE void wait(Barrier& barrier, uint32_t parity) {
 #ifdef RAGGEDMM_BOUNDED_WAITS

@@ -95,6 +95,18 @@ RAGGEDMM_DEVICE void move_scale(const CastStep& step, const Corner& corner) {
       static_cast<const float*>(from.data)[from.offset(corner.group, corner.block, across)];
 }
 
+// Gathered rows are each read several times. Squares then go down first, so that L2 still has them.
+RAGGEDMM_DEVICE Corner corner_of(const CastStep& step, uint32_t index) {
+  const auto across = ceil_div<uint32_t>(step.extents.columns, kFp8Block);
+  const auto down = static_cast<uint32_t>(step.row_blocks());
+  const auto corner = [&](uint32_t group, uint32_t block, uint32_t column) {
+    return Corner{static_cast<int32_t>(group), static_cast<int32_t>(block),
+                  static_cast<int32_t>(column * kFp8Block), step.extents.columns};
+  };
+  if (step.source_rows != nullptr) return corner(0, index % down, index / down);
+  return corner(index / across / down, index / across % down, index % across);
+}
+
 __global__ void __launch_bounds__(kThreads, 4)
     cast(const __grid_constant__ isa::KernelParameter<CastStep> step) {
   static_assert(sizeof(CastShared<1>) == cast_shared_bytes(1));
@@ -102,16 +114,13 @@ __global__ void __launch_bounds__(kThreads, 4)
   isa::let_next_kernel_launch();
   auto& shared = isa::shared_storage<CastShared<1>>();
   const Square square(shared.squares[0]);
-  const auto across = ceil_div<uint32_t>(step.extents.columns, kFp8Block);
-  const auto down = static_cast<uint32_t>(step.row_blocks());
   const bool keeps_codes = step.dtype == DType::kE4M3;
-  for (uint32_t index = isa::block_index(); index / across < down * step.extents.groups;
+  for (uint32_t index = isa::block_index(); index < static_cast<uint32_t>(step.squares());
        index += isa::block_count()) {
-    const uint32_t group = step.extents.groups == 1 ? 0 : index / across / down;
-    const Corner corner{static_cast<int32_t>(group), static_cast<int32_t>(index / across - group * down),
-                        static_cast<int32_t>(index % across * kFp8Block), step.extents.columns};
+    const Corner corner = corner_of(step, index);
+    const auto group = static_cast<uint32_t>(corner.group);
     const RowBlock block = step.block(corner.block);
-    if (block.rows == 0 && step.leaves_blanks) return;
+    if (block.rows == 0 && step.leaves_blanks) continue;
     fill(step, corner, block, square);
     Lines columns = Lines::of(step.transposed, group, corner.first_column, corner.block,
                               corner.columns_left(), step.codes_in_line(block));
@@ -120,9 +129,9 @@ __global__ void __launch_bounds__(kThreads, 4)
     square.quantize<Along::kColumns>(columns, step.rounding, shared.maxima, keeps_codes);
     if (step.straight.data != nullptr) {
       const QuantizedMatrix to{step.straight, {.format = Format::kFp8Block128x128}};
-      square.quantize<Along::kRows>(
-          Lines::of(to, group, block.first_row, index % across, block.rows, corner.columns_left()),
-          step.rounding, shared.maxima, keeps_codes);
+      square.quantize<Along::kRows>(Lines::of(to, group, block.first_row, corner.first_column / kFp8Block,
+                                              block.rows, corner.columns_left()),
+                                    step.rounding, shared.maxima, keeps_codes);
     }
     if (keeps_codes && isa::thread_index() == 0) move_scale(step, corner);
     isa::sync_block();

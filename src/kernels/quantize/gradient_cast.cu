@@ -65,7 +65,8 @@ class GradientCaster {
   }
   [[nodiscard]] RAGGEDMM_DEVICE bool is_inside(int pass) const { return Square::own_row(pass) < rows_; }
   [[nodiscard]] RAGGEDMM_DEVICE float weight_of(int pass) const {
-    return step_.step.row_weights != nullptr && is_inside(pass) ? step_.step.row_weights[row_of(pass)] : 1;
+    const bool exists = step_.step.row_weights != nullptr && Square::own_row(pass) < block_.rows;
+    return exists ? step_.step.row_weights[row_of(pass)] : 1;
   }
 
   // Rows are under 2^32 bytes apart.
@@ -105,13 +106,13 @@ class GradientCaster {
     const ActivationStep& step = step_.step;
     const bool stores_values = step.activations.data != nullptr || step_.grad_pre.data != nullptr;
     const bool stores_sums = step.partial_sums != nullptr && feature_ % kFeaturesInPartialSum == 0;
-    float next_weight = weight_of(0);
+    const int first_lane = isa::lane_index() & ~int{Square::kLanesInRow - 1};
+    const float weights = weight_of(isa::lane_index() % Square::kPasses);
     isa::wait_for_thread_copies();
     // A warp has two rows. If neither exists, its zeros stay.
 #pragma unroll 1
     for (int pass = 0; (Square::own_row(pass) & ~1) < block_.rows; ++pass) {
-      const float weight = next_weight;
-      next_weight = weight_of(pass + 1);
+      const float weight = isa::shuffle(weights, first_lane + pass);
       Pair pre{square(0).own(pass), square(1).own(pass)};
       if (is_interleaved()) pre = pre.separated();
       const Gradient result =

@@ -172,11 +172,14 @@ struct Geometry {
   }
   // Where four stages barely fit, the ring of scales is short.
   [[nodiscard]] constexpr int scale_chunks() const {
-    if (ragged_depth) return 4;
-    return is_tall() || has_deep_stages() || method == Method::kNibblesToFp8 ? 2 : 4;
+    return has_deep_stages() || method == Method::kNibblesToFp8 ? 2 : 4;
   }
-  // A ragged reduction may be short, and has scales for its columns too.
-  [[nodiscard]] constexpr int lines_in_scale_chunk() const { return ragged_depth ? 2 : 8; }
+  // A tall tile's loop is unrolled over a chunk. A ragged reduction may be short, and has more scales in a
+  // line.
+  [[nodiscard]] constexpr int lines_in_scale_chunk() const {
+    if (!is_tall()) return 8;
+    return ragged_depth ? 2 : 4;
+  }
   [[nodiscard]] constexpr int staged_rows(DType out) const {
     return staging_bytes() / (is_tall() ? kSwizzleBytes : kMmaRows * size_of(out));
   }

@@ -91,7 +91,8 @@ class Loader {
     // With lists its maps must be prepared too, which takes longest while short tiles keep the memory bus
     // full.
     if (params_.map_slots != nullptr) return is_short ? 32 : 16;
-    return Config::kIsQuantized && is_short ? 12 : 3;  // and so must its first scales
+    if (Config::kIsQuantized && is_short) return 12;  // and so must its first scales
+    return Config::kMethod == Method::kTallFp8 ? 6 : 3;
   }
 
   template <Major kMajor>

@@ -19,7 +19,6 @@
 #include "kernels/gemm/sm90/nibble_fp8_mainloop.cuh"
 #include "kernels/gemm/sm90/quantizing_epilogue.cuh"
 #include "kernels/gemm/sm90/ragged_epilogue.cuh"
-#include "kernels/gemm/sm90/ragged_mainloop.cuh"
 #include "kernels/gemm/sm90/tail.cuh"
 #include "kernels/gemm/sm90/tall_epilogue.cuh"
 
@@ -72,10 +71,10 @@ RAGGEDMM_DEVICE void compute_tiles(const Params& params, typename Config::Shared
   epilogue.drain();  // shared memory must outlive the stores
 }
 
-template <class Config, class Loop, class Epilogue>
+template <class Config, class Epilogue>
 RAGGEDMM_DEVICE void compute_tall_tiles(const Params& params, typename Config::Shared& shared, int warp) {
   typename Config::Queue queue(shared.queue);
-  Loop mainloop(params, shared, warp / 4);
+  TallMainloop<Config> mainloop(params, shared, warp / 4);
   Epilogue epilogue(params, shared, warp);
 
   for (Tile tile = queue.pop_as_warp(); tile.rows > 0; tile = queue.pop_as_warp()) {
@@ -83,13 +82,15 @@ RAGGEDMM_DEVICE void compute_tall_tiles(const Params& params, typename Config::S
         warp / 4 * kMmaRows < tile.rows && Config::strip_column(params.problem, tile, 0) < tile.columns;
     if constexpr (Config::kRaggedDepth) epilogue.begin(tile, has_sums);
     if (!has_sums) {
+      epilogue.send_staged();
       mainloop.skip(tile);
       continue;
     }
     TallSums sums = {};
-    mainloop.multiply(tile, sums);
+    mainloop.multiply(tile, sums, [&] { epilogue.send_staged(); });
     epilogue.accept(tile, sums);
   }
+  epilogue.send_staged();
   epilogue.drain();  // shared memory must outlive the stores
 }
 
@@ -150,10 +151,10 @@ RAGGEDMM_DEVICE void expand_integers(const Params& params, typename Config::Shar
 template <class Config>
 RAGGEDMM_DEVICE void consume(const Params& params, typename Config::Shared& shared, int warp) {
   if constexpr (Config::kHasRaggedCodes) {
-    compute_tall_tiles<Config, RaggedMainloop<Config>, RaggedEpilogue<Config>>(params, shared, warp);
+    compute_tall_tiles<Config, RaggedEpilogue<Config>>(params, shared, warp);
   } else if constexpr (Config::kMethod == Method::kTallFp8) {
     using Epilogue = std::conditional_t<Config::kQuantizes, QuantizingEpilogue<Config>, TallEpilogue<Config>>;
-    compute_tall_tiles<Config, TallMainloop<Config>, Epilogue>(params, shared, warp);
+    compute_tall_tiles<Config, Epilogue>(params, shared, warp);
   } else if constexpr (Config::kMethod == Method::kFp8) {
     compute_with<Config, Fp8Mainloop<Config>>(params, shared, warp);
   } else if constexpr (Config::kMethod == Method::kNibblesToFp8) {

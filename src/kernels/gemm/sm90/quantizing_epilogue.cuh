@@ -75,6 +75,7 @@ class QuantizingEpilogue {
     store_codes(first_row, rows, first_column);
   }
 
+  RAGGEDMM_DEVICE void send_staged() const {}
   RAGGEDMM_DEVICE void drain() const {}
 
  private:

@@ -21,18 +21,17 @@ class RaggedEpilogue : public TallEpilogue<Config> {
   // For every tile, before its mainloop.
   RAGGEDMM_DEVICE void begin(const Tile& tile, bool has_sums) {
     maps_.next();
-    if (!has_sums) {
-      Base::drain();  // a list's map will be rewritten
-    } else if (adds_to_16_bits()) {
-      fetch_old(tile);
-    }
+    if (has_sums && !adds_to_16_bits()) return;
+    Base::send_staged();
+    Base::drain();  // a list's map will be rewritten, or the boxes
+    if (has_sums) fetch_old(tile);
   }
 
-  RAGGEDMM_DEVICE void accept(const Tile& tile, TallSums& sums) const {
+  RAGGEDMM_DEVICE void accept(const Tile& tile, TallSums& sums) {
     Base::add_bias(tile, sums);
     if (params_.store_path != StorePath::k16Bit) return store_fp32(tile, sums);
     if (adds_to_16_bits()) add_old(sums);
-    Base::store(tile, maps_.out(), sums);
+    Base::stage(tile, maps_.out(), sums);
   }
 
  private:
@@ -47,7 +46,6 @@ class RaggedEpilogue : public TallEpilogue<Config> {
   RAGGEDMM_DEVICE void fetch_old(const Tile& tile) const {
     const Strip own = Base::own_rows(tile, nullptr);
     const Matrix out = params_.problem.out.of(tile.group);
-    Base::drain();
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
       const int32_t first = Config::strip_column(params_.problem, tile, strip);

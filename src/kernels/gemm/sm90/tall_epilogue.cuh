@@ -52,10 +52,25 @@ class TallEpilogue {
   RAGGEDMM_DEVICE TallEpilogue(const Params& params, Config::Shared& shared, int warp)
       : params_(params), boxes_(shared.staging[0][0] + warp * kStrips * kWarpBoxBytes), warp_(warp) {}
 
-  RAGGEDMM_DEVICE void accept(const Tile& tile, TallSums& sums) const {
+  RAGGEDMM_DEVICE void accept(const Tile& tile, TallSums& sums) {
     if (!has_square_blocks(params_.scales.right.format) && tile.depth > 0) scale_columns(tile, sums);
     add_bias(tile, sums);
-    store(tile, &params_.out, sums);
+    stage(tile, &params_.out, sums);
+  }
+
+  // Starts to store the last tile, unless that has been done. It takes long, so the next tile's MMAs go
+  // first.
+  RAGGEDMM_DEVICE void send_staged() {
+    if (staged_.rows <= 0) return;
+    send(staged_, [&] {
+#pragma unroll
+      for (int strip = 0; strip < kStrips; ++strip) {
+        isa::store_box(Config::kRaggedDepth ? staged_.map : &params_.out,
+                       staged_.clipped(strip * Config::kClusterSize * kStripColumns), box(strip),
+                       params_.out_policy);
+      }
+    });
+    staged_.rows = 0;
   }
 
   // Waits until all but so many of the latest stores have read their boxes.
@@ -88,7 +103,7 @@ class TallEpilogue {
     isa::sync_warp();
   }
 
-  RAGGEDMM_DEVICE void store(const Tile& tile, const void* map, const TallSums& sums) const {
+  RAGGEDMM_DEVICE void stage(const Tile& tile, const void* map, const TallSums& sums) {
     drain();
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
@@ -96,13 +111,8 @@ class TallEpilogue {
       round_strip(sums, strip, words);
       stage_box(box(strip), words);
     }
-    const Strip own = own_rows(tile, map);
-    send(own, [&] {
-#pragma unroll
-      for (int strip = 0; strip < kStrips; ++strip)
-        isa::store_box(map, own.clipped(Config::strip_column(params_.problem, tile, strip)), box(strip),
-                       params_.out_policy);
-    });
+    staged_ = own_rows(tile, map);
+    staged_.column = Config::strip_column(params_.problem, tile, 0);
   }
 
   // Calls change(sum, of_column(its column)) for every sum.
@@ -146,6 +156,7 @@ class TallEpilogue {
   const Params& params_;
   uint8_t* boxes_;
   int32_t warp_;
+  Strip staged_;
 };
 
 }  // namespace raggedmm::sm90

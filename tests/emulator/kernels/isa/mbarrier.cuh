@@ -55,6 +55,9 @@ inline void send_to_block(const void* destination, const int32_t* words, Barrier
 inline bool is_complete(Barrier& barrier, uint32_t parity) {
   return emulator::is_complete(shared_address(&barrier), parity);
 }
+inline bool try_wait(Barrier& barrier, uint32_t parity, bool asks) {
+  return asks && is_complete(barrier, parity);
+}
 inline void wait(Barrier& barrier, uint32_t parity) { emulator::wait(shared_address(&barrier), parity); }
 
 }  // namespace raggedmm::isa
