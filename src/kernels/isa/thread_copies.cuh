@@ -17,6 +17,14 @@ RAGGEDMM_DEVICE Element load_constant(const Element* address) {
   return __ldg(address);
 }
 
+// To 16 aligned bytes of global memory. An `if` would become a branch, with the words' own loads behind it.
+RAGGEDMM_DEVICE void store_if(bool stores, void* to, const uint32_t (&words)[4]) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5};}" ::"r"(
+                   stores ? 1 : 0),
+               "l"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
 // Copies 16 aligned bytes. If not `reads`, it writes zeros, and `from` may be anything.
 RAGGEDMM_DEVICE void copy_or_zero(SharedAddress to, const void* from, bool reads) {
   asm volatile(

@@ -29,8 +29,8 @@ class QuantizingEpilogue {
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) round_strip(sums, strip, pre[strip]);
     if (const Halves& kept = params_.step.pre; kept.gate.data != nullptr) {
-      store_values(pre[0], kept.gate.moved(Config::kDType, first_row, first_column), rows);
-      store_values(pre[1], kept.up.moved(Config::kDType, first_row, first_column), rows);
+      store_values(pre[0], kept.gate, first_row, rows, first_column);
+      store_values(pre[1], kept.up, first_row, rows, first_column);
     }
 
     Octet values[kOctets];
@@ -89,31 +89,39 @@ class QuantizingEpilogue {
     isa::sync_warp();
   }
 
+  // Writes change(each piece of 16 bytes) in the box's lines.
+  template <int kPiecesInLine, class Change>
+  RAGGEDMM_DEVICE void store(uint8_t* corner, int64_t pitch, int32_t rows, const Change& change) const {
+    constexpr int kStep = isa::kWarpSize / kPiecesInLine;
+    const int32_t first = isa::lane_index() / kPiecesInLine;
+    const int32_t byte = isa::lane_index() % kPiecesInLine * int{sizeof(Octet)};
+    Octet pieces[kWarpRows / kStep];
+#pragma unroll
+    for (int row = 0; row < kWarpRows; row += kStep)
+      pieces[row / kStep] = change(reinterpret_cast<const Octet&>(box_[swizzled(first + row, byte)]));
+    corner += first * pitch + byte;
+#pragma unroll
+    for (int row = 0; row < kWarpRows; row += kStep, corner += kStep * pitch)
+      isa::store_if(first + row < rows, corner, pieces[row / kStep].words);
+  }
+
   RAGGEDMM_DEVICE void store_values(const uint32_t (&words)[kSumsInStrip / 2], const Matrix& to,
-                                    int32_t rows) const {
+                                    int64_t first_row, int32_t rows, int32_t first_column) const {
     stage(words);
-    for_each_octet_in_box([&](int32_t row, int32_t column, uint32_t place) {
-      const Octet staged = reinterpret_cast<const Octet&>(box_[place]);
-      if (row < rows) Octet::at(to, row * to.row_stride + column) = staged;
-    });
+    uint16_t* corner = static_cast<uint16_t*>(to.data) + first_row * to.row_stride + first_column;
+    store<kStripColumns / kOctet>(reinterpret_cast<uint8_t*>(corner), to.row_stride * int{sizeof(uint16_t)},
+                                  rows, [](Octet own) { return own; });
   }
 
   // A staged word has two codes from the first half of its 16, and two from the second. The strip is whole.
   RAGGEDMM_DEVICE void store_codes(int64_t first_row, int32_t rows, int32_t first_column) const {
     const Matrix& out = params_.problem.out;
-    const int32_t byte = isa::lane_index() % 4 * 16;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int32_t row = isa::lane_index() / 4 + 8 * half;
-      const Octet staged = reinterpret_cast<const Octet&>(box_[swizzled(row, byte)]);
-      const uint32_t* from = staged.words;
-      if (row < rows) {
-        *reinterpret_cast<Octet*>(static_cast<uint8_t*>(out.data) + (first_row + row) * out.row_stride +
-                                  first_column + byte) = {
-            isa::low_halves(from[0], from[1]), isa::low_halves(from[2], from[3]),
-            isa::high_halves(from[0], from[1]), isa::high_halves(from[2], from[3])};
-      }
-    }
+    uint8_t* corner = static_cast<uint8_t*>(out.data) + first_row * out.row_stride + first_column;
+    store<kStripColumns / sizeof(Octet)>(corner, out.row_stride, rows, [](Octet own) {
+      const uint32_t* from = own.words;
+      return Octet{isa::low_halves(from[0], from[1]), isa::low_halves(from[2], from[3]),
+                   isa::high_halves(from[0], from[1]), isa::high_halves(from[2], from[3])};
+    });
   }
 
   const Params& params_;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
 
 #include "kernels/isa/mbarrier.cuh"
 #include "machine/thread_copies.hpp"
@@ -13,6 +14,10 @@ inline void prefetch_line(const void* /*address*/) {}
 template <class Element>
 Element load_constant(const Element* address) {
   return *address;
+}
+
+inline void store_if(bool stores, void* to, const uint32_t (&words)[4]) {
+  if (stores) std::memcpy(to, words, sizeof words);
 }
 
 inline void copy_or_zero(SharedAddress to, const void* from, bool reads) {
