@@ -96,6 +96,9 @@ TEST(Quantized, ReachesEveryUnfusedVariant) {
     Request by_fp8 = request_of(QuantizedCall(rows, RAGGEDMM_FP8_128X128).all);
     by_fp8.set_scales(by_fp8.scales.left, {.format = Format::kMxFp4, .blocks = {.column_stride = 1}});
     reached.insert(kVariants.at(plan::choose(by_fp8).variant).name);
+    Request gradient = request_of(QuantizedCall(rows, RAGGEDMM_FP8_128X128).all);
+    gradient.problem.shape.split = Split::kDepth;
+    reached.insert(kVariants.at(plan::choose(gradient).variant).name);
   }
   for (const Variant& variant : kVariants) {
     const bool is_for_layers = variant.abilities.streams &&
@@ -113,7 +116,13 @@ TEST(Quantized, RefusesMalformedScales) {
   const std::vector<std::tuple<Change, const char*>> cases = {
       {[](auto& call) { call.of_b.struct_size = 8; }, "scales_b->struct_size is 8, expected 48"},
       {[](auto& call) { call.of_a.blocks_lie_across = 1; }, "scales_a->blocks_lie_across is set"},
-      {[](auto& call) { call.of_b.blocks_lie_across = 1; },
+      {[](auto& call) {
+         call.of_b.blocks_lie_across = 1;
+         call.of_a.format = call.of_b.format = RAGGEDMM_FP8_ROW;
+         call.scale_a.rank = 1;
+         call.scale_b.rank = 2;
+         call.scale_b.shape[1] = call.b.shape[1];
+       },
        "blocks lie across the reduction, expected bfloat16"},
       {[](auto& call) { call.of_b.format = 9; }, "scales_b has format 9, expected a raggedmm_format"},
       {[](auto& call) { call.of_b.scale = nullptr; }, "mat_b's scale is NULL"},

@@ -10,15 +10,14 @@ namespace raggedmm::quantized {
 using WarpMaxima = float[kWarps];
 
 // Or NaN, if there is one. For the whole block, which may call it again at once.
-RAGGEDMM_DEVICE float largest_over_block(float value,
-                                         WarpMaxima& of_warp = isa::shared_storage<WarpMaxima>()) {
+RAGGEDMM_DEVICE float largest_over_block(float value, WarpMaxima& of_warp = isa::shared_storage<WarpMaxima>(),
+                                         int warps = isa::block_size() / isa::kWarpSize) {
   value = device::largest_over_lanes<isa::kWarpSize>(value);
   isa::sync_block();
   if (isa::lane_index() == 0) of_warp[isa::thread_index() / isa::kWarpSize] = value;
   isa::sync_block();
-  const int warp = isa::lane_index() % kWarps;
-  return device::largest_over_lanes<kWarps>(warp * isa::kWarpSize < isa::block_size() ? of_warp[warp]
-                                                                                      : value);
+  for (int warp = 0; warp < warps; ++warp) value = isa::max_or_nan(value, of_warp[warp]);
+  return value;
 }
 
 }  // namespace raggedmm::quantized

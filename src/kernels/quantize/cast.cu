@@ -107,7 +107,7 @@ RAGGEDMM_DEVICE Corner corner_of(const CastStep& step, uint32_t index) {
   return corner(index / across / down, index / across % down, index % across);
 }
 
-__global__ void __launch_bounds__(kThreads, 4)
+__global__ void __launch_bounds__(kThreads, isa::kArchitecture < 89 ? 3 : 4)
     cast(const __grid_constant__ isa::KernelParameter<CastStep> step) {
   static_assert(sizeof(CastShared<1>) == cast_shared_bytes(1));
   isa::wait_for_previous_kernel();
@@ -122,10 +122,11 @@ __global__ void __launch_bounds__(kThreads, 4)
     const RowBlock block = step.block(corner.block);
     if (block.rows == 0 && step.leaves_blanks) continue;
     fill(step, corner, block, square);
-    Lines columns = Lines::of(step.transposed, group, corner.first_column, corner.block,
-                              corner.columns_left(), step.codes_in_line(block));
-    if (keeps_codes) columns.scales = nullptr;
+    if (keeps_codes && isa::thread_index() == 0) move_scale(step, corner);
     isa::sync_block();
+    Lines columns = Lines::of(step.transposed, group, corner.first_column, corner.block,
+                              corner.columns_left(), step.codes_in_line(block), block.rows);
+    if (keeps_codes) columns.scales = nullptr;
     square.quantize<Along::kColumns>(columns, step.rounding, shared.maxima, keeps_codes);
     if (step.straight.data != nullptr) {
       const QuantizedMatrix to{step.straight, {.format = Format::kFp8Block128x128}};
@@ -133,7 +134,6 @@ __global__ void __launch_bounds__(kThreads, 4)
                                               block.rows, corner.columns_left()),
                                     step.rounding, shared.maxima, keeps_codes);
     }
-    if (keeps_codes && isa::thread_index() == 0) move_scale(step, corner);
     isa::sync_block();
   }
 }

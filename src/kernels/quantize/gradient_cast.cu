@@ -42,9 +42,9 @@ class GradientCaster {
     for (int index = 0; index < kGradientSquares; ++index) {
       const QuantizedMatrix& to = index < 2 ? step_.grad_columns[index] : step_.activation_columns;
       if (to.codes.data == nullptr) continue;
-      square(index).quantize<Along::kColumns>(
-          Lines::of(to, 0, corner_.first_column, corner_.block, corner_.columns_left(), kFp8Block),
-          step_.rounding, shared().maxima);
+      square(index).quantize<Along::kColumns>(Lines::of(to, 0, corner_.first_column, corner_.block,
+                                                        corner_.columns_left(), kFp8Block, block_.rows),
+                                              step_.rounding, shared().maxima);
     }
   }
 

@@ -34,11 +34,12 @@ struct Lines {
   uint32_t* scales;
   int64_t pitch, scale_stride;
   int32_t count, length;  // of those that exist
+  int32_t filled;         // of that length. The rest is zeros
   bool share_a_scale;
 
   // The lines of `to` from `first` on, in one block of its columns.
   static RAGGEDMM_DEVICE Lines of(const QuantizedMatrix& to, uint32_t group, uint32_t first, uint32_t block,
-                                  int32_t count, int32_t length) {
+                                  int32_t count, int32_t length, int32_t filled = kFp8Block) {
     const bool is_square = has_square_blocks(to.scales.format);
     const Matrix& scales = to.scales.blocks;
     auto* codes = static_cast<uint8_t*>(to.codes.data);
@@ -50,6 +51,7 @@ struct Lines {
         scales.row_stride,
         count,
         length,
+        filled,
         is_square};
   }
 };
@@ -103,7 +105,8 @@ class Square {
     }
     if (to.share_a_scale) {
       largest[0] = largest[1] =
-          keeps_codes ? kMaxE4M3 : largest_over_block(isa::max_or_nan(largest[0], largest[1]), maxima);
+          keeps_codes ? kMaxE4M3
+                      : largest_over_block(isa::max_or_nan(largest[0], largest[1]), maxima, kWarps);
     }
     const uint32_t first = isa::lane_index() % 4U * kPiece;
     const bool writes_scales = to.scales != nullptr && (to.share_a_scale ? thread() : first) == 0;
@@ -117,7 +120,8 @@ class Square {
       if (to.codes == nullptr) continue;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        device::store_codes(to.codes + offset + half * kHalf, encode(scale, quarters[turn], half),
+        const Codes codes = half == 0 || to.filled > kHalf ? encode(scale, quarters[turn], half) : Codes{};
+        device::store_codes(to.codes + offset + half * kHalf, codes,
                             to.length - static_cast<int32_t>(first) - half * kHalf);
       }
     }
