@@ -41,7 +41,7 @@ void read_recipe(const raggedmm_layer_args& args, LayerRequest& layer) {
   if (args.recipe == 0) return;
   const auto has = [&](raggedmm_recipe flag) { return (args.recipe & flag) != 0; };
   RAGGEDMM_REQUIRE(
-      has(RAGGEDMM_BLOCK_FP8) && args.recipe > 0 && args.recipe < 2 * RAGGEDMM_FP8_PREACTIVATIONS,
+      has(RAGGEDMM_BLOCK_FP8) && args.recipe > 0 && args.recipe < int64_t{2} * RAGGEDMM_FP8_PREACTIVATIONS,
       "recipe is %" PRId64 ", expected RAGGEDMM_BLOCK_FP8 with any other flags of raggedmm_recipe",
       args.recipe);
   RAGGEDMM_REQUIRE(args.activation_format == 0 || args.activation_format == RAGGEDMM_FP8_1X128,

@@ -11,6 +11,7 @@ from training_harness import FACTORS, Adapted
 
 BF16, FP32 = torch.bfloat16, torch.float32
 ROWS, SQUARES = "fp8_1x128", "fp8_128x128"
+DEFAULT = BlockFP8()
 SIZES = (0, 1, 127, 129, 300)
 
 
@@ -42,12 +43,12 @@ class _WithRecipe:
 class Trained(_WithRecipe, Layer):
     hidden: int = 136
     features: int = 128
-    recipe: BlockFP8 = BlockFP8()
+    recipe: BlockFP8 = DEFAULT
 
 
 @dataclass(frozen=True)
 class TrainedWithAdapters(_WithRecipe, Adapted):
-    recipe: BlockFP8 = BlockFP8()
+    recipe: BlockFP8 = DEFAULT
 
 
 def sorted_inputs(device, sizes=SIZES, hidden=200, features=192, grad_size=1):

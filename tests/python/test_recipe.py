@@ -349,7 +349,7 @@ def test_bad_input(device):
         lambda: grouped_mlp(**good | {"recipe": "fp8"}),
         lambda: grouped_mlp(**good | {"recipe": 1}),
     ):
-        with pytest.raises(TypeError, match="recipe is .*, expected a BlockFP8"):
+        with pytest.raises(TypeError, match=r"recipe is .*, expected a BlockFP8"):
             call()
     with pytest.raises(TypeError, match="cache_weights is str"):
         BlockFP8("no")

@@ -183,7 +183,7 @@ def _check_own(call: Call) -> None:
         refuse_dtensor(name.replace("_", " ", 1), call[name])
         if call["recipe"] is not None and is_quantized(call[name]):
             raise ValueError(
-                f"recipe is given and {name.replace('_', ' ', 1)} is already quantized, expected plain weights"
+                f"recipe is given and {name.replace('_', ' ', 1)} is already quantized, expected masters"
             )
         call[name] = _as_stack(name.replace("_", " ", 1), call[name])
     if (gate := call["shared_gate"]) is not None:

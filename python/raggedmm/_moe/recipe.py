@@ -20,7 +20,8 @@ def check_recipe(call: Call) -> None:
     for name in [name for name in WEIGHTS if call.get(name) is not None]:
         if is_quantized(call[name]):
             raise ValueError(
-                f"recipe is given and {name} is already quantized, expected BF16 or FP32 master weights, or no recipe"
+                f"recipe is given and {name} is already quantized, "
+                "expected BF16 or FP32 master weights, or no recipe"
             )
         if (dtype := items_of(call[name])[0].dtype) not in MASTER_DTYPES:
             raise ValueError(f"{name} has dtype {dtype}, expected bfloat16 or float32 with a recipe")
@@ -39,7 +40,7 @@ def check_recipe(call: Call) -> None:
 
 
 def with_casts(call: Call) -> Call:
-    """Each weight gets its scales and then its codes: in one slot for the forward pass, and one for the backward."""
+    """Each weight gets its scales and its codes: in one slot for the forward pass, and one for backward."""
     if call.get("recipe") is None:
         return call
     refuse_overlaps(call)  # the library will not see the masters

@@ -74,7 +74,7 @@ def columns_of(
 
 
 def cast_weights(weights: Tensor | list[Tensor], transposes: bool, power_of_two_scales: bool) -> list[Tensor]:
-    """The scales, the codes, and if it `transposes` the same codes in column-major order. A list's are stacked."""
+    """The scales, the codes, and if it `transposes` those in column-major order. A list's are stacked."""
     items = [each.detach() for each in (weights if isinstance(weights, list) else [weights])]
     function = torch.ops.raggedmm.cast_weights.default if is_observed(items) else _cast_weights
     parts: list[Tensor] = function(items, isinstance(weights, list), transposes, power_of_two_scales)
@@ -161,7 +161,8 @@ register(
 )
 register(
     "quantize_columns",
-    "(Tensor x, str format, Tensor? counts, SymInt[]? listed, bool are_offs, bool power_of_two_scales) -> Tensor[]",
+    "(Tensor x, str format, Tensor? counts, SymInt[]? listed, bool are_offs, bool power_of_two_scales)"
+    " -> Tensor[]",
     _quantize_columns,
     _new_columns,
 )

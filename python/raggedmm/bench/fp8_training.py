@@ -69,7 +69,7 @@ class _Transposed:
         return call
 
     def _by_group(self, padded: Tensor, dimension: int) -> tuple[Tensor, ...]:
-        return padded.narrow(dimension, 0, sum(self.capacities)).split(self.capacities, dimension)
+        return torch.split(padded.narrow(dimension, 0, sum(self.capacities)), self.capacities, dimension)
 
     def as_deep_gemm_takes(self, operand: QuantizedTensor) -> tuple[Tensor, Tensor]:
         """Each group's matrix is dense."""

@@ -47,7 +47,7 @@ class LayerOperands:
         return all(are_rows_near(*each, tolerance) for each in zip(results, self._references, strict=True))
 
     def are_right_in_fp8(self, results: tuple[Tensor, ...]) -> bool:
-        """For a step, whose operands keep only 4 bits. A router's row has too few values to be judged alone."""
+        """For a step, whose operands keep only 4 bits. A router's row is too short to judge alone."""
         return all(
             are_rows_near(result.flatten(), reference.flatten(), 2**-4)
             and (index == 2 or are_rows_near(result, reference, 2**-2))

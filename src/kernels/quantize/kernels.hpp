@@ -31,7 +31,7 @@ const void* prepare_kernel();
 const void* block_rows_kernel();  // one block
 
 // A block of these two takes a square at a time, which it holds in shared memory as BF16.
-inline constexpr int kSquareBytes = kFp8Block * kFp8Block * sizeof(uint16_t);
+inline constexpr int kSquareBytes = kFp8Block * kFp8Block * size_of(DType::kBFloat16);
 inline constexpr int kGradientSquares = 3;
 constexpr int cast_shared_bytes(int squares) { return squares * kSquareBytes + kSharedBytes; }
 const void* cast_kernel();
