@@ -14,7 +14,7 @@ option(RAGGEDMM_TESTS "Build the C++ tests and the C examples" OFF)
 option(RAGGEDMM_STRICT "Fail on a warning, and on a kernel that ptxas made slow" OFF)
 option(RAGGEDMM_BOUNDED_WAITS "Make a deadlocked kernel trap instead of hang" OFF)
 
-# For checks without a GPU: most of Hopper's kernels become only unoptimised PTX. No later build may inherit that.
+# For checks without a GPU: most of the tuned kernels become only unoptimised PTX. No later build may inherit that.
 set(quick_kernels ${RAGGEDMM_QUICK_KERNELS})
 unset(RAGGEDMM_QUICK_KERNELS CACHE)
 

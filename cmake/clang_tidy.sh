@@ -27,7 +27,8 @@ for source in build/variants/sm90_bf16_nt_pair.cu build/variants/sm90_fp16_wgrad
   build/variants/sm100_nvfp4_pair.cu build/variants/sm90_w4a16_nn_pair.cu build/variants/sm90_w8a16_nn_pair.cu \
   build/variants/sm90_fp8_streaming.cu build/variants/sm90_w8a16_streaming.cu \
   build/variants/sm90_int4_single.cu build/variants/sm90_int4fp16_nn_pair.cu build/variants/sm90_w4a8_pair.cu \
-  build/variants/sm90_fp8_wgrad_pair.cu \
+  build/variants/sm90_fp8_wgrad_pair.cu build/variants/sm100_mxfp4_activation_pair.cu \
+  build/variants/sm100_wxa16_single.cu build/variants/portable_bf16_gradient_tall.cu \
   $(find src tests examples -name '*.cu'); do
   echo "$source" -- -x cuda -std=c++20 --cuda-path="$cuda" --cuda-device-only --cuda-gpu-arch=sm_90a \
     -Wno-unknown-cuda-version -isystem "$cuda/include/cccl" -Isrc -Iinclude "$steps"

@@ -34,7 +34,9 @@ nb::list formats_served_by(const Abilities& abilities) {
       const auto left = static_cast<Format>(rows);
       const auto right = static_cast<Format>(weights);
       const bool is_expanded = has_byte_scales(left) && abilities.backend != Backend::kSm100;
-      if ((rows == 0 || can_multiply(left, right)) &&
+      const bool is_left_to_portable = abilities.backend == Backend::kSm100 &&
+                                       abilities.layouts.has(GemmLayout::kNt) && has_fp32_scales(right);
+      if ((rows == 0 || can_multiply(left, right)) && !is_left_to_portable &&
           abilities.methods.has(method_of(is_expanded ? Format::kNone : left, right))) {
         served.append(nb::make_tuple(rows == 0 ? nb::none() : nb::cast(name_of(left)), name_of(right)));
       }

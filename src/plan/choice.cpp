@@ -168,7 +168,8 @@ Choice choose(const Request& request) {
   const Variant& variant = kVariants.at(choice.variant);
   if (variant.is_portable()) {
     const portable::Geometry& own = variant.portable;
-    choice.tile_shape = {own.max_rows, own.row_step(), own.columns(), band_of(request, own.max_rows)};
+    choice.tile_shape = {own.max_rows, own.row_step(), own.columns() / (problem.has_up ? 2 : 1),
+                         band_of(request, own.max_rows)};
     choice.left.is_k_major = *left == Major::kK;
     choice.right.is_k_major = *right == Major::kK;
   } else if (variant.abilities.streams) {

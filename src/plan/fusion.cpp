@@ -31,9 +31,13 @@ const Abilities* forced_abilities(const Request& request, const Needs& needs) {
   return forced != nullptr && forced->abilities.serve(needs) ? &forced->abilities : nullptr;
 }
 
-// The other fused FP8 kernel has only tall tiles. Those that expand have one epilogue warp, which short
-// tiles would wait for. Beside MXFP4 by FP8, that warp takes issue slots that the mainloop needs.
+// The portable gradient has only tall tiles, as has the FP8 kernel that does not stream. Those that expand
+// have one epilogue warp, which short tiles would wait for. Beside MXFP4 by FP8, that warp takes issue slots
+// that the mainloop needs.
 bool is_worth_fusing(const Request& request, const Needs& needs, const Abilities& fastest) {
+  if (needs.backend == Backend::kSm100) return true;
+  if (needs.backend == Backend::kPortable)
+    return fastest.is_tall == has_mean_rows_over(request.problem.shape, portable::kShortRows);
   if (fastest.streams) return wants_streaming(request, needs);
   if (needs.method == pipeline::Method::kFp8) return !streams_weights(request.problem.shape);
   if (needs.method == pipeline::Method::kNibblesToFp8) return false;

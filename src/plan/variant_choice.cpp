@@ -14,13 +14,14 @@ namespace {
 
 using pipeline::Method;
 
-// FP32 has one kernel for all GPUs. On Blackwell, other quantized operands than its own take the portable
-// kernels, which apply every scale as it is.
+// FP32 has one kernel for all GPUs. On Blackwell, FP32 scales along the reduction take the portable kernels,
+// which apply them to the sums rather than round them.
 Backend backend_for(const Request& request) {
+  const Problem& problem = request.problem;
   const bool lacks_kernel = request.backend == Backend::kSm100 &&
-                            request.problem.right_format != Format::kNone && !is_block_scaled(request);
-  return lacks_kernel || request.problem.input_dtype == DType::kFloat32 ? Backend::kPortable
-                                                                        : request.backend;
+                            (has_fp32_scales(problem.left_format) ||
+                             (has_fp32_scales(problem.right_format) && !problem.blocks_lie_across));
+  return lacks_kernel || problem.input_dtype == DType::kFloat32 ? Backend::kPortable : request.backend;
 }
 
 bool has_rough_edges(const Problem& problem) {

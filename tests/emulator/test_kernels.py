@@ -11,7 +11,16 @@ import pytest
 import raggedmm
 import torch
 from emulated import GPU, on_blackwell, on_hopper, own, variants
-from harness import FUSED_VARIANTS, PLAIN_VARIANTS, STREAMING_VARIANTS, Product, assert_same, fusing
+from harness import (
+    FUSED_VARIANTS,
+    PLAIN_VARIANTS,
+    PORTABLE_FUSED_VARIANTS,
+    STREAMING_VARIANTS,
+    Product,
+    assert_same,
+    fusing,
+    kernels_of,
+)
 from layer_harness import Layer, assert_same_results
 from quantized_harness import PAIRS, QuantizedProduct
 from raggedmm import Tuning
@@ -21,7 +30,12 @@ from test_int4 import check_values
 from test_layer import ACTIVATIONS
 from test_lists import check_lists_on_variant
 from test_lora import check_fused_adapters
-from test_mxfp4_by_fp8 import check_quantizing_activation, check_scales
+from test_mxfp4_by_fp8 import (
+    check_quantizing_activation,
+    check_scales,
+    check_that_large_groups_fuse_if_asked_and_never_stream,
+)
+from test_portable import check_fusion as check_portable_fusion
 from test_quantized_gradients import FORCED, check_variant
 from test_quantized_layer import QuantizedLayer, by_steps, check_fusion_with_expanded_weights
 from test_quantized_products import SERVED
@@ -32,8 +46,10 @@ CPU = "cpu"
 SIZES = [3, 0, 270, 1, 130]
 PLAIN = own(PLAIN_VARIANTS)
 UNLIKE = [name for name in PLAIN if re.search("bf16|nt_pair", name)]  # FP16 kernels are twins of these
-PORTABLE = variants(r"portable_(bf16|fp16|fp32)")
+PORTABLE = variants(r"portable_((bf16|fp16)_(short|tall)|fp32)")
 FUSED = own(FUSED_VARIANTS)
+FUSED_PORTABLE = own(PORTABLE_FUSED_VARIANTS)
+FUSED_BLOCK_SCALED = variants("(mx|nv)fp._activation")
 FUSED_FP8 = variants("fp8_tall_activation")
 FUSED_EXPANDING = variants("(w.a16|w4a8|int4.*)_activation")
 ACROSS = variants("(w.a16|int4.*)_nn")
@@ -58,6 +74,8 @@ def test_no_variant_escapes_these_tests():
         *PLAIN,
         *PORTABLE,
         *FUSED,
+        *FUSED_PORTABLE,
+        *FUSED_BLOCK_SCALED,
         *FUSED_FP8,
         *FUSED_EXPANDING,
         *QUANTIZED,
@@ -89,7 +107,7 @@ def test_every_store_path(variant):
             product.check(CPU)
 
 
-@pytest.mark.parametrize("variant", variants("sm90_(bf16_nt|fp16_wgrad)_(single|pair)"))
+@pytest.mark.parametrize("variant", variants("(bf16_nt|fp16_wgrad)_(single|pair)"))
 def test_accumulating(variant):
     check_accumulating_at_every_height(variant, CPU, [*SIZES, 250], tuning=tunings(variant)[0])
 
@@ -135,7 +153,7 @@ def test_the_input_gradient_from_quantized_weights(variant, pair, is_prepared):
         check_variant(variant, pair, is_prepared, CPU, SIZES)
 
 
-@pytest.mark.parametrize("variant", variants("mxfp|nvfp"))
+@pytest.mark.parametrize("variant", variants("(mx|nv)fp._(single|pair)"))
 def test_a_block_scaled_kernel_at_every_height_and_with_any_scales(variant):
     ((pair, _),) = SERVED[variant.split("_")[1]]
     product = QuantizedProduct(pair, tuning=tunings(variant)[0])
@@ -178,6 +196,52 @@ def test_a_fused_kernel_gives_the_bits_of_the_unfused_path(variant):
         assert_same_results(dataclasses.replace(layer, tuning=tuning).run(CPU), expected)
 
 
+@pytest.mark.parametrize("variant", FUSED_PORTABLE)
+def test_a_fused_portable_kernel_gives_the_bits_of_the_unfused_path(variant):
+    check_portable_fusion(variant, CPU, 100)
+
+
+def check_block_scaled_fusion(tuning):
+    """The tokens take one `quantize`. So do the activations, if they have a global scale or no gate."""
+    format = tuning.variant.split("_")[1]
+    for fields in (
+        {"order": "up_first", "features": 160, "bias_dtype": torch.float32, "tokens": 300},
+        {"order": "interleaved", "activation": "gpt_oss", "features": 96},
+        {"order": "two tensors", "features": 32, "size_kind": "counts"},
+        {"activation": "gelu", "features": 64},
+    ):
+        function, keywords = QuantizedLayer(pair=(format, format), experts=2, **fields).call(CPU)
+        with raggedmm.record_launches() as launches:
+            found = function(**keywords | {"tuning": tuning})
+        assert_same(found, function(**keywords | {"tuning": UNFUSED}))
+        names = [each.kernel for each in launches]
+        is_apart = format == "nvfp4" or fields.get("activation") == "gelu"
+        assert ("quantize" in names[names.index(tuning.variant) :]) == is_apart
+
+
+@pytest.mark.parametrize("variant", FUSED_BLOCK_SCALED)
+def test_a_fused_block_scaled_kernel_gives_the_bits_of_the_unfused_path(variant):
+    check_block_scaled_fusion(Tuning(variant=variant, max_sms=2))
+
+
+@on_blackwell
+@pytest.mark.parametrize("format", ["fp8_128x128", "fp8_row"])
+def test_blackwell_expands_fp32_scales_only_into_an_input_gradient(format):
+    product = QuantizedProduct((None, format), (3, 0, 140), n=136, k=288)
+    assert [each for each in product.check_input_gradient(CPU) if "sm100" in each] == [
+        "sm100_wxa16_nn_single"
+    ]
+
+
+@on_blackwell
+def test_the_kernels_of_a_step_on_blackwell():
+    own = Accumulation(Layer(tokens=100, experts=2, hidden=136, features=136), CPU, torch.bfloat16)
+    assert [each.removeprefix("sm100_bf16_") for each in kernels_of(own.step)] == [
+        *("sort", "nt_activation_single", "nt_pair", "combine"),
+        *("sort", "nn_gradient_pair", "wgrad_pair", "gather", "wgrad_pair", "nn_pair", "combine"),
+    ]
+
+
 @on_hopper
 def test_the_fused_fp8_kernel_gives_the_bits_of_the_unfused_path():
     (variant,) = FUSED_FP8
@@ -187,13 +251,14 @@ def test_the_fused_fp8_kernel_gives_the_bits_of_the_unfused_path():
     assert_same(layer.result(CPU), expected)
 
 
-@on_hopper
 @pytest.mark.parametrize(
     ("pair", "is_prepared"),
     [
         ((None, "mxfp4"), True),
-        *[((None, format), False) for format in ("nvfp4", "fp8_128x128", "mxfp8")],
-        *[SERVED[kind][0] for kind in ("int4", "int4fp16", "w4a8")],
+        *[((None, format), False) for format in ("nvfp4", "mxfp8")],
+        *[SERVED[kind][0] for kind in ("int4", "int4fp16")],
+        pytest.param((None, "fp8_128x128"), False, marks=on_hopper),
+        pytest.param(*SERVED["w4a8"][0], marks=on_hopper),
     ],
     ids=str,
 )
@@ -212,6 +277,7 @@ def test_mxfp4_scales_go_into_fp8_codes(variant, is_prepared):
 @on_hopper
 def test_the_activation_quantizes():
     check_quantizing_activation(CPU)
+    check_that_large_groups_fuse_if_asked_and_never_stream(CPU)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -220,7 +286,6 @@ def test_int4_values_are_rounded_once(dtype):
         check_values(dtype, CPU, is_transposed=is_transposed)
 
 
-@on_hopper
 @pytest.mark.parametrize("activation", [name for name in ACTIVATIONS if name != "callable"])
 def test_every_activation_is_fused(activation):
     with fusing("activation", "gradient"):
@@ -281,7 +346,6 @@ def test_adapters(fields):
     assert "copy" in [each.kernel for each in launches]
 
 
-@on_hopper
 @pytest.mark.parametrize(
     "fields",
     [{"rank": 80, "scale": 2, "order": "up_first", "tokens": 150}, {"layout": "column", "tokens": 9}],
@@ -327,7 +391,9 @@ CHECKS = {name: check for name, check in hardware.checks(GPU) if "graph" not in 
 CHECKS |= {
     name: check
     for name, check in kernels.checks(GPU)
-    if re.match(r"sm100_(bf16|..fp)|quantize|sm90_(bf16_nt|w4a16)_activation_pair", name)
+    if re.match(
+        r"sm100_(bf16|..fp|wxa16)|quantize|portable_bf16_gradient|sm90_(bf16_nt|w4a16)_activation_pair", name
+    )
 }
 
 

@@ -10,11 +10,14 @@ import pytest
 import torch
 from emulated import on_blackwell, on_hopper
 from harness import Product
+from layer_harness import Layer
 from mutation import ROOT, compile_variant
 from quantized_harness import FP8_PAIRS, QuantizedProduct
 from raggedmm import Tuning
+from test_kernels import check_block_scaled_fusion
 from test_lists import check_problems
 from test_streaming import check_fusion
+from training_harness import Adapted
 
 LIBRARY = ctypes.CDLL(None)
 COMPILER = [
@@ -37,6 +40,7 @@ SEEDS = 6
 MOST_SEEDS = 200  # the rarest race shows in one order of fifteen
 WRONG = "not (close|equal)"
 ISSUER = "kernels/gemm/sm100/issuer.cuh"
+UNLOADER = "kernels/gemm/sm100/unloader.cuh"
 
 
 def rows(tuning):
@@ -56,6 +60,24 @@ def scaled(tuning):
 
 def quantizing_layer(tuning):
     check_fusion(tuning.variant, FP8_PAIRS[0], False, "cpu", [{"tokens": 3, "experts": 1}])
+
+
+def layer(tuning):
+    Layer(tokens=150, experts=2, features=136, bias_dtype=torch.float32, tuning=tuning).check("cpu")
+
+
+def adapted_layer(tuning):
+    Adapted(tokens=60, experts=2, hidden=136, tuning=tuning).check("cpu")
+
+
+def expanded(tuning):
+    QuantizedProduct((None, "mxfp4"), (3, 0, 150), n=136, k=416, tuning=tuning).check("cpu")
+
+
+def accumulating(tuning):
+    Product("depth", [70, 9], m=136, n=72, accumulate=True, out_layout="padded row", tuning=tuning).check(
+        "cpu"
+    )
 
 
 def weight_gradient(tuning):
@@ -134,7 +156,7 @@ MUTANTS = [
         "bf16_nt_single",
         rows,
         WRONG,
-        [("kernels/gemm/sm100/epilogue_warp.cuh", "isa::wait_for_tensor_load(sums);", "")],
+        [(UNLOADER, "isa::wait_for_tensor_load(sums);", "")],
     ),
     blackwell(
         "no wait for the second block's stage",
@@ -175,7 +197,7 @@ MUTANTS = [
         "bf16_nt_single",
         one_wide_problem_and_many_narrow,
         "changed while a copy still uses it",
-        [("kernels/gemm/sm100/epilogue_warp.cuh", "if (problem.out.list != nullptr) drain();", "")],
+        [(UNLOADER, "if (problem.out.list != nullptr) drain();", "")],
     ),
     hopper(
         "no acquire of a map",
@@ -206,7 +228,74 @@ MUTANTS = [
         "bf16_wgrad_single",
         weight_gradient,
         WRONG,
-        [("kernels/gemm/sm100/epilogue_warp.cuh", "if (tile.depth > 0) load(", "load(")],
+        [(UNLOADER, "if (tile.depth > 0) load(", "load(")],
+    ),
+    blackwell(
+        "a strip past the edge that is not handed over",
+        "bf16_nn_gradient_pair",
+        layer,
+        "deadlock",
+        [(UNLOADER, "Config::kEpilogueWarps == 0 && rest.column", "rest.column")],
+    ),
+    blackwell(
+        "the gate's bias for up",
+        "bf16_nt_activation_pair",
+        layer,
+        "AssertionError",
+        [(UNLOADER, "problem.up_bias", "problem.bias")],
+    ),
+    blackwell(
+        "no wait for the gatherers' copies",
+        "bf16_nt_activation_single",
+        layer,
+        "AssertionError",
+        [("kernels/gemm/pipeline/gatherer.cuh", "isa::arrive_after_thread_copies(", "isa::arrive(")],
+    ),
+    blackwell(
+        "the first block's narrow rows in both",
+        "bf16_nt_pair",
+        adapted_layer,
+        "AssertionError",
+        [
+            (
+                "kernels/gemm/pipeline/loader.cuh",
+                "kLowRankLeftMap), first_own_row(tile)",
+                "kLowRankLeftMap), tile.first_row",
+            )
+        ],
+    ),
+    blackwell(
+        "the other strip's old values",
+        "bf16_wgrad_single",
+        accumulating,
+        WRONG,
+        [
+            (
+                "kernels/gemm/sm100/old_values.cuh",
+                "piece.row, piece.column);",
+                "piece.row, tile.first_column);",
+            )
+        ],
+    ),
+    blackwell(
+        "codes that are expanded before they land",
+        "wxa16_single",
+        expanded,
+        WRONG,
+        [("kernels/gemm/sm100/expander.cuh", "but<Config::kCodeStages - 1>", "but<Config::kCodeStages>")],
+    ),
+    blackwell(
+        "a scale from half of its block",
+        "mxfp8_activation_pair",
+        check_block_scaled_fusion,
+        WRONG,
+        [
+            (
+                "kernels/gemm/sm100/mx_step.cuh",
+                "<Config::kScaleBlock / kCount>",
+                "<Config::kScaleBlock / kCount / 2>",
+            )
+        ],
     ),
 ]
 

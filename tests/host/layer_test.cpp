@@ -120,7 +120,7 @@ TEST(Layer, NamesWeightsThatNeedACopy) {
   EXPECT_THAT(raggedmm_last_error(), HasSubstr("down has address 0x2 and strides [2048, 32, 1], expected"));
 }
 
-TEST(Layer, ReachesEveryFusedVariant) {
+TEST(Layer, ReachesEveryFusedVariantOfHopper) {
   std::set<std::string> reached;
   for (const int64_t tokens : {1, 512, 8192}) {
     for (const int32_t dtype : {RAGGEDMM_BFLOAT16, RAGGEDMM_FLOAT16}) {
@@ -141,7 +141,8 @@ TEST(Layer, ReachesEveryFusedVariant) {
   for (const Variant& variant : kVariants)
     EXPECT_EQ(reached.contains(variant.name),
               (variant.abilities.streams || !variant.abilities.fusions.has(Fusion::kNone)) &&
-                  variant.abilities.methods.has(pipeline::Method::kPlain))
+                  variant.abilities.methods.has(pipeline::Method::kPlain) &&
+                  variant.abilities.backend == Backend::kSm90)
         << variant.name;
 }
 

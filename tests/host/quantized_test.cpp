@@ -88,10 +88,14 @@ TEST(Quantized, ReachesEveryUnfusedVariant) {
       Request request = request_of(QuantizedCall(rows, RAGGEDMM_MXFP4).all);
       request.problem.input_dtype = request.problem.out_dtype = dtype;
       request.set_scales({}, {.format = Format::kInt4, .blocks = {.column_stride = 1}, .block_bits = 5});
-      reached.insert(kVariants.at(plan::choose(request).variant).name);
-      request.problem.right = request.problem.right.transposed();
-      request.problem.blocks_lie_across = true;
-      reached.insert(kVariants.at(plan::choose(request).variant).name);
+      for (const bool is_across : {false, true}) {
+        if (is_across) request.problem.right = request.problem.right.transposed();
+        request.problem.blocks_lie_across = is_across;
+        for (const Backend backend : {Backend::kSm90, Backend::kSm100}) {
+          request.backend = backend;
+          reached.insert(kVariants.at(plan::choose(request).variant).name);
+        }
+      }
     }
     Request by_fp8 = request_of(QuantizedCall(rows, RAGGEDMM_FP8_128X128).all);
     by_fp8.set_scales(by_fp8.scales.left, {.format = Format::kMxFp4, .blocks = {.column_stride = 1}});

@@ -23,7 +23,7 @@ MMAS = {
     r"sm90_(bf16|w.a16|int4)_(?!streaming)": r"HGMMA\.64x\d+x16\.F32\.BF16",
     "sm90_(int4)?fp16_(?!streaming)": r"HGMMA\.64x\d+x16\.F32",
     "sm90_(fp8|w4a8)": r"QGMMA\.64x\d+x32\.F32\.E4M3\.E4M3",
-    r"sm100_(bf|fp)16": "UTCHMMA{pair}",
+    r"sm100_(bf16|fp16|wxa16|int4fp16)": "UTCHMMA{pair}",
     "sm100_mxfp8": "UTCQMMA{pair}",
     "sm100_mxfp4": "UTCOMMA{pair}",
     "sm100_nvfp4": r"UTCOMMA{pair}\.4X",

@@ -21,7 +21,9 @@ def best(values, count):
 
 
 def chosen_ids(logits, top_k, score="softmax", choice_bias=None, groups=1, top_groups=1, group_rank=2, **_):
-    ranks = SCORES[score](logits.double()) + (0 if choice_bias is None else choice_bias.double())
+    # PyTorch may give equal logits other last bits, where its vectors end.
+    scores = SCORES[score](logits.double()).float().double()
+    ranks = scores + (0 if choice_bias is None else choice_bias.double())
     members = ranks.unflatten(1, (groups, -1))
     kept = best(members.gather(2, best(members, group_rank)).sum(2), top_groups).sort(1).values
     allowed = torch.arange(logits.shape[1]).view(groups, -1)[kept].flatten(1)

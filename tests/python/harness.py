@@ -31,9 +31,9 @@ PLAIN_VARIANTS = [each.name for each in _TUNED if not each.formats and not each.
 FUSED_VARIANTS = [each.name for each in _TUNED if not each.formats and each.is_fused]
 QUANTIZED_VARIANTS = [each.name for each in _TUNED if each.formats and "nt" in each.layouts]
 ACROSS_VARIANTS = [each.name for each in abilities() if each.formats and "nn" in each.layouts]
-PORTABLE_VARIANTS = [
-    each.name for each in abilities() if each.backend == "portable" and each.dtype != torch.float32
-]
+_PORTABLE = [each for each in abilities() if each.backend == "portable" and each.dtype != torch.float32]
+PORTABLE_VARIANTS = [each.name for each in _PORTABLE if not each.is_fused]
+PORTABLE_FUSED_VARIANTS = [each.name for each in _PORTABLE if each.is_fused]
 NAN = float("nan")
 _GUARD = 256
 
@@ -206,7 +206,7 @@ def kernels_of(function):
 
 @contextlib.contextmanager
 def fusing(*expected):
-    """Asserts which of "activation" and "gradient" a product fused. Only Hopper's kernels fuse any."""
+    """Asserts which of "activation" and "gradient" a product fused. Portable kernels may fuse less."""
     with raggedmm.record_launches() as launches:
         yield
     products = [each.kernel for each in launches if each.kernel in raggedmm.variants()]
@@ -216,7 +216,7 @@ def fusing(*expected):
     forward = itertools.takewhile(lambda name: name != "combine", (each.kernel for each in launches))
     if products[0] in STREAMING_VARIANTS and "activation" not in forward:
         fused.add("activation")
-    assert fused == (set(expected) if raggedmm.backend(0) == "sm90" else set()), products
+    assert fused <= set(expected) if products[0].startswith("portable") else fused == set(expected), products
 
 
 def run_python(code, **keywords):

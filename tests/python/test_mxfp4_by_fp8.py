@@ -1,5 +1,6 @@
 """MXFP4 weights by FP8 rows. On Hopper, scales go into E4M3 codes, relative to the largest so far."""
 
+import dataclasses
 import functools
 
 import pytest
@@ -80,10 +81,15 @@ def test_fusing_the_activation_gives_the_bits_of_the_separate_kernels(is_prepare
     check_fusion_with_expanded_weights("mxfp4", is_prepared, "cuda", "fp8_1x128")
 
 
+def check_that_large_groups_fuse_if_asked_and_never_stream(device):
+    layer = QuantizedLayer(pair=("fp8_1x128", "mxfp4"), tokens=150, experts=2)
+    for fuses, first in ((None, "sm90_w4a8_pair"), (True, "sm90_w4a8_activation_pair")):
+        function, keywords = dataclasses.replace(layer, tuning=Tuning(fuse_activation=fuses)).call(device)
+        found = kernels_of(functools.partial(function, **keywords))
+        assert [each for each in found if each.startswith("sm90")] == [first, "sm90_w4a8_pair"]
+
+
 @pytest.mark.gpu
 @pytest.mark.sm90
 def test_large_groups_fuse_the_activation_if_asked_and_never_stream():
-    function, keywords = QuantizedLayer(pair=("fp8_1x128", "mxfp4"), tokens=700).call("cuda")
-    for fuses, first in ((None, "sm90_w4a8_pair"), (True, "sm90_w4a8_activation_pair")):
-        found = kernels_of(functools.partial(function, **keywords, tuning=Tuning(fuse_activation=fuses)))
-        assert [each for each in found if each.startswith("sm90")] == [first, "sm90_w4a8_pair"]
+    check_that_large_groups_fuse_if_asked_and_never_stream("cuda")

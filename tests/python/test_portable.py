@@ -6,8 +6,8 @@ import itertools
 import pytest
 import raggedmm
 import torch
-from harness import PORTABLE_VARIANTS, Product, assert_same, run_python
-from layer_harness import Layer
+from harness import PORTABLE_FUSED_VARIANTS, PORTABLE_VARIANTS, Product, assert_same, fusing, run_python
+from layer_harness import Layer, assert_same_results
 from raggedmm import Tuning
 from test_variants import DTYPES, EVERY_HEIGHT, OPERANDS
 
@@ -49,6 +49,28 @@ def test_every_way_to_store(variant):
             variant, [130, 0, 5], m=72, n=136, spare=9, bias_dtype=torch.float32, **fields
         ):
             product.check("cuda")
+
+
+def check_fusion(variant, device, tokens):
+    _, dtype, _, _ = variant.split("_")
+    for fields in (
+        {"bias_dtype": torch.float32, "features": 200},
+        {"order": "interleaved", "layout": "column", "activation": "gpt_oss", "bias_dtype": torch.float32},
+        {"order": "two tensors", "layout": "column", "is_list": True, "features": 72},
+        {"activation": "relu2", "size_kind": "counts", "features": 136},
+    ):
+        layer = Layer(tokens=tokens, experts=3, dtype=DTYPES[dtype], **fields)
+        with fusing():
+            unfused = Tuning(variant=f"portable_{dtype}_tall", fuse_activation=False)
+            expected = dataclasses.replace(layer, tuning=unfused).run(device)
+        fused = dataclasses.replace(layer, tuning=Tuning(variant=variant, max_sms=2))
+        assert_same_results(fused.run(device), expected)
+
+
+@on_gpu
+@pytest.mark.parametrize("variant", PORTABLE_FUSED_VARIANTS)
+def test_a_fused_kernel_gives_the_bits_of_the_unfused_path(variant):
+    check_fusion(variant, "cuda", 700)
 
 
 @on_gpu

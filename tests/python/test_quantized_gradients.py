@@ -78,8 +78,7 @@ def test_it_has_the_bits_of_a_product_with_the_dequantized_weights(format, devic
     assert_same(gradient(grad, weights, offs=[300]), expected)
     assert_same(gradient(grad, weights.prepare(), offs=[7])[:7], expected[:7])
     assert "dequantize" not in kernels_of(lambda: gradient(grad, weights, offs=[300]))
-    if raggedmm.backend(device) != "sm100":
-        assert_same(gradient(grad, weights, offs=[300], tuning=Tuning(max_sms=1)), expected)
+    assert_same(gradient(grad, weights, offs=[300], tuning=Tuning(max_sms=1)), expected)
 
 
 @pytest.mark.parametrize("is_prepared", [False, True])

@@ -34,6 +34,7 @@ SERVED = {
     "int4": [((None, format), index != 2) for index, format in enumerate(INTEGER_FORMATS)],
 }
 SERVED["quantized"] = [each for served in SERVED.values() for each in served]
+SERVED["wxa16"] = [((None, "mxfp8"), False), *SERVED["w4a16"], *SERVED["int4"]]
 SERVED["int4fp16"] = [((None, format), index == 0) for index, format in enumerate(FP16_INTEGER_FORMATS)]
 SERVED |= {format: [((format, format), False)] for format in FORMATS[4:]}
 FORCED = [
@@ -132,8 +133,9 @@ def test_a_row_has_the_same_bits_in_any_batch_with_any_kernel_and_prepared(pair,
         if pair in FP8_PAIRS
         else {"fp8_1x128": "w4a8"}.get(pair[0], "int4" if weights.format == "int4" else others)
     )
+    is_portable_on_blackwell = pair[0] == "fp8_1x128" or weights.format in FORMATS[:4]
     prefix = {
-        "sm100": f"sm100_{pair[0]}" if pair[0] in FORMATS[4:] else "portable_quantized",
+        "sm100": "portable_quantized" if is_portable_on_blackwell else f"sm100_{pair[0] or 'wxa16'}",
         "portable": "portable_quantized",
     }.get(raggedmm.backend(device), f"sm90_{family}_")
     for variant in (

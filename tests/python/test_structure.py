@@ -28,7 +28,7 @@ INCLUDES = {
     "kernels/gemm/portable": GEMM,
     "kernels/gemm/sm90": GEMM,
     STREAMING: [*GEMM, "kernels/gemm/sm90"],
-    "kernels/gemm/sm100": GEMM,
+    "kernels/gemm/sm100": [*GEMM, "kernels/gemm/portable"],
     "kernels/gemm": ["kernels/gemm/pipeline", "kernels/gemm/portable", STREAMING],
     "plan": ["kernels/gemm", "kernels/gemm/pipeline", STREAMING],
     "backends/cpu": ["backends"],

@@ -10,6 +10,7 @@ from harness import (
     ACROSS_VARIANTS,
     FUSED_VARIANTS,
     PLAIN_VARIANTS,
+    PORTABLE_FUSED_VARIANTS,
     PORTABLE_VARIANTS,
     QUANTIZED_VARIANTS,
     STREAMING_VARIANTS,
@@ -126,7 +127,9 @@ def test_no_variant_escapes_these_tests():
         *ACROSS_VARIANTS,
         *STREAMING_VARIANTS,
         *PORTABLE_VARIANTS,
+        *PORTABLE_FUSED_VARIANTS,
         "portable_fp32",
+        "sm90_fp8_wgrad_pair",  # in test_fp8_gradients.py
     }
 
 

@@ -214,7 +214,8 @@ def _quantized_layer(
     if of_rows is None:  # as gpt-oss has them
         first = torch.cat((first[:, 0::2], first[:, 1::2]), dim=1)
     expected = reference.layer(x, ids, weights, first, down.dequantize(torch.float32))
-    result = raggedmm.moe_experts(
+    layer = functools.partial(
+        raggedmm.moe_experts,
         x.to(device, dtype),
         ids.to(device),
         weights.to(device),
@@ -222,9 +223,15 @@ def _quantized_layer(
         down.to(device),
         activation_format=of_rows,
         gate_up_order="gate_first" if of_rows else "interleaved",
-        tuning=tuning,
     )
-    require_close("the result", result, expected, 2**-3 if of_rows else 2**-6)  # FP8 inputs keep only 4 bits
+    result = layer(tuning=tuning)
+    # FP8 inputs keep only 4 bits, and FP4 ones 2. So fusing must also change none.
+    require_close(
+        "the result", result, expected, 2**-6 if of_rows is None else 2 ** (1 - FORMATS[of_rows].bits / 2)
+    )
+    if tuning is not None and tuning.variant is not None and tuning.variant.startswith("sm100"):
+        unfused = layer(tuning=raggedmm.Tuning(fuse_activation=False))
+        require_close("the result, beside an unfused one", result, unfused.float().cpu(), 0)
 
 
 def _block(device: torch.device) -> None:

@@ -26,9 +26,9 @@ void set_tensor_maps(const Request& request, const Choice& choice, pipeline::Par
   };
   if (problem.shape.has_products()) {
     if (request.left_rows == nullptr) params.left = map_of(Side::kLeft, choice.left);
-    params.right = map_of(Side::kRight, choice.right);
+    if (geometry.loads_strips()) params.right = map_of(Side::kRight, choice.right);
   }
-  if (problem.has_up) params.up = map_of(Side::kUp, choice.right);
+  if (problem.has_up && geometry.loads_strips()) params.up = map_of(Side::kUp, choice.right);
   if (params.rank > 0) {
     const Problem part = request.low_rank_part().problem;
     const auto own_map = [&](Side side) {
@@ -87,7 +87,8 @@ void enqueue(const ProductStep& step, const Launcher& launcher) {
   const int blocks = grid_size(choice, launcher.sm_count());
   if (kVariants[choice.variant].is_portable()) {
     portable::Params params{request.problem, choice.tile_shape,      launcher.error_word(),
-                            request.scales,  choice.left.is_k_major, choice.right.is_k_major};
+                            request.scales,  choice.left.is_k_major, choice.right.is_k_major,
+                            request.step};
     launcher.launch(kernel, blocks, &params);
     return;
   }

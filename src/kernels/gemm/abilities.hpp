@@ -81,16 +81,25 @@ struct Abilities {
   }
 };
 
+constexpr EnumSet<pipeline::Method> methods_that_expand_to(DType dtype) {
+  using enum pipeline::Method;
+  const bool is_bf16 = dtype == DType::kBFloat16;
+  return EnumSet{kExpandIntegers}.add(kExpandBytes, is_bf16).add(kExpandNibbles, is_bf16);
+}
+
 constexpr Abilities abilities_of(const pipeline::Geometry& own) {
   using enum Extra;
   // An epilogue warp then takes the map updater's place.
-  const bool widens_and_fuses = (own.expands() || own.right_has_nibbles()) && own.fusion != Fusion::kNone;
+  const bool widens_and_fuses =
+      !own.is_blackwell && (own.expands() || own.right_has_nibbles()) && own.fusion != Fusion::kNone;
+  const pipeline::Method method = own.is_tall() ? pipeline::Method::kFp8 : own.method;
   return {.backend = own.is_blackwell ? Backend::kSm100 : Backend::kSm90,
           .dtype = own.dtype,
           .layouts = {layout_of(own.left, own.right, own.ragged_depth)},
-          .methods = {own.is_tall() ? pipeline::Method::kFp8 : own.method},
+          .methods = own.loads_strips() ? EnumSet{method} : methods_that_expand_to(own.dtype),
           .fusions = {own.fusion},
-          .out_formats = {own.quantizes_result() ? Format::kFp8Block1x128 : Format::kNone},
+          .out_formats = EnumSet{own.quantizes_result() ? Format::kFp8Block1x128 : Format::kNone}.add(
+              own.format(), own.writes_mx_codes()),
           // A strip has one scale of square blocks.
           .feature_step = own.quantizes_result() || own.method == pipeline::Method::kExpandBytes
                               ? pipeline::kMmaRows
@@ -114,18 +123,19 @@ constexpr Abilities abilities_of(const pipeline::Geometry& own) {
 constexpr Abilities abilities_of(const portable::Geometry& own) {
   using enum GemmLayout;
   using enum pipeline::Method;
-  const bool takes_any_layout = !own.is_short() && !own.expands;
-  const auto quantized = own.dtype == DType::kFloat16
-                             ? EnumSet{kExpandIntegers}
-                             : EnumSet{kFp8, kNibblesToFp8, kExpandBytes, kExpandNibbles, kExpandIntegers};
+  using enum Extra;
+  const bool takes_fp8 = own.dtype == DType::kBFloat16;
+  const auto quantized = methods_that_expand_to(own.dtype).add(kFp8, takes_fp8).add(kNibblesToFp8, takes_fp8);
   return {.backend = Backend::kPortable,
           .dtype = own.dtype,
           .layouts = EnumSet{kNt, kNn}
-                         .add(kTn, takes_any_layout)
-                         .add(kTt, takes_any_layout)
+                         .add(kTn, own.takes_any_layout())
+                         .add(kTt, own.takes_any_layout())
                          .add(kWgrad, own.takes_ragged_depth()),
           .methods = own.expands ? quantized : EnumSet{kPlain},
-          .extras = {Extra::kLists, Extra::kAnyOutput, Extra::kRoughEdges},
+          .fusions = {own.fusion},
+          .feature_step = own.fusion == Fusion::kNone ? 1 : kOctet,
+          .extras = {kLists, kAnyOutput, kRoughEdges, kBias, kPreactivations, kGateBesideUp, kOneMatrix},
           .is_tall = !own.is_short(),
           .blocks_per_sm = portable::kBlocksPerSm};
 }

@@ -71,7 +71,7 @@ class EpilogueFp32 {
   static constexpr int kChunkRows = Config::kFp32StagedRows;
   static constexpr int kBoxColumns = kSwizzleBytes / sizeof(float);
   static constexpr int kBoxBytes = kChunkRows * kSwizzleBytes;
-  static constexpr int kScatterRows = 16;  // more at a time would spill
+  static constexpr int kScatterRows = Config::kLoadsStrips ? 16 : 8;  // more at a time would spill
   static constexpr int kSumsPerChunk = kChunkRows / 2;
   static constexpr int kHeldSums = Config::kHeldFp32Rows / 2;
 

@@ -22,7 +22,8 @@ enum class Method : uint8_t {
   kExpandBytes,     // `left` is 16-bit, and 8-bit weights become that in registers
   kExpandNibbles,   // the same for 4-bit floats
   kExpandIntegers,  // and for INT4
-  kMxFp8,  // this and the rest are Blackwell's: both operands have the format, and the MMA scales them
+  kExpandInStage,   // Blackwell's one way for those three: weights become 16-bit on their way into a stage
+  kMxFp8,  // this and the rest are Blackwell's too: both operands have the format, and the MMA scales them
   kMxFp4,
   kNvFp4,
 };
@@ -74,11 +75,25 @@ struct Geometry {
 
   [[nodiscard]] constexpr bool is_tall() const { return method == Method::kTallFp8; }
   [[nodiscard]] constexpr bool quantizes_result() const { return is_tall() && fusion != Fusion::kNone; }
+  // Of both operands, if the MMA scales them.
+  [[nodiscard]] constexpr Format format() const {
+    if (method == Method::kNvFp4) return Format::kNvFp4;
+    if (method == Method::kMxFp4) return Format::kMxFp4;
+    return method == Method::kMxFp8 ? Format::kMxFp8 : Format::kNone;
+  }
+  // Whether it can write its activations in that format. NVFP4's global scale would need all of them first.
+  [[nodiscard]] constexpr bool writes_mx_codes() const {
+    return fusion == Fusion::kActivation && is_block_scaled() && !has_global_scale(format());
+  }
   [[nodiscard]] constexpr bool expands() const {
     return method == Method::kExpandBytes || expands_4_bits(method);
   }
   // For an input gradient: a line of codes lies along the columns, and so the scales change with each k.
   [[nodiscard]] constexpr bool expands_across() const { return expands() && right == Major::kMN; }
+  [[nodiscard]] constexpr bool loads_strips() const { return method != Method::kExpandInStage; }
+  [[nodiscard]] constexpr bool has_plain_stages() const {
+    return method == Method::kPlain || !loads_strips();
+  }
   [[nodiscard]] constexpr bool is_block_scaled() const { return method >= Method::kMxFp8; }
   [[nodiscard]] constexpr bool left_has_nibbles() const { return method >= Method::kMxFp4; }
   [[nodiscard]] constexpr bool right_has_nibbles() const {
@@ -97,7 +112,7 @@ struct Geometry {
 
   // One stage's share of the reduction, and its bytes in a line of a strip. `left` has panels of whole lines.
   [[nodiscard]] constexpr int stage_depth() const {
-    if (method == Method::kPlain) return kBlockDepth;
+    if (has_plain_stages()) return kBlockDepth;
     return has_deep_stages() || left_has_nibbles() ? 2 * kFp8Block : kFp8Block;
   }
   [[nodiscard]] constexpr int strip_line_bytes() const {
@@ -113,7 +128,7 @@ struct Geometry {
 
   // What may follow a tile's own stages: those of a low-rank term, and those of the output that it adds to.
   [[nodiscard]] constexpr bool takes_low_rank() const {
-    return !is_blackwell && left == Major::kK && (method == Method::kPlain || expands());
+    return left == Major::kK && (has_plain_stages() || expands());
   }
   [[nodiscard]] constexpr bool can_load_old(DType out) const {
     return !is_blackwell && method == Method::kPlain && fusion == Fusion::kNone &&
@@ -122,12 +137,13 @@ struct Geometry {
 
   // Its epilogue fetches the 16-bit values that it adds to.
   [[nodiscard]] constexpr bool fetches_old(DType out) const {
-    return is_tall() && ragged_depth && out == dtype;
+    return out == dtype &&
+           (is_blackwell ? fusion == Fusion::kNone && loads_strips() : is_tall() && ragged_depth);
   }
 
   // A gathered row cannot be multicast.
   [[nodiscard]] constexpr bool can_gather() const {
-    return fusion == Fusion::kActivation && cluster_size == 1;
+    return fusion == Fusion::kActivation && cluster_size == 1 && method == Method::kPlain;
   }
   // Gathering, and the activation's gradient, are each the work of a fourth warpgroup. Threads then start
   // with 128 registers, and ptxas refuses any one MMA that needs more.
@@ -136,7 +152,8 @@ struct Geometry {
   }
   // What the registers allow, or tensor memory. Scaling needs room beside the sums.
   [[nodiscard]] constexpr int max_rows() const {
-    if (is_block_scaled() || expands_across()) return 192;
+    if (is_blackwell) return method == Method::kPlain ? 256 : 192;
+    if (expands_across()) return 192;
     if (method == Method::kPlain) return has_fourth_warpgroup() ? 192 : 256;
     if (expands_4_bits(method)) return has_deep_stages() ? 32 : 192;
     return is_tall() ? warpgroups() * kMmaRows : 128;

@@ -39,6 +39,8 @@ struct Layout {
   static constexpr bool kTakesLowRank = kGeometry.takes_low_rank();
   static constexpr bool kCanLoadOld = kGeometry.can_load_old(kDType);
   static constexpr bool kCanLoadOldFp32 = kGeometry.can_load_old(DType::kFloat32);
+  static constexpr bool kFetchesOld = kGeometry.fetches_old(kDType);
+  static constexpr bool kLoadsStrips = kGeometry.loads_strips();
   static constexpr bool kLeftHasNibbles = kGeometry.left_has_nibbles();
   static constexpr bool kRightHasNibbles = kGeometry.right_has_nibbles();
   static constexpr int kStageDepth = kGeometry.stage_depth();
@@ -93,6 +95,11 @@ struct Layout {
   static constexpr int k16BitStagedRows = kGeometry.staged_rows(kDType);
   static constexpr int kFp32StagedRows = kGeometry.staged_rows(DType::kFloat32);
 
+  static RAGGEDMM_DEVICE bool gathers(const Params& params) {
+    if constexpr (kCanGather) return params.left_rows != nullptr;
+    return false;
+  }
+
   // Whether the second strip has the first one's columns, from `up`.
   static RAGGEDMM_DEVICE bool has_up(const Problem& problem) {
     return kFusion == Fusion::kActivation && problem.has_up;
@@ -133,5 +140,16 @@ struct Layout {
                 "TMA cannot split a line");
   static_assert(kLeftBoxBytes % 1024 == 0 && kLeftOffset % 1024 == 0, "the swizzle repeats every 1024 bytes");
 };
+
+template <class Config>
+RAGGEDMM_DEVICE const Scales& scales_of_strip(const Params& params, int strip) {
+  return Config::has_up(params.problem) && strip == 1 ? params.scales.up : params.scales.right;
+}
+
+// Where a strip's first column lies among the rows of its scales.
+template <class Config>
+RAGGEDMM_DEVICE int32_t first_scale_row(const Params& params, int strip, int32_t column) {
+  return Config::has_up(params.problem) ? scales_of_strip<Config>(params, strip).first_row + column : column;
+}
 
 }  // namespace raggedmm::pipeline

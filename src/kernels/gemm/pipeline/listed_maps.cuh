@@ -77,7 +77,7 @@ class MapUpdater {
         prepare_out(tile, role == kOutMap ? params_.out : params_.old);
     } else if (role == kOutMap && !Config::has_up(params_.problem)) {
       if constexpr (!Config::kIsQuantized) prepare_out(tile, params_.out);  // which lists only its weights
-    } else if (tile.depth > 0 && !(Config::kIsQuantized && role == kLeftMap)) {
+    } else if (Config::kLoadsStrips && tile.depth > 0 && !(Config::kIsQuantized && role == kLeftMap)) {
       prepare_operand(tile, role);
     }
   }

@@ -42,9 +42,8 @@ class Loader {
     maps_.next();
     const Strips strips = strips_of(tile);
     const Rows rows = rows_of(tile);
-    const uint32_t loaded_bytes =
-        (Config::kExpandsAcross ? std::min(strips.count, 1) : strips.count) * Config::kStripBoxBytes +
-        Config::kLeftPanels * rows.boxes * Config::kLeftBoxBytes;
+    const uint32_t loaded_bytes = strip_boxes(strips) * Config::kStripBoxBytes +
+                                  Config::kLeftPanels * rows.boxes * Config::kLeftBoxBytes;
 
     int32_t k =
         Config::kHasRaggedCodes ? tile.first_k - Config::leading_codes(tile) : -Config::leading_zeros(tile);
@@ -55,14 +54,14 @@ class Loader {
       isa::arrive_expecting(stage.full, loaded_bytes);
       if (Config::kMayStartEarly && early_stages_ > 0) {
         --early_stages_;
-      } else {
+      } else if constexpr (Config::kLoadsStrips) {
         load_strips(strips, k, to, stage.full);
       }
       load_rows(rows, k, to + Config::kLeftOffset, stage.full);
       isa::arrive(shared_.tile_wanted, blocks_left == lookahead + 1);
     }
     if constexpr (Config::kTakesLowRank) load_low_rank(tile, strips);
-    if ((Config::kCanLoadOld || Config::kHasRaggedCodes) && params_.problem.accumulate &&
+    if ((Config::kCanLoadOld || Config::kFetchesOld) && params_.problem.accumulate &&
         params_.store_path != StorePath::kScatter)
       params_.store_path == StorePath::k16Bit ? load_old_output<false>(tile, strips)
                                               : load_old_output<true>(tile, strips);
@@ -81,6 +80,16 @@ class Loader {
     int32_t first, slab;
     uint32_t boxes;
   };
+
+  static RAGGEDMM_DEVICE int32_t strip_boxes(const Strips& strips) {
+    if constexpr (!Config::kLoadsStrips) return 0;
+    return Config::kExpandsAcross ? std::min(strips.count, 1) : strips.count;
+  }
+
+  static RAGGEDMM_DEVICE int32_t first_own_row(const Tile& tile) {
+    return tile.first_row +
+           (Config::kSplitsRows ? Config::Cluster::rank() * Config::rows_in_block(tile.rows) : 0);
+  }
 
   // The next tile is drawn this many blocks before it is needed: soon enough to hide the draw, and late
   // enough that it goes to the cluster that will be free first.
@@ -119,9 +128,7 @@ class Loader {
   // Rows past the tile's end are loaded with the rest of their box. They only reach sums that are dropped.
   [[nodiscard]] RAGGEDMM_DEVICE Rows rows_of(const Tile& tile) const {
     const Matrix& left = params_.problem.left;
-    const int32_t above =
-        Config::kSplitsRows ? Config::Cluster::rank() * Config::rows_in_block(tile.rows) : 0;
-    return {maps_.left(), Config::kCanGather && left.row_stride == 0 ? 0 : tile.first_row + above,
+    return {maps_.left(), Config::kCanGather && left.row_stride == 0 ? 0 : first_own_row(tile),
             last_coordinate(left, tile), Config::gathers(params_) ? 0 : Config::left_boxes(tile.rows)};
   }
 
@@ -169,7 +176,8 @@ class Loader {
   }
 
   RAGGEDMM_DEVICE void load_low_rank(const Tile& tile, Strips strips) {
-    const Rows rows{constant_map(params_, kLowRankLeftMap), tile.first_row, 0, Config::left_boxes(tile.rows)};
+    const Rows rows{constant_map(params_, kLowRankLeftMap), first_own_row(tile), 0,
+                    Config::left_boxes(tile.rows)};
     strips.map = constant_map(params_, kLowRankRightMap);
     strips.slab = tile.group;
 #pragma unroll 1
@@ -259,11 +267,11 @@ template <class Config>
 RAGGEDMM_DEVICE void prefetch_maps(const Params& params) {
   if (params.problem.shape.depth > 0) {
     if (!Config::gathers(params)) isa::prefetch(&params.left);
-    isa::prefetch(&params.right);
+    if constexpr (Config::kLoadsStrips) isa::prefetch(&params.right);
   }
   if constexpr (Config::kFusion == Fusion::kNone) {
     if (params.store_path != StorePath::kScatter) isa::prefetch(&params.out);
-  } else {
+  } else if constexpr (Config::kLoadsStrips) {
     if (Config::has_up(params.problem)) isa::prefetch(&params.up);
   }
 }

@@ -28,8 +28,8 @@ class PendingStrip {
   [[nodiscard]] RAGGEDMM_DEVICE const Strip& rest() const { return rest_; }
 
   // Nothing may be left of the last strip.
-  template <int kCount>
-  RAGGEDMM_DEVICE void hold(const Strip& strip, const float (&sums)[kCount], const Bias<Config>& bias) {
+  template <int kCount, class AnyBias>
+  RAGGEDMM_DEVICE void hold(const Strip& strip, const float (&sums)[kCount], const AnyBias& bias) {
     if (bias.applies()) {
       round<kCount>([&](int i) { return bias.applied(sums[i], i); });
     } else {

@@ -20,9 +20,9 @@ class RoundingEpilogue {
       : sink_(params, shared, warp) {}
 
   // The last strip must have left by now.
-  template <int kCount>
+  template <int kCount, class AnyBias>
   RAGGEDMM_DEVICE void accept(const Tile& /*tile*/, const Strip& strip, const float (&sums)[kCount],
-                              const Bias<Config>& bias) {
+                              const AnyBias& bias) {
     fill([&](PendingStrip<Config>& own) { own.hold(strip, sums, bias); });
   }
 

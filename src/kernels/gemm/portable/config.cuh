@@ -25,6 +25,8 @@ template <Geometry kGeometry>
 struct Config {
   static constexpr DType kDType = kGeometry.dtype;
   static constexpr bool kExpands = kGeometry.expands;
+  static constexpr Fusion kFusion = kGeometry.fusion;
+  static constexpr bool kTakesAnyLayout = kGeometry.takes_any_layout();
   static constexpr bool kTakesRaggedDepth = kGeometry.takes_ragged_depth();
   static constexpr int kRows = kGeometry.max_rows;
   static constexpr int kColumns = kGeometry.columns();
@@ -40,6 +42,14 @@ struct Config {
     return warp() / kWarpsAcross % (4 / kWarpsAcross) * kWarpRows;
   }
   static RAGGEDMM_DEVICE uint32_t first_column() { return warp() % kWarpsAcross * kWarpColumns; }
+
+  // Whether the tile's second 64 columns are its first ones again, from `up`.
+  static RAGGEDMM_DEVICE bool has_up(const Problem& problem) {
+    return kFusion == Fusion::kActivation && problem.has_up;
+  }
+  static RAGGEDMM_DEVICE int32_t strip_column(const Problem& problem, const Tile& tile, int strip) {
+    return tile.first_column + (has_up(problem) ? 0 : strip * kLineValues);
+  }
 
   static constexpr int kRightOffset = kRows * kLineBytes;
   static constexpr int kStageBytes = (kRows + kColumns) * kLineBytes;

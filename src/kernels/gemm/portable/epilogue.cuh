@@ -13,12 +13,16 @@ namespace raggedmm::portable {
 template <class Config>
 RAGGEDMM_DEVICE void add_bias(const Problem& problem, const Tile& tile, Sums<Config>& sums) {
   using Own = Sums<Config>;
-  const device::Elements<Config::kDType> bias(problem.bias.data, problem.bias_dtype);
+  const bool is_up = Config::has_up(problem) && Config::first_column() >= kLineValues;
+  const Matrix& matrix = is_up ? problem.up_bias : problem.bias;
+  if (matrix.data == nullptr || tile.is_blank != 0) return;
+  const device::Elements<Config::kDType> bias(matrix.data, problem.bias_dtype);
+  const int32_t first = tile.first_column - (is_up ? kLineValues : 0);
   float of_column[2 * Own::kPairs];
 #pragma unroll
   for (int j = 0; j < 2 * Own::kPairs; ++j) {
-    const int32_t column = std::min(tile.first_column + Own::column(j), tile.columns - 1);
-    of_column[j] = bias.widen(bias.load_bits(problem.bias.offset(tile.group, 0, column)));
+    const int32_t column = std::min(first + Own::column(j), tile.columns - 1);
+    of_column[j] = bias.widen(bias.load_bits(matrix.offset(tile.group, 0, column)));
   }
   Own::for_each([&](int i, int j) { sums.at(i, j) += of_column[j]; });
 }
@@ -26,7 +30,7 @@ RAGGEDMM_DEVICE void add_bias(const Problem& problem, const Tile& tile, Sums<Con
 template <class Config>
 RAGGEDMM_DEVICE void store(const Problem& problem, const Tile& tile, Sums<Config>& sums) {
   using Own = Sums<Config>;
-  if (problem.bias.data != nullptr && tile.is_blank == 0) add_bias(problem, tile, sums);
+  add_bias(problem, tile, sums);
   const Matrix own = problem.out.of(tile.group);
   const device::Elements<Config::kDType> out(own.data, problem.out_dtype);
   const int64_t first =

@@ -20,8 +20,7 @@ RAGGEDMM_DEVICE void multiply(const Problem& problem, const Tile& tile, Sums<Con
   const isa::SharedAddress ring = isa::shared_address(isa::shared_storage<typename Config::Shared>().bytes);
   PanelLoader<Config::kRows, kIsLeftKMajor> left(
       Source::left(problem, tile, sizeof(uint16_t), kIsLeftKMajor));
-  PanelLoader<Config::kColumns, kIsRightKMajor> right(
-      Source::right(problem, tile, sizeof(uint16_t), kIsRightKMajor));
+  ColumnLoader<Config, kIsRightKMajor> right(problem, tile);
   int32_t unloaded = tile.depth;
   uint32_t written = 0;
   const auto load_stage = [&] {

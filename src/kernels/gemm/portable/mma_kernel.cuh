@@ -3,6 +3,7 @@
 
 #include "kernels/gemm/portable/epilogue.cuh"
 #include "kernels/gemm/portable/expanding_mainloop.cuh"
+#include "kernels/gemm/portable/fused_epilogue.cuh"
 #include "kernels/gemm/portable/mainloop.cuh"
 #include "kernels/gemm/portable/tiles.cuh"
 
@@ -34,10 +35,10 @@ RAGGEDMM_DEVICE void multiply_any(const Params& params, const Tile& tile, Sums<C
     }
     has_nibbles(problem.right_format) ? multiply_codes<Config, false, true>(params, tile, sums)
                                       : multiply_codes<Config, false, false>(params, tile, sums);
-  } else if (Config::kRows == kShortRows || params.is_left_k_major) {
+  } else if (!Config::kTakesAnyLayout || params.is_left_k_major) {
     params.is_right_k_major ? multiply<Config, true, true>(problem, tile, sums)
                             : multiply<Config, true, false>(problem, tile, sums);
-  } else if constexpr (Config::kRows != kShortRows) {
+  } else if constexpr (Config::kTakesAnyLayout) {
     params.is_right_k_major ? multiply<Config, false, true>(problem, tile, sums)
                             : multiply<Config, false, false>(problem, tile, sums);
   }
@@ -48,7 +49,11 @@ RAGGEDMM_DEVICE void compute_tiles(const Params& params) {
   for_each_tile<kRaggedDepth>(params, [&](const Tile& tile) {
     Sums<Config> sums;
     if (tile.depth > 0) multiply_any<Config, kRaggedDepth>(params, tile, sums);
-    store(params.problem, tile, sums);
+    if constexpr (Config::kFusion == Fusion::kNone) {
+      store(params.problem, tile, sums);
+    } else {
+      finish_fused(params, tile, sums);
+    }
   });
 }
 

@@ -25,12 +25,18 @@ struct Source {
         static_cast<const uint8_t*>(own.data) + own.offset(tile.group, tile.first_row, tile.first_k) * bytes,
         aligned((is_k_major ? own.row_stride : own.column_stride) * bytes), tile.rows};
   }
-  static RAGGEDMM_DEVICE Source right(const Problem& problem, const Tile& tile, int bytes, bool is_k_major) {
-    const Matrix own = problem.right.of(tile.group);
-    return {static_cast<const uint8_t*>(own.data) +
-                own.offset(tile.group, tile.first_k, tile.first_column) * bytes,
-            aligned((is_k_major ? own.column_stride : own.row_stride) * bytes),
-            tile.columns - tile.first_column};
+  // From column `first` on.
+  static RAGGEDMM_DEVICE Source right(const Matrix& matrix, const Tile& tile, int32_t first, int bytes,
+                                      bool is_k_major) {
+    const Matrix own = matrix.of(tile.group);
+    return {static_cast<const uint8_t*>(own.data) + own.offset(tile.group, tile.first_k, first) * bytes,
+            aligned((is_k_major ? own.column_stride : own.row_stride) * bytes), tile.columns - first};
+  }
+  static RAGGEDMM_DEVICE Source codes(const Matrix& matrix, const Tile& tile, int32_t first, bool has_nibbles,
+                                      bool is_k_major) {
+    Source source = right(matrix, tile, first, 1, is_k_major);
+    if (has_nibbles && !is_k_major) source.start -= first / 2;  // two columns share a byte
+    return source;
   }
 };
 
@@ -94,6 +100,29 @@ class PanelLoader {
   const uint8_t* from_;  // this thread's first piece of the next stage
   int64_t pitch_;
   int32_t count_;
+};
+
+// The panel of `right`. Beside a fused activation, each half of it may come from another matrix.
+template <class Config, bool kIsKMajor>
+class ColumnLoader {
+ public:
+  RAGGEDMM_DEVICE ColumnLoader(const Problem& problem, const Tile& tile)
+      : first_(source_of(problem, tile, 0)), second_(source_of(problem, tile, 1)) {}
+
+  RAGGEDMM_DEVICE void load_next(isa::SharedAddress panel, int32_t depth) {
+    first_.load_next(panel, depth);
+    if constexpr (kHasHalves) second_.load_next(panel + kBoxBytes, depth);
+  }
+
+ private:
+  static constexpr bool kHasHalves = Config::kFusion == Fusion::kActivation;
+
+  static RAGGEDMM_DEVICE Source source_of(const Problem& problem, const Tile& tile, int strip) {
+    return Source::right(Config::has_up(problem) && strip == 1 ? problem.up : problem.right, tile,
+                         Config::strip_column(problem, tile, strip), sizeof(uint16_t), kIsKMajor);
+  }
+
+  PanelLoader<kHasHalves ? kLineValues : Config::kColumns, kIsKMajor> first_, second_;
 };
 
 }  // namespace raggedmm::portable

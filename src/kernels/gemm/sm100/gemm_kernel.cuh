@@ -1,32 +1,35 @@
 // The Blackwell grouped GEMM. It has run in the tests' emulator, and never on hardware.
 //
-//   scheduler --tiles--> loader --stages--> issuer --tensor memory--> epilogue warps
+//   scheduler --tiles--> loader --stages--> issuer --tensor memory--> unloaders --chunks--> epilogue warps
 //
-// The scheduler, the loader, the map updater, their barriers and the epilogues are Hopper's. A commit
-// arrives in both blocks of a CTA pair.
+// The scheduler, the loader, the map updater, the gatherers, the epilogues and their barriers are Hopper's. A
+// commit arrives in both blocks of a CTA pair.
 //
-// | Barrier      | Who arrives                            | Who waits        | What it protects |
-// |--------------|----------------------------------------|------------------|-------------------------------|
-// | ring.full    | the loader, TMA's bytes, and the relay | issuer, relay    | a stage has been loaded | |
-// ring.empty   | a commit                               | the loader       | a stage has been multiplied   |
-// |              |                                        | the issuer       | and its scales' buffer is
-// free| | scales.full  | the scale loader's copies              | issuer, relay    | a chunk of scales has
-// landed  | | scales.empty | a commit                               | the scale loader | it is in tensor
-// memory        | | sums_full    | a commit                               | epilogue warps   | a tile has
-// been summed        | | sums_empty   | the cluster's epilogue warps           | the issuer       | its sums
-// have been read       |
+// | Barrier      | Who arrives                         | Who waits        | What it protects             |
+// |--------------|-------------------------------------|------------------|------------------------------|
+// | ring.full    | loader, TMA, copiers, and the relay | issuer, relay    | a stage has been loaded      |
+// | ring.empty   | a commit                            | loader, copiers  | a stage has been multiplied  |
+// |              |                                     | the issuer       | its scales' buffer is free   |
+// | scales.full  | the scale loader's copies           | issuer, relay    | a chunk of scales has landed |
+// | scales.empty | a commit                            | the scale loader | it is in tensor memory       |
+// | sums_full    | a commit                            | unloaders        | a tile has been summed       |
+// | sums_empty   | the cluster's unloaders             | the issuer       | its sums have been read      |
 #pragma once
 
 #include <cstdint>
 
+#include "kernels/gemm/pipeline/epilogue_warp.cuh"
+#include "kernels/gemm/pipeline/gatherer.cuh"
 #include "kernels/gemm/pipeline/listed_maps.cuh"
 #include "kernels/gemm/pipeline/loader.cuh"
 #include "kernels/gemm/pipeline/scheduler.cuh"
 #include "kernels/gemm/sm100/config.cuh"
-#include "kernels/gemm/sm100/epilogue_warp.cuh"
+#include "kernels/gemm/sm100/expander.cuh"
 #include "kernels/gemm/sm100/issuer.cuh"
+#include "kernels/gemm/sm100/mx_step.cuh"
 #include "kernels/gemm/sm100/relay.cuh"
 #include "kernels/gemm/sm100/scale_loader.cuh"
+#include "kernels/gemm/sm100/unloader.cuh"
 
 namespace raggedmm::sm100 {
 
@@ -34,13 +37,19 @@ template <class Config>
 RAGGEDMM_DEVICE void init_barriers(const Params& params, typename Config::Shared& shared) {
   const int relays = Config::kClusterSize - 1 - Config::Cluster::rank();
   const int map_updaters = params.map_slots != nullptr ? 1 : 0;
-  shared.ring.init(1 + relays);
-  shared.queue.init(kEpilogueWarps + 2 + map_updaters + (Config::kIsQuantized ? 1 : 0));
+  const int copiers = Config::kCanGather && !Config::gathers(params) ? 0 : Config::kStageCopiers;
+  shared.ring.init(1 + relays + copiers * isa::kWarpSize);
+  shared.queue.init(kUnloaders + 2 + map_updaters + Config::kEpilogueWarps + copiers +
+                    (Config::kIsBlockScaled ? 1 : 0));
   isa::init(shared.tile_wanted, 1);
   isa::init(shared.maps_ready, 1);
-  if constexpr (Config::kIsQuantized) shared.scales.init();
+  if constexpr (Config::kIsBlockScaled) shared.scales.init();
   isa::init(shared.sums_full, 1);
-  isa::init(shared.sums_empty, kEpilogueWarps * Config::kClusterSize);
+  isa::init(shared.sums_empty, kUnloaders * Config::kClusterSize);
+  if constexpr (Config::kEpilogueWarps > 0) {
+    isa::init(shared.chunk_full, kUnloaders);
+    isa::init(shared.chunk_empty, Config::kEpilogueWarps);
+  }
 }
 
 template <class Config>
@@ -51,13 +60,36 @@ RAGGEDMM_DEVICE void sync_tensor_memory() {
 }
 
 template <class Config>
+RAGGEDMM_DEVICE void unload(const Params& params, typename Config::Shared& shared, isa::TensorAddress memory,
+                            int warp) {
+  if constexpr (Config::kEpilogueWarps > 0) {
+    unload_tiles<Config, HandoverEpilogue<Config>>(params, shared, memory, warp);
+  } else if (params.store_path != StorePath::k16Bit) {
+    unload_tiles<Config, EpilogueFp32<Config>>(params, shared, memory, warp);
+  } else if (!Config::kFetchesOld || !params.problem.accumulate) {
+    unload_tiles<Config, Epilogue16Bit<Config>>(params, shared, memory, warp);
+  } else if constexpr (Config::kFetchesOld) {
+    unload_tiles<Config, Epilogue16Bit<Config>, true>(params, shared, memory, warp);
+  }
+}
+
+template <class Config>
+RAGGEDMM_DEVICE void copy(const Params& params, typename Config::Shared& shared, int index) {
+  if constexpr (Config::kIsBlockScaled) {
+    copy_for_tiles<Config>(shared, ScaleLoader<Config>(params, shared));
+  } else if constexpr (Config::kExpanders > 0) {
+    copy_for_tiles<Config>(shared, Expander<Config>(params, shared, index));
+  } else if constexpr (Config::kCanGather) {
+    if (Config::gathers(params)) copy_for_tiles<Config>(shared, Gatherer<Config>(params, shared, index));
+  }
+}
+
+template <class Config>
 RAGGEDMM_DEVICE void play_role(const Params& params, typename Config::Shared& shared,
                                isa::TensorAddress memory, int warp) {
   const bool is_first = Config::Cluster::rank() == 0;
-  if (warp < kEpilogueWarps) {
-    params.store_path == StorePath::k16Bit
-        ? store_tiles<Config, Epilogue16Bit<Config>>(params, shared, memory, warp)
-        : store_tiles<Config, EpilogueFp32<Config>>(params, shared, memory, warp);
+  if (warp < kUnloaders) {
+    unload<Config>(params, shared, memory, warp);
   } else if (warp == kLoaderWarp) {
     if (isa::elect_one()) load_tiles<Config>(params, shared);
   } else if (warp == kSchedulerWarp) {
@@ -65,9 +97,13 @@ RAGGEDMM_DEVICE void play_role(const Params& params, typename Config::Shared& sh
   } else if (warp == kMapUpdaterWarp) {
     if (params.map_slots != nullptr) update_maps<Config>(params, shared);
   } else if (warp == kIssuerWarp) {
-    is_first ? issue_tiles<Config>(shared, memory) : relay_tiles<Config>(shared);
-  } else if constexpr (Config::kIsQuantized) {
-    copy_for_tiles<Config>(shared, ScaleLoader<Config>(params, shared));
+    is_first ? issue_tiles<Config>(params, shared, memory) : relay_tiles<Config>(params, shared);
+  } else if (warp >= Config::kFirstCopier) {
+    copy<Config>(params, shared, warp - Config::kFirstCopier);
+  } else if constexpr (Config::kWritesMxCodes) {
+    run_epilogues<Config, Config::kEpilogueWarps, MxStep>(params, shared);
+  } else if constexpr (Config::kEpilogueWarps > 0) {
+    run_epilogues<Config, Config::kEpilogueWarps>(params, shared);
   }
 }
 

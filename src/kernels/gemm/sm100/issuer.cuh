@@ -105,29 +105,28 @@ class Issuer {
         memory_(memory) {}
 
   // A tile of no depth takes its turn too, and leaves the sums as they were.
-  RAGGEDMM_DEVICE void multiply(const Tile& tile) {
+  RAGGEDMM_DEVICE void multiply(const Tile& tile, int32_t stages) {
     const auto n = round_up<uint32_t>(tile.rows, Config::k16BitRowStep);
     const uint32_t instruction = kTypes | shape_bits(kGroup * kStrips * kStripColumns, n);
     const uint32_t stage_bytes = Config::stage_bytes(tile.rows);
     const isa::TensorAddress sums = memory_ + state_.slot() * Config::kMaxRows;
-    const int32_t blocks = Config::block_count(tile);
     isa::wait(shared_.sums_empty[state_.slot()], state_.parity() ^ 1);
 #pragma unroll 1
-    for (int32_t block = 0; block < blocks; ++block) {
+    for (int32_t block = 0; block < stages; ++block) {
       const uint32_t stage = wait_for_stage(stage_bytes);
       const bool issues = isa::elect_one();
-      if constexpr (Config::kIsQuantized) scales_.copy(n > kAtomRows, issues);
+      if constexpr (Config::kIsBlockScaled) scales_.copy(n > kAtomRows, issues);
 #pragma unroll
       for (int step = 0; step < kMmasPerBlock; ++step) {
         isa::TensorMma mma{sums, strips_.at(stage, step), rows_.at(stage, step), instruction,
                            block > 0 || step > 0};
-        if constexpr (Config::kIsQuantized) scales_.select(step, mma);
+        if constexpr (Config::kIsBlockScaled) scales_.select(step, mma);
         isa::tensor_mma<kGroup, Config::kFormat>(mma, issues);
       }
       isa::commit_tensor_work<kGroup>(ring_.template slot<0>().empty, issues);
     }
     const bool issues = isa::elect_one();
-    if constexpr (Config::kIsQuantized) scales_.end_tile(issues);
+    if constexpr (Config::kIsBlockScaled) scales_.end_tile(issues);
     isa::commit_tensor_work<kGroup>(shared_.sums_full[state_.slot()], issues);
     ++state_.count;
   }
@@ -139,11 +138,13 @@ class Issuer {
 
   RAGGEDMM_DEVICE uint32_t wait_for_stage(uint32_t bytes) {
     const uint32_t stage = ring_.wait(bytes);
-    if constexpr (Config::kIsQuantized) {
+    if constexpr (Config::kIsBlockScaled) {
       scales_.wait();
       // The manual does not order a copy after the MMAs that still read its buffer.
       ring_.template wait_until_released<kScaleBuffers>();
     }
+    if constexpr (Config::kCanGather)
+      isa::fence_shared_for_async();  // the gatherers cannot, as they never wait
     isa::fence_tensors_after_sync();
     return stage;
   }
@@ -152,16 +153,18 @@ class Issuer {
   Config::Ring::Consumer ring_;
   OperandDescriptor<Config::kRight> strips_;
   OperandDescriptor<Config::kLeft> rows_;
-  std::conditional_t<Config::kIsQuantized, ScaleCopier<Config>, NoScales> scales_;
+  std::conditional_t<Config::kIsBlockScaled, ScaleCopier<Config>, NoScales> scales_;
   isa::TensorAddress memory_;
   device::PipelineState<kSumBuffers> state_;
 };
 
 template <class Config>
-RAGGEDMM_DEVICE void issue_tiles(typename Config::Shared& shared, isa::TensorAddress memory) {
+RAGGEDMM_DEVICE void issue_tiles(const Params& params, typename Config::Shared& shared,
+                                 isa::TensorAddress memory) {
   typename Config::Queue queue(shared.queue);
   Issuer<Config> issuer(shared, memory);
-  for (Tile tile = queue.pop_as_warp(); tile.rows > 0; tile = queue.pop_as_warp()) issuer.multiply(tile);
+  for (Tile tile = queue.pop_as_warp(); tile.rows > 0; tile = queue.pop_as_warp())
+    issuer.multiply(tile, Config::stage_count(params, tile));
 }
 
 }  // namespace raggedmm::sm100

@@ -11,13 +11,13 @@ namespace raggedmm::sm100 {
 
 // Calls before_stage() and after_tile() for what else must land.
 template <class Config, class BeforeStage, class AfterTile>
-RAGGEDMM_DEVICE void relay_stages(typename Config::Shared& shared, const BeforeStage& before_stage,
-                                  const AfterTile& after_tile) {
+RAGGEDMM_DEVICE void relay_stages(const Params& params, typename Config::Shared& shared,
+                                  const BeforeStage& before_stage, const AfterTile& after_tile) {
   typename Config::Queue queue(shared.queue);
   typename Config::Ring::Consumer ring(shared.ring);
   for (Tile tile = queue.pop_as_warp(); tile.rows > 0; tile = queue.pop_as_warp()) {
 #pragma unroll 1
-    for (int32_t block = Config::block_count(tile); block > 0; --block) {
+    for (int32_t block = Config::stage_count(params, tile); block > 0; --block) {
       before_stage();
       ring.wait(Config::stage_bytes(tile.rows));
       isa::arrive_in_block(ring.template slot<0>().full, 0, isa::elect_one());
@@ -27,8 +27,8 @@ RAGGEDMM_DEVICE void relay_stages(typename Config::Shared& shared, const BeforeS
 }
 
 template <class Config>
-RAGGEDMM_DEVICE void relay_tiles(typename Config::Shared& shared) {
-  if constexpr (Config::kIsQuantized) {
+RAGGEDMM_DEVICE void relay_tiles(const Params& params, typename Config::Shared& shared) {
+  if constexpr (Config::kIsBlockScaled) {
     typename Config::ScaleRing::Reader scales(shared.scales);
     const auto left_to_the_issuer = [](isa::Barrier& /*empty*/) {};
     const auto wait_for_scales = [&] {
@@ -39,9 +39,9 @@ RAGGEDMM_DEVICE void relay_tiles(typename Config::Shared& shared) {
       }
       scales.advance(Config::kLinesInStage, left_to_the_issuer);
     };
-    relay_stages<Config>(shared, wait_for_scales, [&] { scales.end_tile(left_to_the_issuer); });
+    relay_stages<Config>(params, shared, wait_for_scales, [&] { scales.end_tile(left_to_the_issuer); });
   } else {
-    relay_stages<Config>(shared, [] {}, [] {});
+    relay_stages<Config>(params, shared, [] {}, [] {});
   }
 }
 

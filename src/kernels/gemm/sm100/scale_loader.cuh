@@ -19,13 +19,13 @@ class ScaleLoader {
 
   RAGGEDMM_DEVICE void load(const Tile& tile) {
     if (tile.depth == 0) return;
-    const Matrix of_columns = params_.scales.right.blocks.of(tile.group);
     ring_.template write<1>(Config::block_count(tile) * Config::kLinesInStage, [&](const Share& share) {
 #pragma unroll 1
       for (int strip = 0; strip < kStrips; ++strip) {
         const int32_t first = Config::strip_column(params_.problem, tile, strip);
-        copy(tile, of_columns, first, std::min(tile.columns - first, int{kStripColumns}), share,
-             strip * kStripColumns);
+        copy(tile, scales_of_strip<Config>(params_, strip).blocks.of(tile.group),
+             first_scale_row<Config>(params_, strip, first),
+             std::min(tile.columns - first, int{kStripColumns}), share, strip * kStripColumns);
       }
 #pragma unroll 1
       for (int32_t row = 0; row < tile.rows; row += kAtomRows) {

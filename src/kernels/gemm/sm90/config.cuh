@@ -106,11 +106,6 @@ struct Config : Layout<kGeometry> {
     std::conditional_t<kQuantizes, typename Exchange::Storage, std::monostate> exchange;
   };
 
-  static RAGGEDMM_DEVICE bool gathers(const Params& params) {
-    if constexpr (Base::kCanGather) return params.left_rows != nullptr;
-    return false;
-  }
-
   static constexpr bool kMayStartEarly =
       !kHasEpilogueWarps && !kIsQuantized && kClusterSize == 1 && kLeft == Major::kK;
   static RAGGEDMM_DEVICE bool starts_early(const Params& params) {

@@ -22,6 +22,8 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "kernels/gemm/pipeline/epilogue_warp.cuh"
+#include "kernels/gemm/pipeline/gatherer.cuh"
 #include "kernels/gemm/pipeline/listed_maps.cuh"
 #include "kernels/gemm/pipeline/loader.cuh"
 #include "kernels/gemm/pipeline/params.hpp"
@@ -29,8 +31,6 @@
 #include "kernels/gemm/sm90/across_scales.cuh"
 #include "kernels/gemm/sm90/config.cuh"
 #include "kernels/gemm/sm90/consumer.cuh"
-#include "kernels/gemm/sm90/epilogue_warp.cuh"
-#include "kernels/gemm/sm90/gatherer.cuh"
 #include "kernels/gemm/sm90/ragged_scale_loader.cuh"
 #include "kernels/gemm/sm90/scale_loader.cuh"
 
@@ -52,16 +52,6 @@ RAGGEDMM_DEVICE void init_barriers(const Params& params, typename Config::Shared
     isa::init(shared.chunk_full, Config::kConsumerWarps);
     isa::init(shared.chunk_empty, epilogue_warps);
   }
-}
-
-template <class Config, bool kHasLists>
-RAGGEDMM_DEVICE void run_epilogues(const Params& params, typename Config::Shared& shared) {
-  with_formula(params.step.activation.formula, [&](auto formula) {
-    typename Config::Queue queue(shared.queue);
-    EpilogueWarp<Config, decltype(formula)::value, Config::epilogue_warps(kHasLists)> epilogue(params,
-                                                                                               shared);
-    for (Tile tile = queue.pop_as_warp(); tile.rows > 0; tile = queue.pop_as_warp()) epilogue.finish(tile);
-  });
 }
 
 template <class Config>
@@ -88,11 +78,11 @@ RAGGEDMM_DEVICE void produce(const Params& params, typename Config::Shared& shar
     if (warp == Config::kScaleLoaderWarp) {
       load_scales<Config>(params, shared);
     } else if constexpr (Config::kHasEpilogueWarps) {
-      run_epilogues<Config, false>(params, shared);
+      run_epilogues<Config, Config::epilogue_warps(false)>(params, shared);
     }
   } else if constexpr (Config::kFusion == Fusion::kActivation) {
-    params.map_slots != nullptr ? run_epilogues<Config, true>(params, shared)
-                                : run_epilogues<Config, false>(params, shared);
+    params.map_slots != nullptr ? run_epilogues<Config, Config::epilogue_warps(true)>(params, shared)
+                                : run_epilogues<Config, Config::epilogue_warps(false)>(params, shared);
   }
 }
 
@@ -102,7 +92,7 @@ RAGGEDMM_DEVICE void assist(const Params& params, typename Config::Shared& share
     if (Config::gathers(params))
       copy_for_tiles<Config>(shared, Gatherer<Config>(params, shared, warp % Config::kGatherers));
   } else {
-    run_epilogues<Config, false>(params, shared);
+    run_epilogues<Config, Config::epilogue_warps(false)>(params, shared);
   }
 }
 

@@ -28,17 +28,6 @@ RAGGEDMM_DEVICE uint32_t skew_of(const Matrix& scales, int32_t group, uint32_t c
 }
 
 template <class Config>
-RAGGEDMM_DEVICE const Scales& scales_of_strip(const Params& params, int strip) {
-  return Config::has_up(params.problem) && strip == 1 ? params.scales.up : params.scales.right;
-}
-
-// Where a strip's first column lies among the rows of its scales.
-template <class Config>
-RAGGEDMM_DEVICE int32_t first_scale_row(const Params& params, int strip, int32_t column) {
-  return Config::has_up(params.problem) ? scales_of_strip<Config>(params, strip).first_row + column : column;
-}
-
-template <class Config>
 class ScaleLoader {
  public:
   RAGGEDMM_DEVICE ScaleLoader(const Params& params, Config::Shared& shared)

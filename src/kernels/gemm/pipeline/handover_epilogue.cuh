@@ -1,12 +1,11 @@
-// The epilogue of a fused product. A warp that multiplies has time for little else, so it only hands its
-// rounded strip, a chunk at a time, to the epilogue warps.
+// The epilogue of a fused product. A warp that multiplies has time for little else, so one that has sums only
+// hands its rounded strip, a chunk at a time, to the epilogue warps.
 #pragma once
 
 #include "kernels/device/pipeline_state.cuh"
 #include "kernels/gemm/pipeline/rounding_epilogue.cuh"
-#include "kernels/gemm/sm90/config.cuh"
 
-namespace raggedmm::sm90 {
+namespace raggedmm::pipeline {
 
 template <class Config>
 class StripHandover {
@@ -46,4 +45,4 @@ class StripHandover {
 template <class Config>
 using HandoverEpilogue = RoundingEpilogue<Config, StripHandover<Config>>;
 
-}  // namespace raggedmm::sm90
+}  // namespace raggedmm::pipeline

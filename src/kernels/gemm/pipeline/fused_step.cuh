@@ -1,6 +1,5 @@
-// The epilogue warps: warps that take a fused product's chunks from shared memory, run an ActivationStep on
-// them, and write its results straight to global memory. A thread takes the same octet of a row from both
-// strips.
+// An ActivationStep on a fused product's rounded sums, with results that go straight to global memory. A
+// thread takes the same octet of a line from both strips.
 //
 //   | A block's two strips hold   | A thread has         | It writes                     |
 //   |-----------------------------|----------------------|-------------------------------|
@@ -14,93 +13,29 @@
 
 #include <cstdint>
 
+#include "core/schedule.hpp"
 #include "kernels/device/activation.cuh"
-#include "kernels/device/pipeline_state.cuh"
-#include "kernels/gemm/pipeline/params.hpp"
-#include "kernels/gemm/sm90/config.cuh"
+#include "kernels/gemm/pipeline/geometry.hpp"
 
-namespace raggedmm::sm90 {
+namespace raggedmm::pipeline {
 
-template <class Config, Formula kFormula, int kWarps>
-class EpilogueWarp {
+inline constexpr int kOctetsInLine = kStripColumns / kOctet;
+static_assert(kStripColumns == kFeaturesInPartialSum);
+
+RAGGEDMM_DEVICE uint32_t octet_in_line() {
+  return static_cast<uint32_t>(isa::thread_index()) % kOctetsInLine;
+}
+
+// For whole warps. A line is a row of the tile.
+template <class Config, Formula kFormula>
+class FusedStep {
  public:
-  RAGGEDMM_DEVICE EpilogueWarp(const Params& params, Config::Shared& shared)
-      : problem_(params.problem), step_(params.step), shared_(shared) {}
-
-  RAGGEDMM_DEVICE void finish(const Tile& tile) {
-    if constexpr (Config::kFusion == Fusion::kActivation) {
-#pragma unroll 1
-      for (int32_t line = first_line(); line - first_line() < tile.rows; line += kChunkRows) {
-        const Chunk chunk = take_chunk();
-#pragma unroll
-        for (int pass = 0; pass < kPasses; ++pass)
-          activate(tile, line + pass * kPassRows, chunk.of_pass[pass]);
-      }
-    } else {
-      static_assert(kPasses == 1);
-      // Loads from global memory run a chunk ahead.
-      Saved saved = load_saved(tile, first_line());
-#pragma unroll 1
-      for (int32_t line = first_line(); line - first_line() < tile.rows; line += kChunkRows) {
-        const Saved next = load_saved(tile, line + kChunkRows);
-        differentiate(tile, line, take_chunk().of_pass[0], saved);
-        saved = next;
-      }
-    }
-  }
-
- private:
   using Octet = device::Octet<Config::kDType>;
   using Pair = device::GateUpOctets<Config::kDType>;
-  static constexpr bool kIsGated = kFormula.is_gated;
-  static constexpr int kChunkRows = Config::k16BitStagedRows;
-  static constexpr int kThreads = kWarps * isa::kWarpSize;
-  static constexpr int kOctetsInLine = kStripColumns / kOctet;
-  static constexpr int kPassRows = kThreads / kOctetsInLine;
-  static constexpr int kPasses = kChunkRows / kPassRows;
-  static_assert(kStripColumns == kFeaturesInPartialSum);
 
-  struct Chunk {
-    Octet of_pass[kPasses][kStrips];
-  };
-
-  static RAGGEDMM_DEVICE int32_t first_line() {
-    return static_cast<uint32_t>(isa::thread_index()) % kThreads / kOctetsInLine;
-  }
-  static RAGGEDMM_DEVICE uint32_t octet_in_line() {
-    return static_cast<uint32_t>(isa::thread_index()) % kOctetsInLine;
-  }
-
-  [[nodiscard]] RAGGEDMM_DEVICE uint32_t column_in(const Tile& tile, int strip) const {
-    return Config::strip_column(problem_, tile, strip) + octet_in_line() * kOctet;
-  }
-  [[nodiscard]] RAGGEDMM_DEVICE bool is_inside(const Tile& tile, int32_t line, int strip) const {
-    return line < tile.rows && column_in(tile, strip) < static_cast<uint32_t>(tile.columns);
-  }
-
-  // The host has checked that rows are aligned, and under 2^32 bytes apart.
-  template <class Piece = Octet>
-  static RAGGEDMM_DEVICE Piece* at(const Matrix& matrix, uint32_t row, uint32_t column) {
-    const uint64_t offset = uint64_t{row} * static_cast<uint32_t>(matrix.row_stride) + column;
-    return reinterpret_cast<Piece*>(static_cast<uint16_t*>(matrix.data) + offset);
-  }
-
-  RAGGEDMM_DEVICE Chunk take_chunk() {
-    Chunk chunk;
-    isa::wait(shared_.chunk_full[state_.slot()], state_.parity());
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      const uint32_t byte = swizzled(first_line() + pass * kPassRows, octet_in_line() * sizeof(Octet));
-#pragma unroll
-      for (int strip = 0; strip < kStrips; ++strip)
-        chunk.of_pass[pass][strip] =
-            reinterpret_cast<const Octet&>(shared_.staging[strip][state_.slot()][byte]);
-    }
-    isa::sync_warp();
-    isa::arrive(shared_.chunk_empty[state_.slot()], isa::lane_index() == 0);
-    ++state_.count;
-    return chunk;
-  }
+  template <class AnyParams>
+  explicit RAGGEDMM_DEVICE FusedStep(const AnyParams& params)
+      : problem_(params.problem), step_(params.step) {}
 
   RAGGEDMM_DEVICE void activate(const Tile& tile, int32_t line, const Octet (&pre)[kStrips]) const {
     if (!is_inside(tile, line, 0)) return;
@@ -137,16 +72,6 @@ class EpilogueWarp {
     float row_weight;
   };
 
-  struct Places {
-    Octet *first, *second;
-  };
-
-  static RAGGEDMM_DEVICE Places places_in(const Halves& halves, uint32_t row, uint32_t feature) {
-    if (!kIsGated || !halves.are_interleaved())
-      return {at(halves.gate, row, feature), at(halves.up, row, feature)};
-    return {at(halves.gate, row, 2 * feature), at(halves.gate, row, 2 * feature) + 1};
-  }
-
   [[nodiscard]] RAGGEDMM_DEVICE Saved load_saved(const Tile& tile, int32_t line) const {
     Saved saved{.row_weight = 1};
     const uint32_t row = tile.first_row + line;
@@ -161,7 +86,7 @@ class EpilogueWarp {
     return saved;
   }
 
-  // Columns past the edge have sums of zero, as TMA gave them weights of zero.
+  // Columns past the edge have sums of zero, as they were given weights of zero.
   RAGGEDMM_DEVICE void differentiate(const Tile& tile, int32_t line, const Octet (&grad)[kStrips],
                                      const Saved& saved) const {
     const uint32_t row = tile.first_row + line;
@@ -184,10 +109,35 @@ class EpilogueWarp {
     }
   }
 
+ protected:
+  static constexpr bool kIsGated = kFormula.is_gated;
+
+  [[nodiscard]] RAGGEDMM_DEVICE uint32_t column_in(const Tile& tile, int strip) const {
+    return Config::strip_column(problem_, tile, strip) + octet_in_line() * kOctet;
+  }
+  [[nodiscard]] RAGGEDMM_DEVICE bool is_inside(const Tile& tile, int32_t line, int strip) const {
+    return line < tile.rows && column_in(tile, strip) < static_cast<uint32_t>(tile.columns);
+  }
+
+  // The host has checked that rows are aligned, and under 2^32 bytes apart.
+  template <class Piece = Octet>
+  static RAGGEDMM_DEVICE Piece* at(const Matrix& matrix, uint32_t row, uint32_t column) {
+    const uint64_t offset = uint64_t{row} * static_cast<uint32_t>(matrix.row_stride) + column;
+    return reinterpret_cast<Piece*>(static_cast<uint16_t*>(matrix.data) + offset);
+  }
+
+  struct Places {
+    Octet *first, *second;
+  };
+
+  static RAGGEDMM_DEVICE Places places_in(const Halves& halves, uint32_t row, uint32_t feature) {
+    if (!kIsGated || !halves.are_interleaved())
+      return {at(halves.gate, row, feature), at(halves.up, row, feature)};
+    return {at(halves.gate, row, 2 * feature), at(halves.gate, row, 2 * feature) + 1};
+  }
+
   const Problem& problem_;
   const ActivationStep& step_;
-  Config::Shared& shared_;
-  device::PipelineState<Config::kStagingBuffers> state_;
 };
 
-}  // namespace raggedmm::sm90
+}  // namespace raggedmm::pipeline

@@ -1,14 +1,13 @@
-// The gatherers: a warpgroup that brings a tile's rows of `left` from scattered places, which Hopper's TMA
-// cannot do. It fills the same stages as the loader, which then brings only the strips.
+// The gatherers: a warpgroup that brings a tile's rows of `left` from scattered places. It fills the same
+// stages as the loader, which then brings only the strips.
 #pragma once
 
 #include <cstdint>
 
 #include "kernels/gemm/pipeline/loader.cuh"
-#include "kernels/gemm/sm90/config.cuh"
 #include "kernels/isa/thread_copies.cuh"
 
-namespace raggedmm::sm90 {
+namespace raggedmm::pipeline {
 
 // Eight threads copy a line, and so the warpgroup copies 16 lines at a time.
 template <class Config>
@@ -59,4 +58,4 @@ class Gatherer {
   Config::Ring::Producer ring_;
 };
 
-}  // namespace raggedmm::sm90
+}  // namespace raggedmm::pipeline
