@@ -115,8 +115,7 @@ __global__ void __launch_bounds__(kThreads, isa::kArchitecture < 89 ? 3 : 4)
   auto& shared = isa::shared_storage<CastShared<1>>();
   const Square square(shared.squares[0]);
   const bool keeps_codes = step.dtype == DType::kE4M3;
-  for (uint32_t index = isa::block_index(); index < static_cast<uint32_t>(step.squares());
-       index += isa::block_count()) {
+  for (int32_t index = isa::block_index(); index < step.squares(); index += isa::block_count()) {
     const Corner corner = corner_of(step, index);
     const auto group = static_cast<uint32_t>(corner.group);
     const RowBlock block = step.block(corner.block);

@@ -45,7 +45,7 @@ struct Lines {
     auto* codes = static_cast<uint8_t*>(to.codes.data);
     auto* words = static_cast<uint32_t*>(scales.data);
     return {
-        codes == nullptr ? codes : codes + to.codes.offset(group, first, 0) + block * kFp8Block,
+        codes == nullptr ? codes : codes + to.codes.offset(group, first, 0) + uint64_t{block} * kFp8Block,
         words == nullptr ? words : words + scales.offset(group, is_square ? first / kFp8Block : first, block),
         to.codes.row_stride,
         scales.row_stride,
@@ -64,8 +64,12 @@ class Square {
   static constexpr uint32_t kLanesInRow = kFp8Block / kOctet;
   static constexpr uint32_t kRowStep = kThreads / kLanesInRow;
   static constexpr int kPasses = kFp8Block / kRowStep;
-  static RAGGEDMM_DEVICE int32_t own_row(int pass) { return pass * kRowStep + thread() / kLanesInRow; }
-  static RAGGEDMM_DEVICE int32_t own_column() { return thread() % kLanesInRow * kOctet; }
+  static RAGGEDMM_DEVICE int32_t own_row(int pass) {
+    return static_cast<int32_t>(pass * kRowStep + thread() / kLanesInRow);
+  }
+  static RAGGEDMM_DEVICE int32_t own_column() {
+    return static_cast<int32_t>(thread() % kLanesInRow * kOctet);
+  }
 
   explicit RAGGEDMM_DEVICE Square(uint8_t* bytes) : bytes_(bytes) {}
 
@@ -113,7 +117,7 @@ class Square {
     int64_t offset = line_of(0) * to.pitch + first;
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn, offset += kOctet * to.pitch) {
-      if (static_cast<int32_t>(line_of(turn)) >= to.count) break;
+      if (const auto line = static_cast<int32_t>(line_of(turn)); line >= to.count) break;
       const Fp8Scale scale(largest[turn], rounding);
       if (writes_scales && (turn == 0 || !to.share_a_scale))
         to.scales[line_of(turn) * to.scale_stride] = scale.bits();
@@ -121,7 +125,7 @@ class Square {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const Codes codes = half == 0 || to.filled > kHalf ? encode(scale, quarters[turn], half) : Codes{};
-        device::store_codes(to.codes + offset + half * kHalf, codes,
+        device::store_codes(to.codes + offset + int64_t{half} * kHalf, codes,
                             to.length - static_cast<int32_t>(first) - half * kHalf);
       }
     }

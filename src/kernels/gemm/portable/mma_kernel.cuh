@@ -9,6 +9,13 @@
 
 namespace raggedmm::portable {
 
+template <class Config, bool kIsLeftFp8, bool kIsKMajor>
+RAGGEDMM_DEVICE void multiply_either_codes(const Params& params, const Tile& tile, Sums<Config>& sums) {
+  has_nibbles(params.problem.right_format)
+      ? multiply_codes<Config, kIsLeftFp8, true, kIsKMajor>(params, tile, sums)
+      : multiply_codes<Config, kIsLeftFp8, false, kIsKMajor>(params, tile, sums);
+}
+
 template <class Config, bool kRaggedDepth>
 RAGGEDMM_DEVICE void multiply_any(const Params& params, const Tile& tile, Sums<Config>& sums) {
   const Problem& problem = params.problem;
@@ -24,17 +31,10 @@ RAGGEDMM_DEVICE void multiply_any(const Params& params, const Tile& tile, Sums<C
     params.is_right_k_major ? multiply_codes<Config, false, true>(params, tile, sums)
                             : multiply_codes<Config, false, true, false>(params, tile, sums);
   } else if constexpr (Config::kExpands) {
-    if (problem.left_format != Format::kNone) {
-      return has_nibbles(problem.right_format) ? multiply_codes<Config, true, true>(params, tile, sums)
-                                               : multiply_codes<Config, true, false>(params, tile, sums);
-    }
-    if (!params.is_right_k_major) {
-      return has_nibbles(problem.right_format)
-                 ? multiply_codes<Config, false, true, false>(params, tile, sums)
-                 : multiply_codes<Config, false, false, false>(params, tile, sums);
-    }
-    has_nibbles(problem.right_format) ? multiply_codes<Config, false, true>(params, tile, sums)
-                                      : multiply_codes<Config, false, false>(params, tile, sums);
+    if (problem.left_format != Format::kNone)
+      return multiply_either_codes<Config, true, true>(params, tile, sums);
+    if (!params.is_right_k_major) return multiply_either_codes<Config, false, false>(params, tile, sums);
+    multiply_either_codes<Config, false, true>(params, tile, sums);
   } else if (!Config::kTakesAnyLayout || params.is_left_k_major) {
     params.is_right_k_major ? multiply<Config, true, true>(problem, tile, sums)
                             : multiply<Config, true, false>(problem, tile, sums);

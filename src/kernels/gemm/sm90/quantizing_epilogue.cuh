@@ -38,7 +38,8 @@ class QuantizingEpilogue {
 #pragma unroll
       for (int i = 0; i < kOctets; ++i) {
         const auto of_strip = [&](int strip) {
-          const uint32_t* words = &pre[strip][4 * i];
+          const int first = 4 * i;
+          const uint32_t* words = &pre[strip][first];
           return Octet{{words[0], words[1], words[2], words[3]}};
         };
         values[i] = device::activate_octet<decltype(formula)::value, Config::kDType>(

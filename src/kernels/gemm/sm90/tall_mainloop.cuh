@@ -44,6 +44,7 @@ class TallMainloop {
   using ScaleRing = Config::ScaleRing;
   static constexpr bool kIsRagged = Config::kHasRaggedCodes;
   static constexpr int kLines = ScaleRing::kChunkLines;
+  static constexpr int kLeastPlainCodes = kIsRagged ? kFp8Block : 1;  // in a block that needs no cutting
   template <bool kHasSquares>
   using Scales =
       std::conditional_t<kIsRagged, RaggedScales<Config, kHasSquares>, RowScales<Config, kHasSquares>>;
@@ -55,9 +56,7 @@ class TallMainloop {
     const int32_t begin = Config::leading_codes(tile);
     int32_t end = begin + tile.depth;
     uint32_t stage = ring_.wait(stage_bytes);
-    if constexpr (kIsRagged) {
-      if (begin > 0 || end < kFp8Block) clear_other_groups<Config>(pool_, stage, stage_bytes, begin, end);
-    }
+    cut_edges(stage, stage_bytes, begin, end);
     TallSums product = {};
 #pragma unroll 1
     while (end > 0) {
@@ -77,22 +76,30 @@ class TallMainloop {
         isa::wgmma_wait<0>();
         isa::pin(product);
         ring_.template release<0>();
-        const bool is_ready = ring_.try_next(end > (kIsRagged ? kFp8Block - 1 : 0));
+        const bool is_ready = ring_.try_next(end >= kLeastPlainCodes);
         scales.add(product, sums);
-        if (line == kLines - 1) scales_.end_chunk();
+        end_chunk_if(line == kLines - 1);
 
         if (!is_ready) [[unlikely]] {
           if (end <= 0) {
-            if (line < kLines - 1) scales_.end_chunk();
+            end_chunk_if(line < kLines - 1);
             break;
           }
           ring_.wait_for_next();
-          if constexpr (kIsRagged) {
-            if (end < kFp8Block) clear_other_groups<Config>(pool_, stage, stage_bytes, 0, end);
-          }
+          cut_edges(stage, stage_bytes, 0, end);
         }
         ring_.wait(stage_bytes, true);
       }
+    }
+  }
+
+  RAGGEDMM_DEVICE void end_chunk_if(bool ends) {
+    if (ends) scales_.end_chunk();
+  }
+
+  RAGGEDMM_DEVICE void cut_edges(uint32_t stage, uint32_t stage_bytes, int32_t begin, int32_t end) const {
+    if constexpr (kIsRagged) {
+      if (begin > 0 || end < kFp8Block) clear_other_groups<Config>(pool_, stage, stage_bytes, begin, end);
     }
   }
 
