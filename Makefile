@@ -9,7 +9,7 @@ export PATH := $(BIN):$(PATH)
 # Ninja cannot reach the job server that these name.
 unexport MAKEFLAGS
 
-.PHONY: demo test library build newest-transformers oldest-peft torchao producers engines oldest-vllm torchtitan megatron compilers emulate inspect memcheck sanitize quick-packages packages lint format clean
+.PHONY: demo test library build newest-transformers oldest-peft torchao producers engines oldest-vllm torchtitan megatron compilers emulate quick-emulate inspect memcheck sanitize quick-packages packages lint format clean
 
 demo: library
 	$(BIN)/raggedmm bench --quick
@@ -36,6 +36,9 @@ emulate: build
 	cmake --build build --target emulator
 	printf '%s\n' sm90 sm100 | xargs -P 2 -I {} env EMULATED_GPU={} RAGGEDMM_SM100=1 OMP_NUM_THREADS=1 CUDA_VISIBLE_DEVICES= \
 		LD_PRELOAD=$(CURDIR)/build/tests/emulator/libraggedmm.so $(BIN)/python -m pytest -q tests/emulator $(PYTEST_FLAGS)
+
+quick-emulate: PYTEST_FLAGS += -m 'not slow'
+quick-emulate: emulate
 
 inspect: build .venv/.linters
 	$(BIN)/python -m pytest -q tests/machine_code $(PYTEST_FLAGS)

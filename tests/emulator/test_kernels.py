@@ -397,6 +397,7 @@ CHECKS |= {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CHECKS)
 def test_what_raggedmm_check_would_run(name):
     CHECKS[name](torch.device(CPU))

@@ -19,6 +19,7 @@ from test_lists import check_problems
 from test_streaming import check_fusion
 from training_harness import Adapted
 
+pytestmark = pytest.mark.slow
 LIBRARY = ctypes.CDLL(None)
 COMPILER = [
     os.environ.get("CXX", "c++"),
