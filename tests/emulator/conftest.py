@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import zlib
 
 import pytest
@@ -15,6 +16,14 @@ pytest.register_assert_rewrite(
 def pytest_configure():
     if not hasattr(ctypes.CDLL(None), "emulator_seed"):
         raise pytest.UsageError("the emulator is not loaded: run these tests with `make emulate`")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A quick run leaves out FP16's twins, and the kernels that combine parts which it tests apart."""
+    for item in items:
+        if re.search("fp16|fused_expanding|fused_portable.*tall|streaming.*(int4|w4a8)", item.name):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True)
