@@ -18,7 +18,7 @@ from raggedmm.bench import (
     workloads,
 )
 from raggedmm.bench.measure import Comparison, Result, WrongResultError, summarise
-from raggedmm.bench.report import new_console, print_comparisons
+from raggedmm.bench.report import new_console, print_comparisons, write_chart
 from raggedmm.bench.workloads import Case, LayerCase
 from raggedmm.cli import main
 
@@ -247,6 +247,13 @@ def test_what_has_no_effect_is_pointed_out(tmp_path):
     assert len(notes) == 2
     assert "entry 0: ['topk'] mean nothing" in notes[0]
     assert "entry 1: top_k is 2, which does not fit" in notes[1]
+
+
+def test_the_chart_has_every_contender(tmp_path):
+    seconds = {"raggedmm": 1} | {f"peer {index}": 2 for index in range(12)}
+    summaries = summarise([Result(Case("", "train", "forward", 1, 1, (1,)), seconds, 0.5, {})])
+    write_chart(tmp_path / "chart.svg", "title", summaries)
+    assert set(seconds) <= set(ElementTree.parse(tmp_path / "chart.svg").getroot().itertext())
 
 
 @pytest.mark.parametrize("name", ["Prefill [FP8]", "[/b] :smile:", r"a$\foo$", "a & <b>"])

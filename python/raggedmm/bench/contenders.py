@@ -1,6 +1,7 @@
 """raggedmm and its peers, each set up to compute one case."""
 
 import functools
+import importlib.metadata
 import importlib.util
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -46,6 +47,9 @@ def peer_versions(device: torch.device) -> dict[str, str]:
         versions["DeepGEMM"] = deep_gemm().__version__
     if importlib.util.find_spec("transformers") is not None:
         versions["Transformers"] = importlib.import_module("transformers").__version__
+    for name, distribution in (("SonicMoE", "sonic-moe"), ("Liger", "liger-kernel")):
+        for installed in importlib.metadata.distributions(name=distribution):
+            versions.setdefault(name, installed.version)
     return versions
 
 
@@ -71,11 +75,16 @@ def _loop(operands: Operands) -> Contender:
 
 
 @functools.cache
-def deep_gemm() -> Any:
+def imported(module: str) -> Any:
+    """None if it does not import."""
     try:
-        return importlib.import_module("deep_gemm")
+        return importlib.import_module(module)
     except ImportError:
         return None
+
+
+def deep_gemm() -> Any:
+    return imported("deep_gemm")
 
 
 def _require_deep_gemm_dtype(operands: Operands) -> None:

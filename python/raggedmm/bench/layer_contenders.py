@@ -17,7 +17,11 @@ from raggedmm.bench.layer_operands import LayerOperands
 # The layer's output for one of the operands' routings, given its index.
 Forward = Callable[[int], Tensor]
 
+# These read sizes on the host, so no graph can hold them.
+ALWAYS_EAGER = ("Liger",)
+
 _MAX_BATCHED_TOKENS = 16
+_LIGER = "liger_kernel.ops.fused_moe"
 
 
 def ours(operands: LayerOperands, tuning: raggedmm.Tuning | None = None) -> Forward:
@@ -38,6 +42,9 @@ def peers(device: torch.device) -> dict[str, Callable[[LayerOperands], Forward]]
             found["Transformers, batched"] = functools.partial(_transformers, "batched_mm", False)
     if "DeepGEMM" in contenders.peers(device):
         found["DeepGEMM"] = _deep_gemm
+    if device.type == "cuda":
+        layers = {"SonicMoE": ("sonicmoe", sonic_moe), "Liger": (_LIGER, liger)}
+        found |= {name: set_up for name, (module, set_up) in layers.items() if contenders.imported(module)}
     return found
 
 
@@ -65,6 +72,48 @@ def _transformers(implementation: str, is_compiled: bool, operands: LayerOperand
     if is_compiled:
         function = torch.compile(function, fullgraph=True, dynamic=False)
     return lambda turn: function(module, x, operands.routings[turn], weights)
+
+
+def sonic_moe(operands: LayerOperands) -> Forward:
+    """Its entry for any routing, which sorts the pairs itself. This has never run."""
+    x, weights, gate_up, down = operands.inputs
+    _require_gate(operands)
+    package = contenders.imported("sonicmoe")
+    tokens = torch.arange(len(x), dtype=torch.int32, device=x.device).repeat_interleave(operands.case.top_k)
+    routings = [ids.int().flatten() for ids in operands.routings]
+
+    def forward(turn: int) -> Tensor:
+        out: Tensor = package.moe_general_routing_inputs(
+            x,
+            router_scores=weights.flatten(),
+            token_indices=tokens,
+            expert_indices=routings[turn],
+            w1=gate_up.permute(1, 2, 0),
+            b1=None,
+            w2=down.permute(1, 2, 0),
+            b2=None,
+            E=len(down),
+            stream_id=torch.cuda.current_stream().cuda_stream,
+            activation_type=package.enums.ActivationType.SWIGLU,
+            is_inference_mode_enabled=not operands.case.is_step,
+            concat_layout=True,
+        )[0]
+        return out
+
+    return forward
+
+
+def liger(operands: LayerOperands) -> Forward:
+    x, weights, gate_up, down = operands.inputs
+    _require_gate(operands)
+    function = contenders.imported(_LIGER).LigerFusedMoEFunction
+    routings = [ids.int() for ids in operands.routings]
+    return lambda turn: function.apply(x, gate_up, down, routings[turn], weights)
+
+
+def _require_gate(operands: LayerOperands) -> None:
+    if not operands.case.gated:
+        raise UnsuitableError("it has gated activations only")
 
 
 def _gather(x: Tensor, token_of_row: Tensor) -> Tensor:

@@ -93,9 +93,8 @@ def layer_seconds(operands: LayerOperands, forwards: dict[str, Forward], rounds:
         return call
 
     calls = {name: timed(forward) for name, forward in forwards.items()}
-    return median_seconds(
-        calls, operands.inputs[0].device, rounds, eager=calls if operands.case.is_step else ()
-    )
+    eager = calls if operands.case.is_step else layer_contenders.ALWAYS_EAGER
+    return median_seconds(calls, operands.inputs[0].device, rounds, eager)
 
 
 def _kept_bytes(forward: Forward) -> int:

@@ -1,6 +1,7 @@
 """Results as tables, as JSON and as a chart."""
 
 import dataclasses
+import itertools
 import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -14,7 +15,18 @@ from raggedmm.bench.contenders import OURS
 from raggedmm.bench.measure import Comparison, Result, Summary, summarise
 from raggedmm.bench.workloads import LayerCase
 
-COLOURS = ("#d1495b", "#30638e", "#8d99ae", "#00798c", "#7fc2c9")
+COLOURS = (
+    "#d1495b",
+    "#30638e",
+    "#8d99ae",
+    "#00798c",
+    "#7fc2c9",
+    "#edae49",
+    "#6a4c93",
+    "#66a182",
+    "#3d405b",
+    "#b08968",
+)
 
 
 def new_console(*, stderr: bool = False) -> Console:
@@ -132,7 +144,7 @@ def _bars(title: str, summaries: Sequence[Summary]) -> Any:
     axes = figure.subplots()
     names = list(dict.fromkeys(name for summary in summaries for name in summary.share_of_floor))
     width = 0.86 / len(names)
-    for name, colour in zip(names, COLOURS, strict=False):
+    for name, colour in zip(names, itertools.cycle(COLOURS), strict=False):
         places, shares = [], []
         for position, summary in enumerate(summaries):
             present = list(summary.share_of_floor)
@@ -143,7 +155,7 @@ def _bars(title: str, summaries: Sequence[Summary]) -> Any:
     axes.set_xticks(range(len(summaries)), [_title(summary) for summary in summaries])
     axes.set(title=title, ylabel="Share of the floor, % (higher is faster)")
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside lower center", ncols=len(names), frameon=False)
+    figure.legend(loc="outside lower center", ncols=min(len(names), 5), frameon=False)
     return figure
 
 
