@@ -9,7 +9,7 @@ export PATH := $(BIN):$(PATH)
 # Ninja cannot reach the job server that these name.
 unexport MAKEFLAGS
 
-.PHONY: demo test library build newest-transformers oldest-peft torchao producers engines oldest-vllm torchtitan megatron compilers emulate quick-emulate inspect memcheck sanitize quick-packages packages lint format clean
+.PHONY: demo test library build newest-transformers oldest-peft torchao liger soak producers engines oldest-vllm torchtitan megatron compilers emulate quick-emulate inspect memcheck sanitize quick-packages packages lint format clean
 
 demo: library
 	$(BIN)/raggedmm bench --quick
@@ -77,6 +77,15 @@ torchao: build
 	$(PIP) install --quiet --no-deps --upgrade --target build/torchao 'torchao==0.18.*'
 	PYTHONPATH=build/torchao $(BIN)/python -c 'import torchao'
 	PYTHONPATH=build/torchao $(BIN)/python -m pytest -q tests/python/test_transforms.py -k torchao $(PYTEST_FLAGS)
+
+# Triton's interpreter runs its kernels on the CPU, and fails with NumPy 2.4.
+liger: build
+	$(PIP) install --quiet --no-deps --upgrade --target build/liger 'liger-kernel==0.8.*' 'numpy<2.4'
+	PYTHONPATH=build/liger $(BIN)/python -c 'import liger_kernel'
+	PYTHONPATH=build/liger $(BIN)/python -m pytest -q tests/python/test_bench_peers.py $(PYTEST_FLAGS)
+
+soak: build
+	SOAK_CALLS=1000000 $(BIN)/python -m pytest -q tests/python/test_soak.py -m gpu --timeout 3000 $(PYTEST_FLAGS)
 
 # Checkpoints that each producer's own package writes, and a quantized one of every family of models.
 producers: build

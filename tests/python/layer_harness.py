@@ -11,11 +11,18 @@ from torch.nn import functional
 
 NAMES = ("x", "weights", "gate", "up", "down", "gate_bias", "up_bias", "down_bias")
 TOLERANCES = {torch.bfloat16: 2**-6, torch.float16: 2**-9, torch.float32: 2**-17}
+
+
+def gelu_tanh(pre):
+    """PyTorch's adds 1 to a tanh, which leaves exactly zero where the true value is merely tiny."""
+    return pre * torch.sigmoid((8 / torch.pi) ** 0.5 * (pre + 0.044715 * pre**3))
+
+
 UNGATED = {
     "relu2": lambda pre: pre.relu().square(),
     "silu": functional.silu,
     "gelu": functional.gelu,
-    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
+    "gelu_tanh": gelu_tanh,
 }
 
 
@@ -41,7 +48,7 @@ def activate(name, gate, up, alpha=None, limit=None):
         return gate * torch.sigmoid((alpha or 1.702) * gate) * (up + 1)
     if name == "swiglu":
         return functional.silu(gate) * up
-    return functional.gelu(gate, approximate="tanh" if name == "geglu_tanh" else "none") * up
+    return (gelu_tanh if name == "geglu_tanh" else functional.gelu)(gate) * up
 
 
 def assert_rows_close(actual, expected, tolerance, name="result"):
