@@ -1,6 +1,5 @@
 """The other libraries' layers in `raggedmm bench`. Each test needs its package."""
 
-import importlib.util
 import json
 import os
 
@@ -22,16 +21,11 @@ for case in workloads.cases_of(layers, workloads.LAYER_WORKS, None, True):
 """
 
 
-def require(module):
-    if importlib.util.find_spec(module) is None:
-        pytest.skip(f"needs {module}")
-
-
 @pytest.mark.gpu
 @pytest.mark.sm90
 @pytest.mark.parametrize(("name", "module"), [("SonicMoE", "sonicmoe"), ("Liger", "liger_kernel")])
 def test_a_peer_passes_the_check_and_is_timed(name, module, tmp_path):
-    require(module)
+    pytest.importorskip(module)
     layer = ["--layer", "8", "2", "512", "256", "--tokens", "300", "--rounds", "1"]
     works = ["--work", "layer_forward", "--work", "layer_step"]
     assert main(["bench", *layer, *works, "--json", str(tmp_path / "report.json")]) == 0
@@ -43,7 +37,7 @@ def test_a_peer_passes_the_check_and_is_timed(name, module, tmp_path):
 
 def test_liger_passes_the_check_in_triton_s_interpreter():
     """Which has no BF16, and cannot time the candidates of an autotuner."""
-    require("liger_kernel")
+    pytest.importorskip("liger_kernel")
     printed = run_python(
         INTERPRETED, env=os.environ | {"TRITON_INTERPRET": "1", "LIGER_FUSED_MOE_AUTOTUNE": "0"}
     )
