@@ -54,11 +54,8 @@ nb::list variants() {
     for (int index = 0; const char* layout : {"nt", "nn", "tn", "tt", "wgrad"}) {
       if (own.layouts.has(static_cast<GemmLayout>(index++))) layouts.append(layout);
     }
-    rows.append(nb::make_tuple(
-        name, name_of(own.backend), dtype_of(static_cast<int32_t>(own.dtype)), layouts,
-        formats_served_by(own), !own.fusions.has(Fusion::kNone),
-        own.out_formats.has(Format::kNone) ? nb::none() : nb::cast(name_of(Format::kFp8Block1x128)),
-        own.streams));
+    rows.append(nb::make_tuple(name, name_of(own.backend), dtype_of(static_cast<int32_t>(own.dtype)), layouts,
+                               formats_served_by(own), !own.fusions.has(Fusion::kNone), own.streams));
   }
   return rows;
 }

@@ -12,8 +12,9 @@ constexpr size_t kCounterBytes = alignof(ListedMatrix);
 // Calls visit(pointer) for each table that the problem has, in order of falling alignment.
 template <class Visitor>
 void for_each_table(auto& problem, auto& scales, const Visitor& visit) {
-  for (auto* matrix : {&problem.left, &problem.right, &problem.up, &problem.out, &scales.right.blocks,
-                       &scales.right.global, &scales.right.zero_points, &scales.up.blocks}) {
+  for (auto* matrix :
+       {&problem.left, &problem.right, &problem.up, &problem.out, &scales.right.blocks, &scales.right.global,
+        &scales.right.zero_points, &scales.up.blocks, &scales.up.global, &scales.up.zero_points}) {
     if (matrix->list != nullptr) visit(matrix->list);
   }
   if (problem.shapes != nullptr) visit(problem.shapes);

@@ -40,10 +40,7 @@ EnumSet<Extra> extras_of(const Request& request) {
   if (request.fusion == Fusion::kNone)
     return extras.add(Extra::kAnyOutput, store_path_of(problem) != pipeline::StorePath::k16Bit);
   if (request.fusion == Fusion::kGradient) return extras;
-  return extras.add(Extra::kGather, request.left_rows != nullptr || problem.sizes.are_ids)
-      .add(Extra::kBias, problem.bias.data != nullptr || problem.up_bias.data != nullptr)
-      .add(Extra::kPreactivations, request.step.pre.gate.data != nullptr)
-      .add(problem.has_up ? Extra::kGateBesideUp : Extra::kOneMatrix);
+  return extras.add(Extra::kGather, request.left_rows != nullptr || problem.sizes.are_ids);
 }
 
 int largest_cluster(const Abilities& abilities, const Request& request) {

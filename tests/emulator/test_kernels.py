@@ -37,7 +37,12 @@ from test_mxfp4_by_fp8 import (
 )
 from test_portable import check_fusion as check_portable_fusion
 from test_quantized_gradients import FORCED, check_variant
-from test_quantized_layer import QuantizedLayer, by_steps, check_fusion_with_expanded_weights
+from test_quantized_layer import (
+    QuantizedLayer,
+    by_steps,
+    check_fusion_of_large_fp8_groups,
+    check_fusion_with_expanded_weights,
+)
 from test_quantized_products import SERVED
 from test_variants import DTYPES, EVERY_HEIGHT, check_accumulating_at_every_height, products_for
 from training_harness import Accumulation, Adapted
@@ -243,12 +248,9 @@ def test_the_kernels_of_a_step_on_blackwell():
 
 
 @on_hopper
-def test_the_fused_fp8_kernel_gives_the_bits_of_the_unfused_path():
-    (variant,) = FUSED_FP8
-    layer = QuantizedLayer(tokens=300, experts=2, tuning=Tuning(variant=variant, fuse_activation=True))
-    with fusing():
-        expected = dataclasses.replace(layer, tuning=UNFUSED).result(CPU)
-    assert_same(layer.result(CPU), expected)
+@pytest.mark.parametrize("pair", [("fp8_1x128", "fp8_128x128"), ("fp8_tensor", "fp8_row")], ids=str)
+def test_the_fused_fp8_kernel_gives_the_bits_of_the_unfused_path(pair):
+    check_fusion_of_large_fp8_groups(pair, CPU)
 
 
 @pytest.mark.parametrize(

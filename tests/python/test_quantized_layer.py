@@ -1,6 +1,7 @@
 """The experts layer with quantized weights, against the same steps taken one at a time."""
 
 import dataclasses
+import functools
 import re
 from dataclasses import dataclass
 
@@ -151,6 +152,7 @@ def test_quantizing_in_the_epilogue_gives_the_bits_of_the_separate_kernels(activ
         {"features": 128},
         {"features": 448, "order": "up_first", "hidden": 1184},
         {"features": 320, "order": "two tensors", "is_list": True},
+        {"features": 448, "order": "interleaved", "bias_dtype": BF16},
         {"features": 64, "tokens": 3, "experts": 40},
     ):
         layer = QuantizedLayer(**{"tokens": 700} | fields | ACTIVATIONS[activation])
@@ -164,22 +166,49 @@ def test_quantizing_in_the_epilogue_gives_the_bits_of_the_separate_kernels(activ
             assert_same(actual, expected)
 
 
+def check_fusion(layer, device):
+    function, keywords = layer.call(device)
+    keywords["x"].requires_grad_()
+    with fusing():
+        expected = function(**keywords | {"tuning": Tuning(fuse_activation=False)})
+    poison_free_memory(device)
+    with fusing("activation"):
+        actual = function(**keywords | {"tuning": Tuning(fuse_activation=True, max_sms=2)})
+    assert_same(actual, expected)
+    assert_same(*(torch.autograd.grad(out.sum(), keywords["x"])[0] for out in (actual, expected)))
+
+
 def check_fusion_with_expanded_weights(format, is_prepared, device, of_rows=None):
     for fields in (
         {"order": "interleaved", "activation": "gpt_oss", "bias_dtype": torch.float32, "tokens": 300},
-        {"activation": "gelu", "features": 64, "tokens": 40},
-        {"order": "up_first", "features": 160, "bias_dtype": getattr(format, "dtype", BF16), "tokens": 40},
-        {"order": "two tensors", "features": 96, "tokens": 40},
+        {"activation": "gelu", "features": 64},
+        {"order": "up_first", "features": 160, "bias_dtype": getattr(format, "dtype", BF16)},
+        {"order": "two tensors", "features": 96},
+        {"order": "two tensors", "is_list": True, "experts": 5},
+        {"order": "up_first", "is_list": True},
     ):
-        layer = QuantizedLayer(pair=(of_rows, format), is_prepared=is_prepared, experts=2, **fields)
+        common = {"pair": (of_rows, format), "is_prepared": is_prepared, "experts": 2, "tokens": 40}
+        check_fusion(QuantizedLayer(**common | fields), device)
+
+
+def check_fusion_of_large_fp8_groups(pair, device):
+    for fields in (
+        {"order": "interleaved", "activation": "gpt_oss", "bias_dtype": torch.float32, "tokens": 300},
+        {"order": "up_first", "bias_dtype": BF16},
+        {"order": "two tensors", "is_list": True, "features": 64},
+        {"activation": "gelu", "features": 320, "bias_dtype": BF16},
+    ):
+        layer = QuantizedLayer(**{"pair": pair, "experts": 2, "tokens": 70} | fields)
+        check_fusion(layer, device)
         function, keywords = layer.call(device)
-        keywords["x"].requires_grad_()
-        with fusing():
-            expected = function(**keywords | {"tuning": Tuning(fuse_activation=False)})
-        with fusing("activation"):
-            actual = function(**keywords | {"tuning": Tuning(fuse_activation=True, max_sms=2)})
-        assert_same(actual, expected)
-        assert_same(*(torch.autograd.grad(out.sum(), keywords["x"])[0] for out in (actual, expected)))
+        assert "sm90_fp8_tall_activation_pair" in kernels_of(functools.partial(function, **keywords))
+
+
+@pytest.mark.gpu
+@pytest.mark.sm90
+@pytest.mark.parametrize("pair", FP8_PAIRS, ids=str)
+def test_large_fp8_groups_fuse_with_the_bits_of_the_separate_kernels(pair):
+    check_fusion_of_large_fp8_groups(pair, "cuda")
 
 
 @pytest.mark.gpu
@@ -196,6 +225,8 @@ def test_large_groups_of_expanded_weights_fuse_the_activation(format, name):
     function, keywords = QuantizedLayer(pair=(None, format), tokens=700).call("cuda")
     products = [f"sm90_{name}_activation_pair", f"sm90_{name}_pair"]
     assert kernels_of(lambda: function(**keywords)) == ["sort", *products, "combine"]
+    function, keywords = QuantizedLayer(pair=(None, format), tokens=700, is_list=True).call("cuda")
+    assert products[0] in kernels_of(lambda: function(**keywords))
 
 
 @pytest.mark.gpu

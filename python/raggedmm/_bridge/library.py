@@ -26,7 +26,6 @@ class Abilities(NamedTuple):
     layouts: list[str]
     formats: list[tuple[str | None, str]]  # of the rows and the weights; empty for plain operands
     is_fused: bool
-    out_format: str | None
     streams: bool  # it may fuse or not, and takes no list and no FP32 result
 
 

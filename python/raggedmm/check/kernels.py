@@ -64,9 +64,9 @@ def _run(variant: Abilities, tuning: raggedmm.Tuning, device: torch.device) -> N
             *variant.formats[-1 if variant.formats[-1][0] is None else 0], tuning, device, variant.dtype
         )
     elif variant.formats and variant.is_fused:
-        for rows, weights in variant.formats:
-            if rows == variant.out_format or len(variant.formats) == 1:
-                _quantized_layer(rows, weights, tuning, device, variant.dtype)
+        # Where it takes plain rows, the others reach it as those.
+        for rows, weights in [each for each in variant.formats if each[0] is None] or variant.formats:
+            _quantized_layer(rows, weights, tuning, device, variant.dtype)
     elif variant.formats:
         if "nt" in variant.layouts:
             _quantized_products(variant.formats, variant.backend != "sm100", tuning, device, variant.dtype)

@@ -55,7 +55,8 @@ class StageRing {
       const uint32_t offset = fits ? end_ : 0;
       const uint32_t held = bytes + (fits ? 0 : kPoolBytes - end_);
 #pragma unroll 1
-      for (free_bytes_ -= static_cast<int32_t>(held); free_bytes_ < 0; ++oldest_.count) {
+      for (free_bytes_ -= static_cast<int32_t>(held); free_bytes_ < 0 || uses_half_of_the_slots();
+           ++oldest_.count) {
         Slot& oldest = slots_[oldest_.slot()];
         free_bytes_ += static_cast<int32_t>(oldest.bytes_held[index_]);
         isa::wait(oldest.empty, oldest_.parity());
@@ -68,6 +69,12 @@ class StageRing {
     }
 
    private:
+    // The other block's consumers can lead this block's by as many stages as are in flight. With at most half
+    // of the slots in flight, they never arrive at a barrier whose last phase this producer has yet to see.
+    [[nodiscard]] RAGGEDMM_DEVICE bool uses_half_of_the_slots() const {
+      return kClusterSize > 1 && next_.count - oldest_.count >= kSlots / 2;
+    }
+
     Slot* slots_;
     int index_;
     PipelineState<kSlots> next_;

@@ -40,12 +40,7 @@ enum class Extra : uint8_t {
   kLowRank,     // a low-rank term joins its sums
   kScale,       // of its sums
   kRoughEdges,  // an odd number of columns, or rows of `left` that end inside 16 bytes
-  // The rest concern a fused activation.
-  kGather,
-  kBias,
-  kPreactivations,  // it keeps them for a backward pass
-  kGateBesideUp,    // they come from two matrices, or from two halves of one
-  kOneMatrix,       // they are interleaved, or there is no gate
+  kGather,      // beside a fused activation
 };
 
 struct Needs {
@@ -89,32 +84,24 @@ constexpr EnumSet<pipeline::Method> methods_that_expand_to(DType dtype) {
 
 constexpr Abilities abilities_of(const pipeline::Geometry& own) {
   using enum Extra;
-  // An epilogue warp then takes the map updater's place.
-  const bool widens_and_fuses =
-      !own.is_blackwell && (own.expands() || own.right_has_nibbles()) && own.fusion != Fusion::kNone;
   const pipeline::Method method = own.is_tall() ? pipeline::Method::kFp8 : own.method;
   return {.backend = own.is_blackwell ? Backend::kSm100 : Backend::kSm90,
           .dtype = own.dtype,
           .layouts = {layout_of(own.left, own.right, own.ragged_depth)},
           .methods = own.loads_strips() ? EnumSet{method} : methods_that_expand_to(own.dtype),
           .fusions = {own.fusion},
-          .out_formats = EnumSet{own.quantizes_result() ? Format::kFp8Block1x128 : Format::kNone}.add(
-              own.format(), own.writes_mx_codes()),
+          .out_formats = EnumSet{Format::kNone}
+                             .add(Format::kFp8Block1x128, own.quantizes_result())
+                             .add(own.format(), own.writes_mx_codes()),
           // A strip has one scale of square blocks.
           .feature_step = own.quantizes_result() || own.method == pipeline::Method::kExpandBytes
                               ? pipeline::kMmaRows
                               : kOctet,
-          .extras = EnumSet<Extra>()
-                        .add(kLists, !widens_and_fuses)
+          .extras = EnumSet{kLists, kRoughEdges}
                         .add(kAnyOutput, (!own.is_tall() || own.ragged_depth) && !own.expands_across())
                         .add(kLowRank, own.takes_low_rank())
                         .add(kScale, own.method == pipeline::Method::kPlain)
-                        .add(kGather, own.can_gather())
-                        .add(kBias, !own.is_tall())
-                        .add(kPreactivations)
-                        .add(kRoughEdges)
-                        .add(kGateBesideUp)
-                        .add(kOneMatrix, !own.is_tall()),
+                        .add(kGather, own.can_gather()),
           .cluster_size = own.cluster_size,
           .is_tall = own.is_tall(),
           .blocks_per_sm = own.blocks_per_sm()};
@@ -135,7 +122,7 @@ constexpr Abilities abilities_of(const portable::Geometry& own) {
           .methods = own.expands ? quantized : EnumSet{kPlain},
           .fusions = {own.fusion},
           .feature_step = own.fusion == Fusion::kNone ? 1 : kOctet,
-          .extras = {kLists, kAnyOutput, kRoughEdges, kBias, kPreactivations, kGateBesideUp, kOneMatrix},
+          .extras = {kLists, kAnyOutput, kRoughEdges},
           .is_tall = !own.is_short(),
           .blocks_per_sm = portable::kBlocksPerSm};
 }
@@ -148,7 +135,7 @@ constexpr Abilities abilities_of(const streaming::Geometry& own) {
           .methods = {own.method},
           .fusions = {Fusion::kNone, Fusion::kActivation},
           .out_formats = EnumSet{Format::kNone}.add(Format::kFp8Block1x128, own.is_fp8()),
-          .extras = {kGather, kBias, kPreactivations, kGateBesideUp, kOneMatrix},
+          .extras = {kGather},
           .streams = true,
           .blocks_per_sm = streaming::kBlocksPerSm};
 }

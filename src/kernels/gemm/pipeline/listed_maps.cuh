@@ -67,10 +67,24 @@ class TileMaps {
 template <class Config>
 class MapUpdater {
  public:
-  explicit RAGGEDMM_DEVICE MapUpdater(const Params& params) : params_(params) {}
+  static_assert(kMapSets * kMapsInSet <= isa::kWarpSize && kMapSets >= Config::Queue::kSlots + 2);
 
-  RAGGEDMM_DEVICE void prepare(const Tile& tile, uint32_t set) {
-    if (isa::lane_index() / kMapsInSet != static_cast<int>(set)) return;
+  RAGGEDMM_DEVICE MapUpdater(const Params& params, Config::Shared& shared)
+      : params_(params), shared_(shared), queue_(shared.queue) {}
+
+  // By the whole warp. False at the end of the queue.
+  RAGGEDMM_DEVICE bool serve_next_tile() {
+    const Tile tile = queue_.pop_as_warp();
+    if (tile.rows == 0) return false;
+    if (isa::lane_index() / kMapsInSet == static_cast<int>(set_.slot())) prepare(tile);
+    isa::sync_warp();
+    isa::arrive(shared_.maps_ready[set_.slot()], isa::lane_index() == 0);
+    ++set_.count;
+    return true;
+  }
+
+ private:
+  RAGGEDMM_DEVICE void prepare(const Tile& tile) {
     const int role = isa::lane_index() % kMapsInSet;
     if constexpr (Config::kRaggedDepth) {
       if (role == kOutMap || (role == kLeftMap && params_.problem.accumulate))
@@ -82,7 +96,6 @@ class MapUpdater {
     }
   }
 
- private:
   // The pitch of a single line means nothing, and may be one that TMA refuses.
   static RAGGEDMM_DEVICE uint64_t pitch_of(uint32_t lines, int64_t stride, DType dtype) {
     return lines == 1 ? kTmaAlignment : stride * size_of(dtype);
@@ -130,19 +143,16 @@ class MapUpdater {
   }
 
   const Params& params_;
+  Config::Shared& shared_;
+  Config::Queue queue_;
+  device::PipelineState<kMapSets> set_;
   tma::MutableMap map_;
 };
 
 template <class Config>
 RAGGEDMM_DEVICE void update_maps(const Params& params, typename Config::Shared& shared) {
-  static_assert(kMapSets * kMapsInSet <= isa::kWarpSize && kMapSets >= Config::Queue::kSlots + 2);
-  typename Config::Queue queue(shared.queue);
-  MapUpdater<Config> updater(params);
-  device::PipelineState<kMapSets> state;
-  for (Tile tile = queue.pop_as_warp(); tile.rows > 0; tile = queue.pop_as_warp(), ++state.count) {
-    updater.prepare(tile, state.slot());
-    isa::sync_warp();
-    isa::arrive(shared.maps_ready[state.slot()], isa::lane_index() == 0);
+  MapUpdater<Config> updater(params, shared);
+  while (updater.serve_next_tile()) {
   }
 }
 

@@ -9,14 +9,17 @@
 
 namespace raggedmm::pipeline {
 
-template <class Config>
-RAGGEDMM_DEVICE void schedule_tiles(const Params& params, typename Config::Shared& shared) {
+// Calls after_push() for each tile, and for the end of the queue.
+template <class Config, class AfterPush>
+RAGGEDMM_DEVICE void schedule_tiles(const Params& params, typename Config::Shared& shared,
+                                    const AfterPush& after_push) {
   device::TileFinder<typename Config::Schedule> finder(params.problem, params.tile_shape, params.error_word);
   typename Config::Queue queue(shared.queue);
   int32_t number = Config::Cluster::index();
   uint32_t parity = 0;
   for (Tile tile; finder.find(number, tile); parity ^= 1) {
     queue.push(tile);
+    after_push();
     if (params.tile_counter == nullptr) {
       number += Config::Cluster::count();
     } else {
@@ -27,6 +30,12 @@ RAGGEDMM_DEVICE void schedule_tiles(const Params& params, typename Config::Share
     }
   }
   queue.push(Tile{});
+  after_push();
+}
+
+template <class Config>
+RAGGEDMM_DEVICE void schedule_tiles(const Params& params, typename Config::Shared& shared) {
+  schedule_tiles<Config>(params, shared, [] {});
 }
 
 }  // namespace raggedmm::pipeline

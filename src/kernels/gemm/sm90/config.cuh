@@ -41,8 +41,10 @@ struct Config : Layout<kGeometry> {
   //   | quantized   | consumers | map updater, scale loader              |                      |
   //   | and fused   | consumers | epilogue, scale loader                 |                      |
   //
-  // A tall tile has one more warpgroup of consumers before the others.
+  // The last has no warp to spare, so its scheduler updates the maps. A tall tile has one more warpgroup of
+  // consumers before the others, which do their own epilogue.
   static constexpr bool kHasEpilogueWarps = kFusion != Fusion::kNone && !kQuantizes;
+  static constexpr bool kSchedulerUpdatesMaps = kHasEpilogueWarps && kIsQuantized;
   static constexpr bool kHasFourthWarpgroup = kGeometry.has_fourth_warpgroup();
   static constexpr int kWarpgroups = kGeometry.warpgroups();
   static constexpr int kConsumerWarps = 4 * kWarpgroups;
@@ -53,7 +55,7 @@ struct Config : Layout<kGeometry> {
   static constexpr int kGatherers = Base::kCanGather ? 4 : 0;
   static RAGGEDMM_HOST_DEVICE constexpr int epilogue_warps(bool has_lists) {
     if (!kHasEpilogueWarps) return 0;
-    if (kFusion == Fusion::kActivation) return 2 - (has_lists ? 1 : 0) - (kIsQuantized ? 1 : 0);
+    if (kFusion == Fusion::kActivation) return has_lists || kIsQuantized ? 1 : 2;
     return 4;
   }
   static constexpr int kThreads = (kWarpgroups + (kHasFourthWarpgroup ? 2 : 1)) * isa::kWarpgroupSize;

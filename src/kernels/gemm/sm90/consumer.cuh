@@ -11,13 +11,13 @@
 #include "kernels/gemm/pipeline/listed_maps.cuh"
 #include "kernels/gemm/sm90/across_expanders.cuh"
 #include "kernels/gemm/sm90/across_integers.cuh"
+#include "kernels/gemm/sm90/activating_epilogue.cuh"
 #include "kernels/gemm/sm90/config.cuh"
 #include "kernels/gemm/sm90/expanding_mainloop.cuh"
 #include "kernels/gemm/sm90/fp8_mainloop.cuh"
 #include "kernels/gemm/sm90/integer_expander.cuh"
 #include "kernels/gemm/sm90/mainloop.cuh"
 #include "kernels/gemm/sm90/nibble_fp8_mainloop.cuh"
-#include "kernels/gemm/sm90/quantizing_epilogue.cuh"
 #include "kernels/gemm/sm90/ragged_epilogue.cuh"
 #include "kernels/gemm/sm90/tail.cuh"
 #include "kernels/gemm/sm90/tall_epilogue.cuh"
@@ -153,7 +153,7 @@ RAGGEDMM_DEVICE void consume(const Params& params, typename Config::Shared& shar
   if constexpr (Config::kHasRaggedCodes) {
     compute_tall_tiles<Config, RaggedEpilogue<Config>>(params, shared, warp);
   } else if constexpr (Config::kMethod == Method::kTallFp8) {
-    using Epilogue = std::conditional_t<Config::kQuantizes, QuantizingEpilogue<Config>, TallEpilogue<Config>>;
+    using Epilogue = std::conditional_t<Config::kQuantizes, ActivatingEpilogue<Config>, TallEpilogue<Config>>;
     compute_tall_tiles<Config, Epilogue>(params, shared, warp);
   } else if constexpr (Config::kMethod == Method::kFp8) {
     compute_with<Config, Fp8Mainloop<Config>>(params, shared, warp);

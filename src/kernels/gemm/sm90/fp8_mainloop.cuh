@@ -42,9 +42,11 @@ RAGGEDMM_DEVICE void start_fp8_block(float (&product)[kCount], Fragments& a,
 }
 
 // The scale of a column, for weights that have no scale for each block. It applies to the whole sum.
-RAGGEDMM_DEVICE float scale_of_column(const Matrix& own, const Tile& tile, uint32_t column) {
-  return static_cast<const float*>(
-      own.data)[own.offset(tile.group, std::min<uint32_t>(column, tile.columns - 1), 0)];
+template <class Config>
+RAGGEDMM_DEVICE float scale_of_column(const Params& params, const Tile& tile, int strip, uint32_t column) {
+  const Matrix own = scales_of_strip<Config>(params, strip).blocks.of(tile.group);
+  const int32_t row = first_scale_row<Config>(params, strip, std::min<uint32_t>(column, tile.columns - 1));
+  return static_cast<const float*>(own.data)[own.offset(tile.group, row, 0)];
 }
 
 // Keeps both rings turning for a warpgroup that has no part in a tile.
@@ -80,9 +82,9 @@ class Fp8Mainloop {
     if (!has_squares) {
 #pragma unroll
       for (int i = 0; i < 2; ++i)
-        of_column[i] =
-            scale_of_column(params_.scales.right.blocks.of(tile.group), tile,
-                            Config::strip_column(params_.problem, tile, warpgroup_) + column_of_sum(2 * i));
+        of_column[i] = scale_of_column<Config>(
+            params_, tile, warpgroup_,
+            Config::strip_column(params_.problem, tile, warpgroup_) + column_of_sum(2 * i));
     }
     const uint32_t stage_bytes = Config::stage_bytes(tile.rows);
     float product[kCount] = {};

@@ -67,12 +67,26 @@ RAGGEDMM_DEVICE void load_scales(const Params& params, typename Config::Shared& 
 }
 
 template <class Config>
+RAGGEDMM_DEVICE void schedule(const Params& params, typename Config::Shared& shared) {
+  const bool updates_maps = Config::kSchedulerUpdatesMaps && params.map_slots != nullptr;
+  if (Config::Cluster::rank() == 0) {
+    MapUpdater<Config> updater(params, shared);
+    schedule_tiles<Config>(params, shared, [&] {
+      if (updates_maps) updater.serve_next_tile();
+    });
+  } else if (updates_maps) {
+    update_maps<Config>(params, shared);
+  }
+}
+
+template <class Config>
 RAGGEDMM_DEVICE void produce(const Params& params, typename Config::Shared& shared, int warp) {
   if (warp == Config::kLoaderWarp) {
     if (isa::elect_one()) load_tiles<Config>(params, shared);
   } else if (warp == Config::kSchedulerWarp) {
-    if (Config::Cluster::rank() == 0) schedule_tiles<Config>(params, shared);
-  } else if (warp == Config::kMapUpdaterWarp && params.map_slots != nullptr) {
+    schedule<Config>(params, shared);
+  } else if (!Config::kSchedulerUpdatesMaps && warp == Config::kMapUpdaterWarp &&
+             params.map_slots != nullptr) {
     update_maps<Config>(params, shared);
   } else if constexpr (Config::kIsQuantized) {
     if (warp == Config::kScaleLoaderWarp) {

@@ -28,7 +28,7 @@ class RaggedEpilogue : public TallEpilogue<Config> {
   }
 
   RAGGEDMM_DEVICE void accept(const Tile& tile, TallSums& sums) {
-    Base::add_bias(tile, sums);
+    add_bias<Config>(params_, tile, sums);
     if (params_.store_path != StorePath::k16Bit) return store_fp32(tile, sums);
     if (adds_to_16_bits()) add_old(sums);
     Base::stage(tile, maps_.out(), sums);

@@ -46,8 +46,8 @@ class ScaleLoader {
       const uint32_t lines =
           blocks * lines_in_stage<Config>(params_.scales.right.format) + (params_.are_scales_skewed ? 1 : 0);
       const Matrix own = params_.scales.right.blocks.of(tile.group);
-      const bool has_up_quads =
-          !Config::has_up(params_.problem) || has_quads(params_.scales.up.blocks, sizeof(uint8_t));
+      const bool has_up_quads = !Config::has_up(params_.problem) ||
+                                has_quads(params_.scales.up.blocks.of(tile.group), sizeof(uint8_t));
       write<Config::kMethod == Method::kExpandNibbles>(
           lines, !params_.are_scales_skewed && has_quads(own, sizeof(uint8_t)) && has_up_quads,
           [&](const auto& share) { copy_columns(tile, own, share); });
@@ -110,7 +110,8 @@ class ScaleLoader {
     for (int strip = 0; strip < kStrips; ++strip) {
       const int32_t first = Config::strip_column(params_.problem, tile, strip);
       const uint32_t column = first_scale_row<Config>(params_, strip, first) + Share::first_row();
-      const Matrix own = Config::has_up(params_.problem) && strip == 1 ? params_.scales.up.blocks : of_first;
+      const Matrix own =
+          Config::has_up(params_.problem) && strip == 1 ? params_.scales.up.blocks.of(tile.group) : of_first;
       const auto* from = static_cast<const uint8_t*>(own.data);
       int64_t pitch = own.row_stride;
       int32_t bytes = Share::kWords * sizeof(uint32_t);

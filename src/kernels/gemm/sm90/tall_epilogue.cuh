@@ -45,6 +45,53 @@ RAGGEDMM_DEVICE void round_strip(const TallSums& sums, int strip, uint32_t (&wor
   }
 }
 
+// Calls change(sum, of_column(its strip, its column)) for every sum. A column past the edge counts as the
+// last.
+template <class Config, class OfColumn, class Change>
+RAGGEDMM_DEVICE void for_each_sum(const Problem& problem, const Tile& tile, TallSums& sums,
+                                  const OfColumn& of_column, const Change& change) {
+  float loaded[kStrips * kStripColumns / isa::kWarpSize];
+#pragma unroll
+  for (int i = 0; i < 2 * kStrips; ++i) {
+    const uint32_t column =
+        Config::strip_column(problem, tile, i / 2) + i % 2 * isa::kWarpSize + isa::lane_index();
+    loaded[i] = of_column(i / 2, std::min<uint32_t>(column, tile.columns - 1));
+  }
+#pragma unroll
+  for (int i = 0; i < kStrips * kSumsInStrip / 2; ++i) {
+    const int index = i / 2 * 4 + i % 2;
+    const float value = isa::shuffle(loaded[i / 8], static_cast<int>(row_of_sum(index) % isa::kWarpSize));
+    change(sums[index], value);
+    change(sums[index + 2], value);
+  }
+}
+
+// Unless the mainloop has applied the weights' scales.
+template <class Config>
+RAGGEDMM_DEVICE void scale_columns(const Params& params, const Tile& tile, TallSums& sums) {
+  if (has_square_blocks(params.scales.right.format) || tile.depth == 0) return;
+  for_each_sum<Config>(
+      params.problem, tile, sums,
+      [&](int strip, uint32_t column) { return scale_of_column<Config>(params, tile, strip, column); },
+      [](float& sum, float scale) { sum *= scale; });
+}
+
+template <class Config>
+RAGGEDMM_DEVICE void add_bias(const Params& params, const Tile& tile, TallSums& sums) {
+  const Problem& problem = params.problem;
+  const Matrix& second = Config::has_up(problem) ? problem.up_bias : problem.bias;
+  if ((problem.bias.data == nullptr && second.data == nullptr) || tile.is_blank != 0) return;
+  for_each_sum<Config>(
+      problem, tile, sums,
+      [&](int strip, uint32_t column) {
+        const Matrix& bias = strip == 0 ? problem.bias : second;
+        const device::Elements<Config::kDType> elements(bias.data, problem.bias_dtype);
+        return elements.widen(bias.data == nullptr ? elements.minus_zero()
+                                                   : elements.load_bits(bias.offset(tile.group, 0, column)));
+      },
+      [](float& sum, float value) { sum += value; });
+}
+
 // Stores BF16 by TMA, from a box for each strip.
 template <class Config>
 class TallEpilogue {
@@ -53,8 +100,8 @@ class TallEpilogue {
       : params_(params), boxes_(shared.staging[0][0] + warp * kStrips * kWarpBoxBytes), warp_(warp) {}
 
   RAGGEDMM_DEVICE void accept(const Tile& tile, TallSums& sums) {
-    if (!has_square_blocks(params_.scales.right.format) && tile.depth > 0) scale_columns(tile, sums);
-    add_bias(tile, sums);
+    scale_columns<Config>(params_, tile, sums);
+    add_bias<Config>(params_, tile, sums);
     stage(tile, &params_.out, sums);
   }
 
@@ -113,44 +160,6 @@ class TallEpilogue {
     }
     staged_ = own_rows(tile, map);
     staged_.column = Config::strip_column(params_.problem, tile, 0);
-  }
-
-  // Calls change(sum, of_column(its column)) for every sum.
-  template <class OfColumn, class Change>
-  RAGGEDMM_DEVICE void for_each_sum(const Tile& tile, TallSums& sums, const OfColumn& of_column,
-                                    const Change& change) const {
-    float loaded[kStrips * kStripColumns / isa::kWarpSize];
-#pragma unroll
-    for (int i = 0; i < 2 * kStrips; ++i)
-      loaded[i] = of_column(Config::strip_column(params_.problem, tile, i / 2) + i % 2 * isa::kWarpSize +
-                            isa::lane_index());
-#pragma unroll
-    for (int i = 0; i < kStrips * kSumsInStrip / 2; ++i) {
-      const int index = i / 2 * 4 + i % 2;
-      const float value = isa::shuffle(loaded[i / 8], static_cast<int>(row_of_sum(index) % isa::kWarpSize));
-      change(sums[index], value);
-      change(sums[index + 2], value);
-    }
-  }
-
-  RAGGEDMM_DEVICE void scale_columns(const Tile& tile, TallSums& sums) const {
-    const Matrix own = params_.scales.right.blocks.of(tile.group);
-    for_each_sum(
-        tile, sums, [&](uint32_t column) { return scale_of_column(own, tile, column); },
-        [](float& sum, float scale) { sum *= scale; });
-  }
-
-  RAGGEDMM_DEVICE void add_bias(const Tile& tile, TallSums& sums) const {
-    const Matrix& bias = params_.problem.bias;
-    if (bias.data == nullptr || tile.is_blank != 0) return;
-    const device::Elements<Config::kDType> elements(bias.data, params_.problem.bias_dtype);
-    for_each_sum(
-        tile, sums,
-        [&](uint32_t column) {
-          return elements.widen(
-              elements.load_bits(bias.offset(tile.group, 0, std::min<uint32_t>(column, tile.columns - 1))));
-        },
-        [](float& sum, float value) { sum += value; });
   }
 
   const Params& params_;
