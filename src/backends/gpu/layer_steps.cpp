@@ -64,17 +64,16 @@ void enqueue(const GatherCodesStep& step, const Launcher& launcher) {
 }
 
 void enqueue(const CombineStep& step, const Launcher& launcher) {
-  // Long stretches spread the wait for a token's rows over more loads. Short ones give a small batch more
-  // warps.
-  constexpr int64_t kWarpsThatFill = 4096;
-  const int64_t vectors = int64_t{step.routing.tokens} * moe::stretches_in(step.columns, step.dtype, 1);
-  const auto length = static_cast<int32_t>(std::clamp<int64_t>(vectors / kWarpsThatFill, 1, 4));
-  moe::CombineParams params{step, length};
-  params.step.error_word = launcher.error_word();
-  const bool is_short = vectors <= kWarpsThatFill / 2;
+  constexpr int64_t kMostShortWarps = 2048;
+  const auto warps = [&](bool is_short) {
+    return int64_t{step.routing.tokens} *
+           moe::stretches_in(step.columns, step.dtype, moe::combined_vectors(is_short));
+  };
+  const bool is_short = warps(true) <= kMostShortWarps;
+  CombineStep params = step;
+  params.error_word = launcher.error_word();
   launch_over({"combine", moe::combine_kernel(step.dtype, is_short), moe::most_combine_threads(is_short)},
-              params, int64_t{step.routing.tokens} * moe::stretches_in(step.columns, step.dtype, length),
-              kWarps, launcher);
+              params, warps(is_short), kWarps, launcher);
 }
 
 void enqueue(const DotStep& step, const Launcher& launcher) {

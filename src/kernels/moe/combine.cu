@@ -74,70 +74,74 @@ RAGGEDMM_DEVICE int drop_empty(Term& own, int terms) {
   return std::max(count, 1);
 }
 
-// For a small batch, which waits for each round of loads: one round holds most models' terms.
+// These two are for aligned rows, and a lane for each term of the sum.
+//
+// A small batch waits for each round of loads, so one round holds most models' terms. ptxas would give loads
+// that have a condition the same registers, and so wait for each. Hence a missing row reads the token's own.
 template <DType kDType>
 RAGGEDMM_DEVICE void combine_short(const CombineStep& step, int32_t token, int32_t column, Term own,
                                    int terms) {
   using Own = Vector<kDType>;
   constexpr int kInFlight = 12;
+  const Matrix result = step.tokens.moved(kDType, token, 0);
+  const uint32_t have_rows = isa::ballot(own.row != nullptr);
+  void* readable = own.row != nullptr ? own.row : result.data;
   Sums<kDType> sums;
 #pragma unroll 1
   for (int first = 0; first < terms; first += kInFlight) {
     Own loaded[kInFlight];
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const Matrix row{isa::shuffle(own.row, first + i)};
-      loaded[i] =
-          first + i < terms && row.data != nullptr && column < step.columns ? Own::at(row, column) : Own{};
-    }
+    for (int i = 0; i < kInFlight; ++i)
+      loaded[i] = Own::at({isa::shuffle(readable, first + i)}, column < step.columns ? column : 0);
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      if (first + i >= terms) break;
-      sums.add(isa::shuffle(own.scale, first + i), loaded[i]);
+      const float scale = isa::shuffle(own.scale, first + i);
+      const bool is_term = first + i < terms;
+      sums.add(is_term ? scale : 0, is_term && (have_rows >> (first + i) & 1) != 0 ? loaded[i] : Own{});
     }
   }
-  if (column < step.columns) Own::at(step.tokens, token * step.tokens.row_stride + column) = sums.rounded();
+  if (column < step.columns) Own::at(result, column) = sums.rounded();
 }
 
-// For aligned rows, and a lane for each term of the sum. The terms of all the stretch's vectors make one
-// stream, of which kInFlight are loaded at once, so that a small top_k keeps as many in flight as a large
-// one.
+// A large batch is fastest with few registers, and so many warps.
 template <DType kDType>
-RAGGEDMM_DEVICE void combine_stretch(const CombineStep& step, int32_t token, int32_t column, int vectors,
-                                     Term own, int terms) {
+RAGGEDMM_DEVICE void combine_stretch(const CombineStep& step, int32_t token, int32_t column, Term own,
+                                     int terms) {
   using Own = Vector<kDType>;
-  constexpr int kInFlight = 8;
-  constexpr int kWarpColumns = isa::kWarpSize * kVectorSize<kDType>;
-  Sums<kDType> sums;
-  const int32_t lane_column = isa::lane_index() * kVectorSize<kDType>;
-  const int32_t end = std::min(column - lane_column + vectors * kWarpColumns, step.columns);
-  for (int term = 0; column - lane_column < end;) {
-    Own loaded[kInFlight];
-    int32_t next_column = column;
+  constexpr int kTermsInFlight = 2;
+  const auto is_inside = [&](int vector) { return column + vector * kWarpColumns<kDType> < step.columns; };
+  Sums<kDType> sums[kStretchVectors];
+#pragma unroll 1
+  for (int first = 0; first < terms; first += kTermsInFlight) {
+    Own loaded[kTermsInFlight][kStretchVectors];
 #pragma unroll
-    for (int i = 0, next_term = term; i < kInFlight; ++i) {
-      const Matrix row{isa::shuffle(own.row, next_term)};
-      loaded[i] = row.data != nullptr && next_column < end ? Own::at(row, next_column) : Own{};
-      if (++next_term == terms) next_term = 0, next_column += kWarpColumns;
+    for (int i = 0; i < kTermsInFlight; ++i) {
+      const Matrix row{isa::shuffle(own.row, first + i)};
+#pragma unroll
+      for (int vector = 0; vector < kStretchVectors; ++vector) {
+        const bool exists = first + i < terms && row.data != nullptr && is_inside(vector);
+        loaded[i][vector] = exists ? (&Own::at(row, column))[vector * isa::kWarpSize] : Own{};
+      }
     }
 #pragma unroll
-    for (const Own& each : loaded) {
-      sums.add(isa::shuffle(own.scale, term), each);
-      if (++term < terms) continue;
-      if (column < end) Own::at(step.tokens, token * step.tokens.row_stride + column) = sums.rounded();
-      sums = {};
-      term = 0;
-      column += kWarpColumns;
+    for (int i = 0; i < kTermsInFlight; ++i) {
+      const float scale = isa::shuffle(own.scale, first + i);
+#pragma unroll
+      for (int vector = 0; vector < kStretchVectors; ++vector)
+        sums[vector].add(first + i < terms ? scale : 0, loaded[i][vector]);
     }
+  }
+  Own* to = &Own::at(step.tokens, token * step.tokens.row_stride + column);
+#pragma unroll
+  for (int vector = 0; vector < kStretchVectors; ++vector) {
+    if (is_inside(vector)) to[vector * isa::kWarpSize] = sums[vector].rounded();
   }
 }
 
 template <DType kDType, bool kIsShort>
 __global__ void __launch_bounds__(most_combine_threads(kIsShort), 1)
-    combine(const __grid_constant__ isa::KernelParameter<CombineParams> params) {
-  constexpr int kWarpColumns = isa::kWarpSize * kVectorSize<kDType>;
-  const CombineStep& step = params.step;
-  const int vectors = kIsShort ? 1 : params.stretch_vectors;
+    combine(const __grid_constant__ isa::KernelParameter<CombineStep> step) {
+  constexpr int kVectors = combined_vectors(kIsShort);
   int64_t terms = int64_t{step.parts} * step.routing.top_k;
   bool is_regular = step.rows.has_aligned_rows(kDType) && step.tokens.has_aligned_rows(kDType) &&
                     step.columns % kVectorSize<kDType> == 0 &&
@@ -149,10 +153,12 @@ __global__ void __launch_bounds__(most_combine_threads(kIsShort), 1)
   is_regular &= terms > 0 && terms <= isa::kWarpSize;
   if (!step.starts_early || !is_regular) isa::wait_for_previous_kernel();
   device::for_each_item(
-      step.routing.tokens, stretches_in(step.columns, kDType, vectors), [&](int32_t token, int32_t stretch) {
-        const int32_t column = stretch * vectors * kWarpColumns + isa::lane_index() * kVectorSize<kDType>;
+      step.routing.tokens, stretches_in(step.columns, kDType, kVectors), [&](int32_t token, int32_t stretch) {
+        const int32_t column =
+            stretch * kVectors * kWarpColumns<kDType> + isa::lane_index() * kVectorSize<kDType>;
         if (!is_regular) {
-          for (int i = 0; i < vectors; ++i) combine_vector<kDType>(step, token, column + i * kWarpColumns);
+          for (int i = 0; i < kVectors; ++i)
+            combine_vector<kDType>(step, token, column + i * kWarpColumns<kDType>);
           return;
         }
         auto count = static_cast<int>(terms);
@@ -163,7 +169,7 @@ __global__ void __launch_bounds__(most_combine_threads(kIsShort), 1)
         if constexpr (kIsShort) {
           combine_short<kDType>(step, token, column, own, count);
         } else {
-          combine_stretch<kDType>(step, token, column, vectors, own, count);
+          combine_stretch<kDType>(step, token, column, own, count);
         }
       });
   // No sort has seen these ids.

@@ -25,15 +25,15 @@ RAGGEDMM_DEVICE bool has_rows(const Routing& routing, int32_t token) {
 template <DType kDType>
 RAGGEDMM_DEVICE void gather_stretch(const GatherStep& step, int32_t token, int32_t stretch) {
   using Own = Vector<kDType>;
-  constexpr int kWarpColumns = isa::kWarpSize * kVectorSize<kDType>;
   const Routing& routing = step.routing;
-  const int32_t first = stretch * kStretchVectors * kWarpColumns + isa::lane_index() * kVectorSize<kDType>;
+  const int32_t first =
+      stretch * kStretchVectors * kWarpColumns<kDType> + isa::lane_index() * kVectorSize<kDType>;
   if (routing.expert_map != nullptr && !step.zeroes_skipped_rows && !has_rows(routing, token)) return;
   Own vectors[kStretchVectors];
 #pragma unroll
   for (int i = 0; i < kStretchVectors; ++i) {
     vectors[i] = step.tokens.data != nullptr ? Own::load(step.tokens, token * step.tokens.row_stride,
-                                                         first + i * kWarpColumns, step.columns)
+                                                         first + i * kWarpColumns<kDType>, step.columns)
                                              : Own::of([](int /*index*/) { return 1.0F; });
   }
   for (int32_t first_slot = 0; first_slot < routing.top_k; first_slot += isa::kWarpSize) {
@@ -45,7 +45,7 @@ RAGGEDMM_DEVICE void gather_stretch(const GatherStep& step, int32_t token, int32
 #pragma unroll
       for (int i = 0; i < kStretchVectors; ++i)
         scaled<kDType>(step, slot, vectors[i])
-            .store(step.rows, row * step.rows.row_stride, first + i * kWarpColumns, step.columns);
+            .store(step.rows, row * step.rows.row_stride, first + i * kWarpColumns<kDType>, step.columns);
     }
   }
 }

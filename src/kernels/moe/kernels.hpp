@@ -16,15 +16,16 @@ inline constexpr int kWarps = kThreads / 32;
 // What their registers allow, for a grid that may have only one block on an SM.
 inline constexpr int kMostThreads = 1024;
 inline constexpr int kMostActivationCodesThreads = 768;
-constexpr int most_combine_threads(bool is_short) { return is_short ? 512 : 768; }
+constexpr int most_combine_threads(bool is_short) { return is_short ? 512 : kMostThreads; }
 inline constexpr int kVectorBytes = 16;         // what a thread moves at once
 inline constexpr int kDotLanes = 8;             // that share a pair
 inline constexpr int kLabelledRows = 128;       // by a warp at once
 inline constexpr int kCopiedElements = 8;       // by a thread
 inline constexpr int kQuantizedFeatures = 512;  // by a warp at once
 
-// A warp gathers a stretch of a token at a time: this many vectors for each lane.
+// A warp gathers or combines a stretch of a token at a time: this many vectors for each lane.
 inline constexpr int kStretchVectors = 2;
+constexpr int combined_vectors(bool is_short) { return is_short ? 1 : kStretchVectors; }
 
 RAGGEDMM_HOST_DEVICE int32_t stretches_in(int32_t columns, DType dtype, int vectors = kStretchVectors) {
   return ceil_div(ceil_div(columns, 32 * kVectorBytes / size_of(dtype)), vectors);
@@ -40,11 +41,6 @@ RAGGEDMM_HOST_DEVICE int32_t routing_bytes(const RouteRule& rule, int teams) {
   const auto of_last = static_cast<int32_t>(std::max(rule.groups, rule.top_k / 2 + 1) * sizeof(uint64_t));
   return of_each_expert + teams * (kTeamMessageBytes + 3 * of_each_expert + of_last);
 }
-
-struct CombineParams {
-  CombineStep step;
-  int32_t stretch_vectors;
-};
 
 struct LabelParams {
   LabelStep step;
@@ -64,7 +60,7 @@ const void* route_gradient_kernel();
 const void* gather_codes_kernel();
 const void* label_kernel(DType dtype);
 const void* gather_kernel(DType dtype);
-const void* combine_kernel(DType dtype, bool is_short);  // a short one takes one vector in each lane
+const void* combine_kernel(DType dtype, bool is_short);  // a short one is for a small batch
 const void* dot_kernel(DType dtype);
 const void* activation_kernel(DType dtype);
 const void* activation_codes_kernel();  // for a QuantizeStep
