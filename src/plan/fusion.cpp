@@ -32,16 +32,22 @@ const Abilities* forced_abilities(const Request& request, const Needs& needs) {
 }
 
 // The portable gradient has only tall tiles, as has the FP8 kernel that does not stream. Those that expand
-// have one epilogue warp, which short tiles would wait for. Beside MXFP4 by FP8, that warp takes issue slots
-// that the mainloop needs.
+// have one epilogue warp, which short tiles and short reductions would wait for. Beside MXFP4 by FP8, that
+// warp takes issue slots that the mainloop needs.
 bool is_worth_fusing(const Request& request, const Needs& needs, const Abilities& fastest) {
   if (needs.backend == Backend::kSm100) return true;
   if (needs.backend == Backend::kPortable)
     return fastest.is_tall == has_mean_rows_over(request.problem.shape, portable::kShortRows);
   if (fastest.streams) return wants_streaming(request, needs);
-  if (needs.method == pipeline::Method::kFp8) return !streams_weights(request.problem.shape);
+  const Problem& problem = request.problem;
+  if (needs.method == pipeline::Method::kFp8) {
+    const bool has_long_epilogue = problem.bias.data != nullptr || !has_square_blocks(problem.right_format);
+    return has_long_epilogue ? has_mean_rows_over(problem.shape, 48) : !streams_weights(problem.shape);
+  }
   if (needs.method == pipeline::Method::kNibblesToFp8) return false;
-  return needs.method == pipeline::Method::kPlain || has_mean_rows_over(request.problem.shape, 64);
+  constexpr int32_t kLongestShortDepth = 2048;
+  return needs.method == pipeline::Method::kPlain ||
+         (has_mean_rows_over(problem.shape, 64) && problem.shape.depth > kLongestShortDepth);
 }
 
 // Whether quantizing the activations would take a product off the kernel that suits its groups.

@@ -221,12 +221,15 @@ def test_fusing_with_expanded_weights_gives_the_bits_of_the_separate_kernels(for
 @pytest.mark.gpu
 @pytest.mark.sm90
 @pytest.mark.parametrize(("format", "name"), [("mxfp4", "w4a16"), ("fp8_128x128", "w8a16")])
-def test_large_groups_of_expanded_weights_fuse_the_activation(format, name):
-    function, keywords = QuantizedLayer(pair=(None, format), tokens=700).call("cuda")
-    products = [f"sm90_{name}_activation_pair", f"sm90_{name}_pair"]
-    assert kernels_of(lambda: function(**keywords)) == ["sort", *products, "combine"]
-    function, keywords = QuantizedLayer(pair=(None, format), tokens=700, is_list=True).call("cuda")
-    assert products[0] in kernels_of(lambda: function(**keywords))
+def test_large_groups_of_expanded_weights_fuse_the_activation_of_long_reductions(format, name):
+    def kernels(**fields):
+        function, keywords = QuantizedLayer(pair=(None, format), tokens=700, **fields).call("cuda")
+        return kernels_of(lambda: function(**keywords))
+
+    fused, plain = f"sm90_{name}_activation_pair", f"sm90_{name}_pair"
+    assert kernels(hidden=2080) == ["sort", fused, plain, "combine"]
+    assert fused in kernels(hidden=2080, is_list=True)
+    assert kernels(hidden=2048) == ["sort", plain, "activation", plain, "combine"]
 
 
 @pytest.mark.gpu
