@@ -75,29 +75,27 @@ def _transformers(implementation: str, is_compiled: bool, operands: LayerOperand
 
 
 def sonic_moe(operands: LayerOperands) -> Forward:
-    """Its entry for any routing, which sorts the pairs itself. This has never run."""
+    """What follows the router in its top-k layer. Its entry for any routing cannot use a fixed k."""
     x, weights, gate_up, down = operands.inputs
     _require_gate(operands)
     package = contenders.imported("sonicmoe")
-    tokens = torch.arange(len(x), dtype=torch.int32, device=x.device).repeat_interleave(operands.case.top_k)
-    routings = [ids.int().flatten() for ids in operands.routings]
+    parts, swiglu = package.functional, package.enums.ActivationType.SWIGLU
+    routings = [ids.int() for ids in operands.routings]
+    (tokens, top_k), experts, is_inference = weights.shape, len(down), not operands.case.is_step
 
     def forward(turn: int) -> Tensor:
-        out: Tensor = package.moe_general_routing_inputs(
-            x,
-            router_scores=weights.flatten(),
-            token_indices=tokens,
-            expert_indices=routings[turn],
-            w1=gate_up.permute(1, 2, 0),
-            b1=None,
-            w2=down.permute(1, 2, 0),
-            b2=None,
-            E=len(down),
-            stream_id=torch.cuda.current_stream().cuda_stream,
-            activation_type=package.enums.ActivationType.SWIGLU,
-            is_inference_mode_enabled=not operands.case.is_step,
-            concat_layout=True,
-        )[0]
+        counts, offsets, *places = (
+            torch.empty(size, dtype=torch.int32, device=x.device)
+            for size in (experts, experts + 1, *[tokens * top_k] * 3)
+        )
+        parts.TC_topk_router_metadata_triton(routings[turn], experts, counts, offsets, *places)
+        routing = (top_k, *places, None, False, swiglu)
+        activations, pre = parts._UpProjection.apply(
+            x, gate_up.permute(1, 2, 0), None, offsets, tokens * top_k, *routing, is_inference, True
+        )
+        out: Tensor = parts._DownProjection.apply(
+            activations, pre, down.permute(1, 2, 0), None, weights.float(), offsets, tokens, *routing
+        )
         return out
 
     return forward
