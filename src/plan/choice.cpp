@@ -63,6 +63,9 @@ int32_t tile_rows_of(const Problem& problem, const Geometry& geometry) {
 void choose_store_path(const Problem& problem, const Geometry& geometry, Choice& choice) {
   constexpr int64_t kMaxLoadingDepth = 384;  // of the mean group
   choice.store_path = store_path_of(problem);
+  choice.stores_columns = choice.store_path == pipeline::StorePath::kScatter &&
+                          geometry.can_store_columns() && problem.out_dtype == geometry.dtype &&
+                          !problem.accumulate && problem.out.list == nullptr && problem.out.row_stride == 1;
   const bool can_load = problem.bias.data == nullptr && geometry.can_load_old(problem.out_dtype);
   if (!problem.accumulate || !(can_load || geometry.fetches_old(problem.out_dtype))) return;
   if (problem.out_dtype == DType::kFloat32 && problem.shape.depth > kMaxLoadingDepth * problem.shape.groups)

@@ -44,7 +44,13 @@ from test_quantized_layer import (
     check_fusion_with_expanded_weights,
 )
 from test_quantized_products import SERVED
-from test_variants import DTYPES, EVERY_HEIGHT, check_accumulating_at_every_height, products_for
+from test_variants import (
+    DTYPES,
+    EVERY_HEIGHT,
+    check_accumulating_at_every_height,
+    check_contiguous_columns,
+    products_for,
+)
 from training_harness import Accumulation, Adapted
 
 CPU = "cpu"
@@ -110,6 +116,11 @@ def test_every_store_path(variant):
             variant, [130, 0, 5], m=m, n=264, spare=9, bias_dtype=torch.float32, **fields
         ):
             product.check(CPU)
+
+
+@on_hopper
+def test_an_output_with_contiguous_columns():
+    check_contiguous_columns("sm90_bf16_nt_pair", CPU, SIZES)
 
 
 @pytest.mark.parametrize("variant", variants("(bf16_nt|fp16_wgrad)_(single|pair)"))

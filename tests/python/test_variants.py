@@ -72,6 +72,18 @@ def test_every_store_path(variant):
             product.check("cuda")
 
 
+def check_contiguous_columns(variant, device, sizes):
+    """Groups start at any element of a column, and the last strip ends within a warp's columns."""
+    fields = {"n": 203, "k": 136, "spare": 9, "bias_dtype": torch.float32, "out_layout": "column"}
+    for product in products_for(variant, sizes, **fields, tuning=Tuning(variant=variant, max_sms=2)):
+        product.check(device)
+
+
+@pytest.mark.parametrize("variant", [name for name in PLAIN_VARIANTS if "_n" in name])
+def test_an_output_with_contiguous_columns(variant):
+    check_contiguous_columns(variant, "cuda", EVERY_HEIGHT)
+
+
 def check_accumulating_at_every_height(variant, device, sizes, **fields):
     """Without a bias, old values come through the ring of stages, but for FP32 ones after long sums."""
     paths = [

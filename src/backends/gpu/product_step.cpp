@@ -104,6 +104,7 @@ void enqueue(const ProductStep& step, const Launcher& launcher) {
                           .store_path = choice.store_path,
                           .loads_old_output = choice.loads_old_output,
                           .starts_early = request.starts_early,
+                          .stores_columns = choice.stores_columns,
                           .step = request.step,
                           .left_rows = request.left_rows,
                           .out_scales = request.out_scales,

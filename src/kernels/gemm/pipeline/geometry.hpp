@@ -135,6 +135,11 @@ struct Geometry {
            (out == dtype || ragged_depth);
   }
 
+  // Single blocks take small groups, whose stores matter little.
+  [[nodiscard]] constexpr bool can_store_columns() const {
+    return can_load_old(dtype) && left == Major::kK && cluster_size == 2;
+  }
+
   // Its epilogue fetches the 16-bit values that it adds to.
   [[nodiscard]] constexpr bool fetches_old(DType out) const {
     return out == dtype &&

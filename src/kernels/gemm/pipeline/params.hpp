@@ -60,6 +60,7 @@ struct Params {
   StorePath store_path;
   bool loads_old_output;  // it comes through the ring, and joins the sums before they are stored
   bool starts_early;      // only `left` comes from the previous kernel, so the rest need not wait for it
+  bool stores_columns;    // a faster way than kScatter, for contiguous 16-bit columns
   // For a fused product.
   ActivationStep step;
   const int32_t* left_rows;  // if not null, the row of `left` that each row of the product takes

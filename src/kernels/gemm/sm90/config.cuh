@@ -24,6 +24,7 @@ struct Config : Layout<kGeometry> {
 
   static constexpr int kBlocksPerSm = kGeometry.blocks_per_sm();
   static constexpr bool kQuantizes = kGeometry.quantizes_result();
+  static constexpr bool kCanStoreColumns = kGeometry.can_store_columns();
   static constexpr bool kExpands = kGeometry.expands();
   static constexpr bool kHasIntegers = kMethod == Method::kExpandIntegers;
   static constexpr bool kHasScalesInStage = Base::kExpandsAcross || Base::kStagesColumns;

@@ -6,6 +6,7 @@
 
 #include "kernels/device/static_switch.cuh"
 #include "kernels/gemm/pipeline/epilogue_16bit.cuh"
+#include "kernels/gemm/pipeline/epilogue_columns.cuh"
 #include "kernels/gemm/pipeline/epilogue_fp32.cuh"
 #include "kernels/gemm/pipeline/handover_epilogue.cuh"
 #include "kernels/gemm/pipeline/listed_maps.cuh"
@@ -101,6 +102,9 @@ RAGGEDMM_DEVICE void compute_with(const Params& params, typename Config::Shared&
     compute_tiles<Config, Loop, HandoverEpilogue<Config>>(params, shared, warp);
   } else if constexpr (Config::kExpandsAcross) {
     compute_tiles<Config, Loop, Epilogue16Bit<Config>>(params, shared, warp);
+  } else if (Config::kCanStoreColumns && params.stores_columns) {
+    if constexpr (Config::kCanStoreColumns)
+      compute_tiles<Config, Loop, EpilogueColumns<Config>>(params, shared, warp);
   } else if (params.store_path != StorePath::k16Bit) {
     compute_tiles<Config, Loop, EpilogueFp32<Config>, Config::kCanLoadOldFp32>(params, shared, warp);
   } else if (!Config::kCanLoadOld || !params.loads_old_output) {
