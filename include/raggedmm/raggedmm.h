@@ -153,10 +153,12 @@ typedef struct raggedmm_grouped_mm_args {
   int64_t accumulate;            /* not zero: add into out */
   void* workspace; /* device memory that no tensor and no concurrent call uses; need not be initialised */
   size_t workspace_bytes;
-  void* stream;                    /* a cudaStream_t */
-  int64_t mat_b_count;             /* not zero: mat_b points to a list of this many matrices */
-  int64_t out_count;               /* likewise for out */
-  const raggedmm_scales* scales_a; /* or NULL. The third form takes none, and the second only FP8 blocks */
+  void* stream;        /* a cudaStream_t */
+  int64_t mat_b_count; /* not zero: mat_b points to a list of this many matrices */
+  int64_t out_count;   /* likewise for out */
+  /* Or NULL. The third form takes none. The second takes FP8 blocks, or RAGGEDMM_MXFP8 with groups that end
+   * at multiples of 128. */
+  const raggedmm_scales* scales_a;
   const raggedmm_scales* scales_b;
 } raggedmm_grouped_mm_args;
 
@@ -261,7 +263,7 @@ enum raggedmm_gate_up_order { RAGGEDMM_GATE_FIRST = 0, RAGGEDMM_UP_FIRST = 1, RA
 
 enum raggedmm_fusion { RAGGEDMM_FUSION_DEFAULT = 0, RAGGEDMM_FUSE = 1, RAGGEDMM_DO_NOT_FUSE = 2 };
 
-/* Flags of a layer that trains in FP8. The others need the first. docs/fp8-training.md has the details. */
+/* Flags of a layer that trains in FP8, which needs the first or the last. See docs/fp8-training.md. */
 enum raggedmm_recipe {
   /* The weights are raggedmm_cast_weights' `data`, or in a backward pass a column-major view of its
    * `transposed`. They get gradients, as their masters would. */
@@ -270,7 +272,10 @@ enum raggedmm_recipe {
   RAGGEDMM_BF16_WEIGHT_GRADIENTS = 4, /* their products take 16-bit operands */
   /* `preactivations` are RAGGEDMM_UINT8. A row has its W codes, rounded up to 16, and then ceil(W / 128) FP32
    * scales; and is rounded up to 32 bytes in all. */
-  RAGGEDMM_FP8_PREACTIVATIONS = 8
+  RAGGEDMM_FP8_PREACTIVATIONS = 8,
+  /* As the first, with casts to RAGGEDMM_MXFP8. A backward pass takes their `transposed_scale`. Of the other
+   * flags, it takes only RAGGEDMM_BF16_WEIGHT_GRADIENTS. */
+  RAGGEDMM_MXFP8_RECIPE = 16
 };
 
 /* A low-rank adapter, or its gradients. Expert e adds scale * b[e] * (a[e] * x) to its weights' product. Both
@@ -439,32 +444,34 @@ RAGGEDMM_API raggedmm_status raggedmm_quantize(const raggedmm_quantize_args* arg
 /* Writes the values. */
 RAGGEDMM_API raggedmm_status raggedmm_dequantize(const raggedmm_quantize_args* args);
 
-/* Master weights to RAGGEDMM_FP8_128X128, for both directions in one pass. FP32 is rounded to BF16 first. */
+/* Master weights to a recipe's format, for both directions in one pass. FP32 is rounded to BF16 first. */
 typedef struct raggedmm_cast_args {
   size_t struct_size;
   const raggedmm_tensor* weights;    /* [E, N, K] */
   int64_t weights_count;             /* not zero: that points to a list of this many matrices */
   const raggedmm_tensor* data;       /* [E, N, K] with dense rows, or NULL */
   const raggedmm_tensor* transposed; /* [E, K, N] with dense rows, or NULL */
-  const raggedmm_tensor* scale;      /* [E, ceil(N / 128), ceil(K / 128)] */
+  const raggedmm_tensor* scale;      /* [E, ceil(N / 128), ceil(K / 128)], or for MXFP8 [E, N, K / 32] */
   int64_t power_of_two_scales;
   void* workspace;
   size_t workspace_bytes;
   void* stream;
+  int64_t format;                          /* RAGGEDMM_FP8_128X128, which is the default, or RAGGEDMM_MXFP8 */
+  const raggedmm_tensor* transposed_scale; /* [E, K, N / 32] beside MXFP8's `transposed`, and else NULL */
 } raggedmm_cast_args;
 
 RAGGEDMM_API raggedmm_status raggedmm_cast_weights_plan(const raggedmm_cast_args* args, raggedmm_plan* plan);
 RAGGEDMM_API raggedmm_status raggedmm_cast_weights(const raggedmm_cast_args* args);
 
-/* An operand of an FP8 weight gradient: the values' transpose, with each group padded by zeros to whole
- * blocks. P is R + 127 G, rounded down to a multiple of 128. FP32 is rounded to BF16 first. */
+/* An operand of an FP8 weight gradient: the values' transpose, with each group padded by zeros to a
+ * multiple of 128. P is R + 127 G, rounded down to a multiple of 128. FP32 is rounded to BF16 first. */
 typedef struct raggedmm_columns_args {
   size_t struct_size;
   const raggedmm_tensor* values;      /* [R, C] */
   const raggedmm_tensor* offs;        /* [G], or NULL */
   const raggedmm_tensor* counts;      /* [G], or NULL */
   const raggedmm_tensor* data;        /* [C, P], with dense rows */
-  const raggedmm_scales* scales;      /* RAGGEDMM_FP8_1X128 or RAGGEDMM_FP8_128X128 */
+  const raggedmm_scales* scales;      /* RAGGEDMM_FP8_1X128, RAGGEDMM_FP8_128X128 or RAGGEDMM_MXFP8 */
   const raggedmm_tensor* padded_offs; /* [G], dense int32: where each group ends, among the P */
   int64_t power_of_two_scales;
   void* workspace;

@@ -51,10 +51,10 @@ const raggedmm_experts* buffers_of(Call& call) {
 }
 
 // These two read a call's tensors, or their gradients, which have the same slots.
-raggedmm_experts experts_of(Call& call) {
-  const Operand gate_up = call.operand("gate_up"_slot);
-  const Operand up = call.operand("up"_slot);
-  const Operand down = call.operand("down"_slot);
+raggedmm_experts experts_of(Call& call, bool are_transposed = false) {
+  const Operand gate_up = call.operand("gate_up"_slot, are_transposed);
+  const Operand up = call.operand("up"_slot, are_transposed);
+  const Operand down = call.operand("down"_slot, are_transposed);
   raggedmm_experts experts = with_weights(gate_up, up, down);
   experts.gate_up_bias = call.tensor("gate_up_bias"_slot);
   experts.up_bias = call.tensor("up_bias"_slot);
@@ -245,7 +245,7 @@ class Backward {
 
 nb::object layer_backward(const nb::dict& slots, const nb::dict& gradient_slots) {
   Call call(slots);
-  const raggedmm_experts experts = experts_of(call);
+  const raggedmm_experts experts = experts_of(call, (call.count("recipe"_slot) & RAGGEDMM_MXFP8_RECIPE) != 0);
   raggedmm_layer_args args = args_of(call, experts);
   Call gradients(gradient_slots);
   const Backward backward(gradients);

@@ -31,7 +31,9 @@ void cast_weights(const nb::dict& slots) {
                           .data = call.tensor("data"_slot),
                           .transposed = call.tensor("transposed"_slot),
                           .scale = &call.required_tensor("scale"_slot),
-                          .power_of_two_scales = call.flag("power_of_two_scales"_slot)};
+                          .power_of_two_scales = call.flag("power_of_two_scales"_slot),
+                          .format = call.format("format"_slot),
+                          .transposed_scale = call.tensor("transposed_scale"_slot)};
   plan_and_run(args, raggedmm_cast_weights_plan, raggedmm_cast_weights, *args.scale);
 }
 

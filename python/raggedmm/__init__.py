@@ -6,7 +6,7 @@ from raggedmm._bridge.tuning import Tuning
 from raggedmm._gemm.buffers import DelayedGradients
 from raggedmm._gemm.grouped_mm import grouped_mm
 from raggedmm._gemm.grouped_mm_list import grouped_mm_list
-from raggedmm._gemm.recipe import BlockFP8
+from raggedmm._gemm.recipe import MXFP8, BlockFP8
 from raggedmm._moe.accounting import product_operators
 from raggedmm._moe.balancing import balancing_loss, update_choice_bias
 from raggedmm._moe.block import moe_block
@@ -25,6 +25,7 @@ from raggedmm.integrations.transformers.experts import register_transformers
 
 __version__ = version()
 __all__ = [
+    "MXFP8",
     "BlockFP8",
     "DelayedGradients",
     "LoRA",

@@ -45,10 +45,13 @@ struct CastStep {
   RowBlocks blocks;
   const int32_t* source_rows = nullptr;  // or the row of `values` that each one takes
   bool leaves_blanks = false;            // blocks that have no rows need not be written
-  QuantizedMatrix transposed;            // fp8_1x128 or fp8_128x128, with dense rows of codes
-  Matrix straight;  // the same square blocks, untransposed. Either matrix of codes may be without data
+  QuantizedMatrix transposed;            // fp8_1x128, fp8_128x128 or mxfp8, with dense rows of codes
+  // Untransposed: the same square blocks, or MXFP8's own. Whatever is without data in these two is not
+  // wanted.
+  QuantizedMatrix straight;
   Matrix source_scales;
 
+  [[nodiscard]] bool is_mx() const { return has_byte_scales(transposed.scales.format); }
   [[nodiscard]] RAGGEDMM_HOST_DEVICE int32_t row_blocks() const {
     return blocks.table != nullptr ? blocks.count : ceil_div(extents.rows, kFp8Block);
   }
@@ -64,11 +67,12 @@ struct CastStep {
     return int64_t{extents.groups} * row_blocks() * ceil_div(extents.columns, kFp8Block);
   }
 
-  // For square blocks: the same results, from `values` transposed.
+  // For weights: the same results, from `values` transposed.
   void turn() {
     std::swap(extents.rows, extents.columns);
-    std::swap(transposed.codes, straight);
-    transposed.scales.blocks = transposed.scales.blocks.transposed();
+    std::swap(transposed, straight);
+    // Square blocks have one matrix of scales, which `transposed` keeps.
+    if (!is_mx()) transposed.scales.blocks = std::exchange(straight.scales.blocks, {}).transposed();
   }
 };
 

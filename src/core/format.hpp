@@ -109,9 +109,12 @@ constexpr bool has_byte_scales(Format format) {
 constexpr bool has_square_blocks(Format format) {
   return field_is<&FormatRow::block_rows, kFp8Block>(format);
 }
-// The formats whose blocks may lie along a reduction that the groups split.
 constexpr bool has_fp8_blocks(Format format) {
   return has_fp32_scales(format) && block_columns(format) == kFp8Block;
+}
+// The formats whose blocks may lie along a reduction that the groups split.
+constexpr bool has_weight_gradient(Format format) {
+  return has_fp8_blocks(format) || format == Format::kMxFp8;
 }
 constexpr bool has_one_scale(Format format) { return field_is<&FormatRow::block_rows, 0>(format); }
 constexpr bool has_global_scale(Format format) {

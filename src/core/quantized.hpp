@@ -75,6 +75,10 @@ struct QuantizedMatrix {
   Matrix codes;  // in bytes; or plain values, if there is no format
   Scales scales;
 
+  [[nodiscard]] RAGGEDMM_HOST_DEVICE bool has_data() const {
+    return codes.data != nullptr || scales.blocks.data != nullptr;
+  }
+
   // Before any scale, but less its zero point.
   [[nodiscard]] RAGGEDMM_HOST_DEVICE float code_at(int32_t group, int32_t row, uint32_t column) const {
     const Matrix own = codes.of(group);

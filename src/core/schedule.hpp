@@ -30,6 +30,11 @@ struct Extent {
   int32_t depth = 0;
   int32_t is_blank = 0;  // owned by no group: zero, without bias
   int32_t columns = 0;   // of the group's whole output
+
+  // As an MXFP8 weight gradient needs it: Blackwell's MMAs cannot leave out part of a stage.
+  [[nodiscard]] RAGGEDMM_HOST_DEVICE bool has_padded_depth() const {
+    return (first_k | depth) % kFp8Block == 0;
+  }
 };
 
 struct Tile : Extent {

@@ -24,9 +24,9 @@ struct Part {
   }
   // Of its result's gradient, which `is_multiplied` by its weights or not.
   [[nodiscard]] Forms forms_of_gradient(const Recipe& recipe, bool is_multiplied) const {
-    const bool needs_values = !recipe.is_block_fp8 || own.adapter.a || wanted.bias;
+    const bool needs_values = !recipe.is_given() || own.adapter.a || wanted.bias;
     return forms_of_input(recipe) |
-           Forms{.values = needs_values, .rows = recipe.is_block_fp8 && is_multiplied && own.weights};
+           Forms{.values = needs_values, .rows = recipe.is_given() && is_multiplied && own.weights};
   }
 };
 
@@ -74,7 +74,7 @@ class Backward {
       step.partial_sums = executor_.new_array<float>(int64_t{step.rows} * step.partial_sums_in_row());
     step.activations = wanted_.activations;
     find_term(down_, grad.values, is_multiplied);
-    const Differentiated<Operand> found = recipe.is_block_fp8
+    const Differentiated<Operand> found = recipe.is_given()
                                               ? differentiate_in_fp8(step, grad, is_multiplied, wants_rows)
                                               : differentiate_values(step, grad, is_multiplied, wants_pre);
     if (wanted_.experts.down.bias)
@@ -151,8 +151,8 @@ class Backward {
   Request by_weights(const Part& part, const Stack& weights, const Operand& grad, int32_t columns) {
     Request request = pass_.row_product(weights.first().extent(-2), columns);
     request.set_scales(grad.rows.scales, part.own.scales.scales(pass_.arena()));
-    request.problem.blocks_lie_across = part.own.is_quantized();
-    request.problem.left = layer_.recipe.is_block_fp8 ? grad.rows.codes : grad.values;
+    request.problem.blocks_lie_across = part.own.is_quantized() && !layer_.recipe.is_mx();
+    request.problem.left = layer_.recipe.is_given() ? grad.rows.codes : grad.values;
     request.problem.right = weights.matrix(pass_.arena(), false);
     add_backward_term(pass_, part.own, part.narrow, request);
     return request;

@@ -7,10 +7,6 @@
 namespace raggedmm::layer {
 namespace {
 
-// In a weight gradient, each feature of the gradient has its own scales. The input's share theirs.
-constexpr Format kGradientColumns = Format::kFp8Block1x128;
-constexpr Format kInputColumns = Format::kFp8Block128x128;
-
 // Every `step`-th line of a transposed form in fp8_1x128, from `first` on.
 QuantizedMatrix lines_of(QuantizedMatrix all, int32_t first, int32_t step) {
   all.codes = all.codes.moved(DType::kUInt8, first, 0);
@@ -43,8 +39,9 @@ const RowBlocks& Caster::blocks() {
   return blocks_;
 }
 
-// A block's scales lie side by side, as a product reads them together.
+// What a product reads together lies side by side: the FP32 scales of a block, or the MX ones of a line.
 QuantizedMatrix Caster::new_columns(int32_t width, Format format, const Matrix& memory) {
+  if (has_byte_scales(format)) return executor_.new_quantized(width, blocks().padded_rows(), format, memory);
   const Matrix scales =
       executor_.new_matrix(blocks().count, blocks_in(width, block_rows(format)), DType::kFloat32);
   return {
@@ -65,11 +62,11 @@ void Caster::transpose(const Matrix& values, int32_t width, const int32_t* sourc
 }
 
 Operand Caster::of_gradient(const Matrix& tokens, Forms forms) {
-  return of_tokens(tokens, {}, forms, kGradientColumns);
+  return of_tokens(tokens, {}, forms, layer_.recipe.rows);
 }
 
 Operand Caster::of_input(Forms forms) {
-  return of_tokens(layer_.x, layer_.input_scale(), forms, kInputColumns);
+  return of_tokens(layer_.x, layer_.input_scale(), forms, layer_.recipe.weights);
 }
 
 // Codes come from the tokens themselves, which are fewer than their rows, unless those are scaled.
@@ -99,9 +96,10 @@ Operand Caster::of_rows(const Matrix& values, int32_t width, Forms forms, Format
   return operand;
 }
 
+// The fused kernel writes only block FP8.
 bool Caster::fuses(const ActivationStep& step) const {
   const bool is_readable = layer_.recipe.keeps_codes || layer_.pre.has_aligned_rows(layer_.dtype());
-  return layer_.products.on_gpu && layer_.fuse_activation != RAGGEDMM_DO_NOT_FUSE &&
+  return layer_.products.on_gpu && !layer_.recipe.is_mx() && layer_.fuse_activation != RAGGEDMM_DO_NOT_FUSE &&
          step.features % kOctet == 0 && is_readable;
 }
 
@@ -118,9 +116,9 @@ Differentiated<Operand> Caster::differentiate(ActivationStep step, const Matrix&
   step.pre = pass_.given_preactivations().halves;
   step.grad_pre = values.halves;
   pass_.activate(step);
-  return {of_rows(values.gate_up, layer_.first_width(), forms.gate_up, kGradientColumns),
-          of_rows(values.up, layer_.features, forms.up, kGradientColumns),
-          of_rows(step.activations, layer_.features, forms.activations, kInputColumns)};
+  return {of_rows(values.gate_up, layer_.first_width(), forms.gate_up, layer_.recipe.rows),
+          of_rows(values.up, layer_.features, forms.up, layer_.recipe.rows),
+          of_rows(step.activations, layer_.features, forms.activations, layer_.recipe.weights)};
 }
 
 Differentiated<Operand> Caster::differentiate_and_cast(const ActivationStep& step, const Matrix& grad_pre,
@@ -136,12 +134,12 @@ Differentiated<Operand> Caster::differentiate_and_cast(const ActivationStep& ste
   const Preactivations values = keeps_values ? pass_.new_preactivations(grad_pre) : Preactivations{};
   Differentiated<Operand> found{{values.gate_up}, {values.up}, {step.activations}};
   const auto allocate = [&](Operand& operand, int32_t width, Forms own) {
-    if (casts_rows) operand.rows = executor_.new_quantized(layer_.rows(), width, Format::kFp8Block1x128);
-    if (own.columns) operand.columns = new_columns(width, kGradientColumns);
+    if (casts_rows) operand.rows = executor_.new_quantized(layer_.rows(), width, layer_.recipe.rows);
+    if (own.columns) operand.columns = new_columns(width, layer_.recipe.rows);
   };
   allocate(found.gate_up, layer_.first_width(), forms.gate_up);
   if (layer_.has_two_tensors()) allocate(found.up, features, forms.up);
-  if (forms.activations.columns) found.activations.columns = new_columns(features, kInputColumns);
+  if (forms.activations.columns) found.activations.columns = new_columns(features, layer_.recipe.weights);
 
   GradientCastStep fused{.step = step,
                          .pre = layer_.recipe.keeps_codes ? layer_.pre_codes : QuantizedMatrix{layer_.pre},

@@ -6,7 +6,9 @@
 namespace raggedmm::plan {
 
 bool must_expand_left(const Request& request) {
-  return request.on_gpu && has_byte_scales(request.problem.left_format) && !is_block_scaled(request);
+  // A weight gradient takes the portable kernel instead, which expands both operands itself.
+  return request.on_gpu && has_byte_scales(request.problem.left_format) && !is_block_scaled(request) &&
+         request.problem.shape.split != Split::kDepth;
 }
 
 Extents extents_of_left(const Problem& problem) {

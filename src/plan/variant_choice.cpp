@@ -128,9 +128,10 @@ Needs needs_of(const Request& request, pipeline::Major left, pipeline::Major rig
               .out_format = request.out_format,
               .features = request.step.features,
               .extras = extras_of(request)};
-  // Hopper's kernels for these are CTA pairs, and the first have one epilogue.
+  // Hopper's kernels for these are CTA pairs, and the first have one epilogue. It has none for an MXFP8
+  // weight gradient.
   const bool has_only_pairs = problem.blocks_lie_across || needs.method == Method::kNibblesToFp8 ||
-                              (needs.method == Method::kFp8 && needs.layout == GemmLayout::kWgrad);
+                              (needs.method != Method::kPlain && needs.layout == GemmLayout::kWgrad);
   if (has_only_pairs && !has_variant(request, needs)) needs.backend = Backend::kPortable;
   return needs;
 }

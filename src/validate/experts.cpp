@@ -58,7 +58,8 @@ void read_adapter(const raggedmm_lora* given, const Names& names, ExpertsRole ro
   adapter.scale = static_cast<float>(lora.scale);
 }
 
-void read_projection(const Fields& fields, size_t index, ExpertsRole role, Projection& projection) {
+void read_projection(const Fields& fields, size_t index, ExpertsRole role, bool is_turned,
+                     Projection& projection) {
   const Names& names = kNames[static_cast<size_t>(role)][index];
   RAGGEDMM_REQUIRE(role != kBuffers || (fields.bias == nullptr && fields.adapter == nullptr),
                    "%s is given, expected buffers for the weights alone",
@@ -69,7 +70,9 @@ void read_projection(const Fields& fields, size_t index, ExpertsRole role, Proje
   RAGGEDMM_REQUIRE(fields.scales == nullptr || are_parameters(role), "%s is quantized, expected plain values",
                    names.weights);
   projection.scales = {kScaleNames[index], fields.scales,
-                       projection.weights.emplace(names.weights, fields.weights, fields.count, 3), false};
+                       projection.weights.emplace(names.weights, fields.weights, fields.count, 3), is_turned};
+  RAGGEDMM_REQUIRE(!projection.scales.blocks_lie_across(),
+                   "%s->blocks_lie_across is set, expected that only for mat_b", kScaleNames[index].scales);
 }
 
 const char* hint_for(const Projection& projection, const Argument& weights, int64_t columns) {
@@ -143,14 +146,15 @@ void require_owner(const Projection& own, ExpertsRole role, const Projection& ow
 
 }  // namespace
 
-Experts experts_of(const raggedmm_experts* given, ExpertsRole role) {
+Experts experts_of(const raggedmm_experts* given, ExpertsRole role, bool are_turned) {
   const raggedmm_experts own = read_struct(kStructNames[static_cast<size_t>(role)], given);
   Experts experts;
   read_projection({own.gate_up, own.gate_up_count, own.gate_up_bias, own.gate_up_scales, own.gate_up_lora}, 0,
-                  role, experts.gate_up);
-  read_projection({own.up, own.up_count, own.up_bias, own.up_scales, own.up_lora}, 1, role, experts.up);
+                  role, are_turned, experts.gate_up);
+  read_projection({own.up, own.up_count, own.up_bias, own.up_scales, own.up_lora}, 1, role, are_turned,
+                  experts.up);
   read_projection({own.down, own.down_count, own.down_bias, own.down_scales, own.down_lora}, 2, role,
-                  experts.down);
+                  are_turned, experts.down);
   return experts;
 }
 

@@ -53,7 +53,8 @@ struct Experts {
 
 enum class ExpertsRole : uint8_t { kParameters, kGradients, kBuffers, kShared };
 
-Experts experts_of(const raggedmm_experts* given, ExpertsRole role);
+// If they `are_turned`, the blocks of quantized weights run down their columns.
+Experts experts_of(const raggedmm_experts* given, ExpertsRole role, bool are_turned = false);
 
 // That gradients or buffers belong to tensors that the layer has. Casts stand for masters of any form.
 void require_owners(const Experts& experts, ExpertsRole role, const Experts& owners, bool are_casts);

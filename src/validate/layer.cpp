@@ -60,8 +60,8 @@ const Stack& require_whole(const LayerRequest& layer, const Experts& experts, Ex
   return *down.weights;
 }
 
-void read_experts(const raggedmm_layer_args& args, const Argument& x, LayerRequest& layer) {
-  layer.experts = experts_of(args.experts, ExpertsRole::kParameters);
+void read_experts(const raggedmm_layer_args& args, const Argument& x, bool is_backward, LayerRequest& layer) {
+  layer.experts = experts_of(args.experts, ExpertsRole::kParameters, is_backward && layer.recipe.is_mx());
   layer.products.problem.shape.groups =
       require_whole(layer, layer.experts, ExpertsRole::kParameters, x).groups();
   layer.routing.experts = layer.expert_count();
@@ -241,7 +241,7 @@ LayerRequest validate(const raggedmm_layer_args& args, const raggedmm_layer_grad
   require_operand(x);
   layer.products.problem.input_dtype = layer.products.problem.out_dtype = x.dtype();
   layer.hidden = x.extent(1);
-  read_experts(args, x, layer);
+  read_experts(args, x, gradients != nullptr, layer);
   require_casts(layer);
   accesses.read(read_groups(args, x, layer));
   RAGGEDMM_REQUIRE(args.expert_map == nullptr || layer.has_ids(),

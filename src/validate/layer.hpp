@@ -21,12 +21,18 @@ struct Gradients {
   Matrix pre, activations;
 };
 
-// Without the first, the others are their defaults.
+// Without its formats, the rest is the default.
 struct Recipe {
-  bool is_block_fp8 = false;
+  // In a weight gradient, these are the formats of the gradient and of the input.
+  Format rows = Format::kNone;
+  Format weights = Format::kNone;
   Rounding rounding = Rounding::kDefault;
   bool has_fp8_weight_gradients = false;
   bool keeps_codes = false;
+
+  [[nodiscard]] bool is_given() const { return rows != Format::kNone; }
+  // Then a backward pass has casts of its own, with blocks down the weights' columns.
+  [[nodiscard]] bool is_mx() const { return has_byte_scales(rows); }
 };
 
 // A tensor that is absent has no data, like one that is empty.

@@ -40,25 +40,35 @@ Argument read_codes(const raggedmm_tensor* given, const Argument& x, LayerReques
 void read_recipe(const raggedmm_layer_args& args, LayerRequest& layer) {
   if (args.recipe == 0) return;
   const auto has = [&](raggedmm_recipe flag) { return (args.recipe & flag) != 0; };
+  const bool is_mx = has(RAGGEDMM_MXFP8_RECIPE);
   RAGGEDMM_REQUIRE(
-      has(RAGGEDMM_BLOCK_FP8) && args.recipe > 0 && args.recipe < int64_t{2} * RAGGEDMM_FP8_PREACTIVATIONS,
-      "recipe is %" PRId64 ", expected RAGGEDMM_BLOCK_FP8 with any other flags of raggedmm_recipe",
+      has(RAGGEDMM_BLOCK_FP8) != is_mx && args.recipe > 0 && args.recipe < int64_t{2} * RAGGEDMM_MXFP8_RECIPE,
+      "recipe is %" PRId64
+      ", expected RAGGEDMM_BLOCK_FP8 or RAGGEDMM_MXFP8_RECIPE, with other flags of raggedmm_recipe",
       args.recipe);
-  RAGGEDMM_REQUIRE(args.activation_format == 0 || args.activation_format == RAGGEDMM_FP8_1X128,
-                   "activation_format is %s, expected none or fp8_1x128 with a recipe",
-                   name_of(checked_format("activation_format", args.activation_format)));
-  layer.activation_format = Format::kFp8Block1x128;
-  layer.recipe = {true, fp8_rounding(has(RAGGEDMM_POWER_OF_TWO_SCALES)), !has(RAGGEDMM_BF16_WEIGHT_GRADIENTS),
+  RAGGEDMM_REQUIRE(
+      !is_mx || !(has(RAGGEDMM_POWER_OF_TWO_SCALES) || has(RAGGEDMM_FP8_PREACTIVATIONS)),
+      "recipe has %s, expected that only with RAGGEDMM_BLOCK_FP8",
+      has(RAGGEDMM_POWER_OF_TWO_SCALES) ? "RAGGEDMM_POWER_OF_TWO_SCALES" : "RAGGEDMM_FP8_PREACTIVATIONS");
+  const Format rows = layer.activation_format = is_mx ? Format::kMxFp8 : Format::kFp8Block1x128;
+  RAGGEDMM_REQUIRE(args.activation_format == 0 || args.activation_format == static_cast<int64_t>(rows),
+                   "activation_format is %s, expected none or %s with a recipe",
+                   name_of(checked_format("activation_format", args.activation_format)), name_of(rows));
+  layer.recipe = {rows, is_mx ? rows : Format::kFp8Block128x128,
+                  fp8_rounding(has(RAGGEDMM_POWER_OF_TWO_SCALES)), !has(RAGGEDMM_BF16_WEIGHT_GRADIENTS),
                   has(RAGGEDMM_FP8_PREACTIVATIONS)};
 }
 
 void require_casts(const LayerRequest& layer) {
-  if (!layer.recipe.is_block_fp8) return;
+  if (!layer.recipe.is_given()) return;
   for (const Projection* each : layer.experts.all()) {
-    RAGGEDMM_REQUIRE(!each->weights || has_square_blocks(each->scales.format()),
-                     "%s is %s, expected fp8_128x128 with a recipe", each->weights->name(),
-                     name_of(each->scales.format()));
+    RAGGEDMM_REQUIRE(!each->weights || each->scales.format() == layer.recipe.weights,
+                     "%s is %s, expected %s with a recipe", each->weights->name(),
+                     name_of(each->scales.format()), name_of(layer.recipe.weights));
   }
+  RAGGEDMM_REQUIRE(
+      !layer.recipe.is_mx() || (layer.hidden | layer.features) % block_columns(Format::kMxFp8) == 0,
+      "H is %d and I is %d, expected multiples of 32 with the MXFP8 recipe", layer.hidden, layer.features);
   RAGGEDMM_REQUIRE(!layer.recipe.keeps_codes || !layer.experts.has_adapters(),
                    "the recipe keeps FP8 pre-activations, expected 16-bit ones beside a LoRA");
 }
@@ -79,7 +89,7 @@ Maybe router_weights_of(const char* name, const raggedmm_tensor* tensor, const L
 Experts read_outputs(const raggedmm_experts* given, ExpertsRole role, const Argument& x,
                      const LayerRequest& layer, Outputs& outputs) {
   const Experts experts = experts_of(given, role);
-  require_owners(experts, role, layer.experts, layer.recipe.is_block_fp8);
+  require_owners(experts, role, layer.experts, layer.recipe.is_given());
   require_fitting(experts, role, layer.experts, x, layer.holds_both_halves());
   experts.for_each_tensor([&](const Argument& each) { outputs.add(each); });
   return experts;

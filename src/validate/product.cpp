@@ -38,6 +38,7 @@ std::optional<Argument> sizes_argument(const raggedmm_grouped_mm_args& args, con
 // Sizes in host memory are refused here. Those on a GPU are clamped there, by the same rule.
 void require_valid_sizes(const Problem& problem, const Argument& sizes) {
   const SpanRule rule{problem.shape.split_extent(), problem.sizes.cumulative};
+  const bool needs_padding = problem.shape.split == Split::kDepth && has_byte_scales(problem.left_format);
   int32_t end = 0;
   for (int32_t group = 0; group < problem.shape.groups; ++group) {
     const int32_t begin = problem.shape.split == Split::kSlabs ? 0 : end;
@@ -46,6 +47,10 @@ void require_valid_sizes(const Problem& problem, const Argument& sizes) {
     RAGGEDMM_REQUIRE(rule.honours(value, begin, end), "%s[%d] is %" PRId64 ", expected %d to %d",
                      sizes.name().data(), group, value, rule.cumulative ? begin : 0,
                      rule.cumulative ? rule.limit : rule.limit - begin);
+    RAGGEDMM_REQUIRE(!needs_padding || end % kFp8Block == 0,
+                     "%s[%d] is %" PRId64
+                     ", expected a multiple of 128 where groups split an mxfp8 reduction",
+                     sizes.name().data(), group, value);
   }
 }
 
@@ -94,11 +99,13 @@ std::pair<StackScales, StackScales> read_scales(const raggedmm_grouped_mm_args& 
   require_on_a_device(a);
   const Format left = format_of("scales_a", args.scales_a);
   const Format right = format_of("scales_b", args.scales_b);
-  if (a->rank == 3 || b.rank() == 3 || !has_fp8_blocks(left) || !has_fp8_blocks(right)) {
+  const bool are_alike =
+      has_weight_gradient(left) && has_weight_gradient(right) && scale_dtype(left) == scale_dtype(right);
+  if (a->rank == 3 || b.rank() == 3 || !are_alike) {
     require_multipliable("mat_a", left, a.dtype(), "mat_b", right);
     RAGGEDMM_REQUIRE(b.rank() == 3,
                      "mat_b is quantized and has shape %s, expected 3 dimensions or a list, unless both "
-                     "operands are 2-D and in fp8_1x128 or fp8_128x128",
+                     "operands are 2-D and in fp8_1x128 or fp8_128x128, or both in mxfp8",
                      b.first().shape_text().data());
   }
   b.first().require_device_of(a);

@@ -32,7 +32,7 @@ template <> struct Released<raggedmm_layer_gradients> : SizeList<40, 56> {};
 template <> struct Released<raggedmm_routing_args> : SizeList<80, 96> {};
 template <> struct Released<raggedmm_route_args> : SizeList<136> {};
 template <> struct Released<raggedmm_quantize_args> : SizeList<72, 80> {};
-template <> struct Released<raggedmm_cast_args> : SizeList<80> {};
+template <> struct Released<raggedmm_cast_args> : SizeList<80, 96> {};
 template <> struct Released<raggedmm_columns_args> : SizeList<88> {};
 template <> struct Released<raggedmm_transform_args> : SizeList<56> {};
 // clang-format on

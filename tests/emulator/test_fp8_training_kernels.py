@@ -1,4 +1,4 @@
-"""The kernels of FP8 training. The emulated Blackwell takes the portable product."""
+"""The kernels of block-FP8 training. The emulated Blackwell takes the portable product."""
 
 import pytest
 from emulated import GPU, on_hopper

@@ -16,6 +16,7 @@ from quantized_harness import FP8_PAIRS, QuantizedProduct
 from raggedmm import Tuning
 from test_kernels import check_block_scaled_fusion
 from test_lists import check_problems
+from test_mxfp8_recipe import check_weight_gradient as check_mxfp8_weight_gradient
 from test_streaming import check_fusion
 from training_harness import Adapted
 
@@ -83,6 +84,10 @@ def accumulating(tuning):
 
 def weight_gradient(tuning):
     Product("depth", [70, 9, 0, 0, 5], tuning=tuning).check("cpu")
+
+
+def mxfp8_weight_gradient(tuning):
+    check_mxfp8_weight_gradient("cpu", [128, 0, 256], tuning=tuning)
 
 
 def one_wide_problem_and_many_narrow(tuning):
@@ -297,6 +302,13 @@ MUTANTS = [
                 "<Config::kScaleBlock / kCount / 2>",
             )
         ],
+    ),
+    blackwell(
+        "the first group's scales for every group",
+        "mxfp8_wgrad_pair",
+        mxfp8_weight_gradient,
+        WRONG,
+        [("kernels/gemm/sm100/scale_loader.cuh", "(first_column + share.line", "(share.line")],
     ),
 ]
 

@@ -77,7 +77,7 @@ const void* quantized::quantize_kernel(DType /*dtype*/, Format /*format*/) { ret
 const void* quantized::dequantize_kernel(DType /*dtype*/) { return nullptr; }
 const void* quantized::prepare_kernel() { return nullptr; }
 const void* quantized::block_rows_kernel() { return nullptr; }
-const void* quantized::cast_kernel() { return nullptr; }
+const void* quantized::cast_kernel(bool /*is_mx*/) { return nullptr; }
 const void* quantized::gradient_cast_kernel() { return nullptr; }
 const void* quantized::swizzle_kernel() { return nullptr; }
 template <int kCapacity>

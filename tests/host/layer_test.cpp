@@ -30,6 +30,11 @@ TEST(Layer, RefusesMalformedArguments) {
       {[](auto& call) { call.args.activation = 11; }, "activation is 11, expected 0 to 10"},
       {[](auto& call) { call.args.gate_up_order = -1; }, "gate_up_order is -1, expected 0 to 2"},
       {[](auto& call) { call.args.limit = -1; }, "limit is -1, expected a positive number"},
+      {[](auto& call) { call.args.recipe = RAGGEDMM_BLOCK_FP8 | RAGGEDMM_MXFP8_RECIPE; },
+       "recipe is 17, expected RAGGEDMM_BLOCK_FP8 or RAGGEDMM_MXFP8_RECIPE"},
+      {[](auto& call) { call.args.recipe = RAGGEDMM_MXFP8_RECIPE | RAGGEDMM_FP8_PREACTIVATIONS; },
+       "recipe has RAGGEDMM_FP8_PREACTIVATIONS, expected that only with RAGGEDMM_BLOCK_FP8"},
+      {[](auto& call) { call.args.recipe = RAGGEDMM_MXFP8_RECIPE; }, "is mxfp8 and gate_up is not quantized"},
       {[](auto& call) { call.experts.up_bias = &call.x; }, "up_bias is given without up"},
       {[](auto& call) { call.out.data = static_cast<char*>(call.x.data) + 16; }, "overlaps x"},
       {[](auto& call) { call.pre.data = call.down.data; }, "overlaps down"},
@@ -43,6 +48,35 @@ TEST(Layer, RefusesMalformedArguments) {
     LayerCall call(100, 2, 4, 64, 32);
     change(call);
     EXPECT_EQ(raggedmm_moe_experts(&call.args), RAGGEDMM_INVALID_ARGUMENT) << message;
+    EXPECT_THAT(raggedmm_last_error(), HasSubstr(message));
+  }
+}
+
+TEST(Layer, RefusesMalformedCastsToMxFp8) {
+  const Tensor weights = gpu_tensor(1, {2, 64, 96}, RAGGEDMM_BFLOAT16);
+  const Tensor transposed = gpu_tensor(2, {2, 96, 64}, RAGGEDMM_FLOAT8_E4M3);
+  const Tensor scale = gpu_tensor(3, {2, 64, 3}, RAGGEDMM_FLOAT8_E8M0);
+  const Tensor transposed_scale = gpu_tensor(4, {2, 96, 2}, RAGGEDMM_UINT8);
+  const Tensor narrow = gpu_tensor(1, {2, 64, 80}, RAGGEDMM_BFLOAT16);
+  const std::vector<std::tuple<std::function<void(CastArgs&)>, const char*>> cases = {
+      {[](auto& args) { args.format = RAGGEDMM_NVFP4; }, "format is nvfp4, expected fp8_128x128 or mxfp8"},
+      {[](auto& args) { args.power_of_two_scales = 1; }, "power_of_two_scales is set for mxfp8"},
+      {[](auto& args) { args.transposed_scale = nullptr; }, "transposed_scale is NULL"},
+      {[](auto& args) { args.transposed = nullptr; }, "transposed_scale is given, expected one only beside"},
+      {[](auto& args) { args.transposed_scale = args.scale; }, "transposed_scale has shape [2, 64, 3]"},
+      {[&](auto& args) { args.weights = &narrow; }, "expected sides that are multiples of 32"},
+  };
+  for (const auto& [change, message] : cases) {
+    CastArgs args{.struct_size = sizeof args,
+                  .weights = &weights,
+                  .transposed = &transposed,
+                  .scale = &scale,
+                  .format = RAGGEDMM_MXFP8,
+                  .transposed_scale = &transposed_scale};
+    raggedmm_plan plan{sizeof plan};
+    ASSERT_EQ(raggedmm_cast_weights_plan(&args, &plan), RAGGEDMM_OK) << raggedmm_last_error();
+    change(args);
+    EXPECT_EQ(raggedmm_cast_weights_plan(&args, &plan), RAGGEDMM_INVALID_ARGUMENT) << message;
     EXPECT_THAT(raggedmm_last_error(), HasSubstr(message));
   }
 }

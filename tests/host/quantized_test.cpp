@@ -103,6 +103,13 @@ TEST(Quantized, ReachesEveryUnfusedVariant) {
     Request gradient = request_of(QuantizedCall(rows, RAGGEDMM_FP8_128X128).all);
     gradient.problem.shape.split = Split::kDepth;
     reached.insert(kVariants.at(plan::choose(gradient).variant).name);
+    const Scales mx{.format = Format::kMxFp8, .blocks = {.column_stride = 1}};
+    gradient.set_scales(mx, mx);
+    gradient.backend = Backend::kSm100;
+    for (const int32_t max_sms : {0, 1}) {
+      gradient.tuning.max_sms = max_sms;
+      reached.insert(kVariants.at(plan::choose(gradient).variant).name);
+    }
   }
   for (const Variant& variant : kVariants) {
     const bool is_for_layers = variant.abilities.streams &&

@@ -6,11 +6,11 @@ import raggedmm
 import torch
 from harness import assert_same, spans
 from layer_harness import NAMES, Layer, assert_rows_close, assert_same_results, differentiate
-from raggedmm import BlockFP8, Tuning, grouped_mm, quantize, quantize_columns
+from raggedmm import MXFP8, BlockFP8, Tuning, grouped_mm, quantize, quantize_columns
 from training_harness import FACTORS, Adapted
 
 BF16, FP32 = torch.bfloat16, torch.float32
-ROWS, SQUARES = "fp8_1x128", "fp8_128x128"
+ROWS, SQUARES, MX = "fp8_1x128", "fp8_128x128", "mxfp8"
 DEFAULT = BlockFP8()
 SIZES = (0, 1, 127, 129, 300)
 
@@ -43,12 +43,12 @@ class _WithRecipe:
 class Trained(_WithRecipe, Layer):
     hidden: int = 136
     features: int = 128
-    recipe: BlockFP8 = DEFAULT
+    recipe: BlockFP8 | MXFP8 = DEFAULT
 
 
 @dataclass(frozen=True)
 class TrainedWithAdapters(_WithRecipe, Adapted):
-    recipe: BlockFP8 = DEFAULT
+    recipe: BlockFP8 | MXFP8 = DEFAULT
 
 
 def sorted_inputs(device, sizes=SIZES, hidden=200, features=192, grad_size=1):
@@ -88,35 +88,46 @@ def exact_step(inputs, grad, sizes):
 
 
 def step_by_products(inputs, grad, sizes, recipe):
-    """For "reglu2", which FP32 computes to the same bits everywhere."""
-    x, weights, gate_up, down = inputs
-    options = {"power_of_two_scales": recipe.power_of_two_scales}
-    first, second = quantize(gate_up, SQUARES, **options), quantize(down, SQUARES, **options)
+    is_mx = isinstance(recipe, MXFP8)
+    of_rows, of_weights = (MX, MX) if is_mx else (ROWS, SQUARES)
+    options = {} if is_mx else {"power_of_two_scales": recipe.power_of_two_scales}
 
-    def by(rows, codes):
-        return grouped_mm(quantize(rows, ROWS, **options), codes, counts=sizes)
+    def by(rows, stored):
+        codes = quantize(stored, of_weights, **options)
+        return grouped_mm(quantize(rows, of_rows, **options), codes.mT, counts=sizes)
 
     def summed(own_grad, rows):
         if recipe.bf16_weight_gradients:
             return grouped_mm(own_grad.mT, rows, counts=sizes)
-        a, ends = quantize_columns(own_grad, ROWS, counts=sizes, **options)
-        return grouped_mm(a.mT, quantize_columns(rows, SQUARES, counts=sizes, **options)[0], offs=ends)
+        a, ends = quantize_columns(own_grad, of_rows, counts=sizes, **options)
+        return grouped_mm(a.mT, quantize_columns(rows, of_weights, counts=sizes, **options)[0], offs=ends)
+
+    def kept(pre):
+        return pre if is_mx or not recipe.fp8_preactivations else quantize(pre, ROWS, **options).dequantize()
+
+    return step_from(by, summed, inputs, grad, kept)
+
+
+def step_from(by, summed, inputs, grad, kept=lambda pre: pre):
+    """For "reglu2", which FP32 computes to the same bits everywhere.
+
+    by(rows, weights) is each expert's rows @ weights.T, and summed(grad, rows) its grad.T @ rows.
+    """
+    x, weights, gate_up, down = inputs
 
     def activated(pre):
         gate, up = pre.float().chunk(2, 1)
         gate = gate.clamp(min=0)
         return (gate * gate * up).to(BF16), 2 * gate * up, gate * gate
 
-    pre, scale = by(x, first.mT), weights[:, None]
-    out = (by(activated(pre)[0], second.mT) * scale).to(BF16)
-    activations, *slopes = activated(
-        quantize(pre, ROWS, **options).dequantize() if recipe.fp8_preactivations else pre
-    )
-    through_down = by(grad, second).float()
+    pre, scale = by(x, gate_up), weights[:, None]
+    out = (by(activated(pre)[0], down) * scale).to(BF16)
+    activations, *slopes = activated(kept(pre))
+    through_down = by(grad, down.mT).float()
     grad_pre = torch.cat([scale * through_down * slope for slope in slopes], 1).to(BF16)
     return [
         out,
-        by(grad_pre, first),
+        by(grad_pre, gate_up.mT),
         (through_down * activations).sum(1),
         summed(grad_pre, x),
         summed(grad, (scale * activations).to(BF16)),

@@ -11,7 +11,7 @@ import torch
 from block_harness import DEEPSEEK, SCORES, Block, check_routing
 from harness import LAYOUTS, NAN, SIZE_KINDS, Guarded
 from layer_harness import UNGATED, Layer, assert_rows_close
-from raggedmm import BlockFP8, QuantizedTensor
+from raggedmm import MXFP8, BlockFP8, QuantizedTensor
 from recipe_harness import BF16, FP32, Trained, check_against_products, sorted_inputs
 from soak_products import EVERY_PAIR, Call, random_sizes, random_tuning
 from test_layer import ACTIVATIONS
@@ -125,13 +125,16 @@ def step_with_adapters(draw, device):
 
 
 def _random_recipe(draw):
-    return BlockFP8(**{each.name: draw.random() < 0.4 for each in dataclasses.fields(BlockFP8) if each.init})
+    """And what its widths are multiples of."""
+    kind, step = draw.choice([(BlockFP8, 8), (BlockFP8, 64), (MXFP8, 32)])
+    return kind(**{each.name: draw.random() < 0.4 for each in dataclasses.fields(kind) if each.init}), step
 
 
 def step_in_fp8(draw, device):
     """FP64 judges only the output, as FP8's rounding may put a gradient on the other side of a clamp."""
-    fields, recipe = _random_fields(draw, draw.choice([8, 64])), _random_recipe(draw)
-    if fields.get("is_callable"):
+    recipe, step = _random_recipe(draw)
+    fields = _random_fields(draw, step)
+    if fields.get("is_callable") and isinstance(recipe, BlockFP8):
         recipe = dataclasses.replace(recipe, fp8_preactivations=False)
     layer = Trained(**fields, recipe=recipe)
     layer.check(device, ())
@@ -140,8 +143,8 @@ def step_in_fp8(draw, device):
 
 def exact_step_in_fp8(draw, device):
     """Its gradients too have the bits of the public products."""
-    sizes, recipe = [*random_sizes(draw), 2], _random_recipe(draw)
-    widths = {name: draw.choice([8, 64]) * draw.randint(2, 4) for name in ("hidden", "features")}
+    sizes, (recipe, step) = [*random_sizes(draw), 2], _random_recipe(draw)
+    widths = {name: step * draw.randint(2, 4) for name in ("hidden", "features")}
     check_against_products(device, recipe, sizes, **widths)
     names = "x", "row_weights", "gate_up", "down"
     keywords = dict(zip(names, sorted_inputs(device, sizes, **widths)[0], strict=True))

@@ -177,7 +177,8 @@ def wide_ranging(*shape):
 
 
 def assert_same_codes(actual, expected):
-    assert_same(actual.scale, expected.scale)
+    scales = [each.scale for each in (actual, expected)]
+    assert_same(*([bytes_of(each) for each in scales] if actual.format == "mxfp8" else scales))
     assert_same(bytes_of(actual.data), bytes_of(expected.data))
 
 
@@ -260,14 +261,14 @@ def test_bad_input(device):
     for call, message in [
         (lambda: quantize_columns(x), "offs and counts are both missing"),
         (lambda: quantize_columns(x, offs=[201]), r"offs\[0\] is 201, expected 0 to 200"),
-        (lambda: quantize_columns(x, "mxfp8", offs=[200]), "format is 'mxfp8', expected 'fp8_1x128' or"),
+        (lambda: quantize_columns(x, "mxfp4", offs=[200]), "format is 'mxfp4', expected 'fp8_1x128', "),
         (lambda: quantize_columns(x.half(), offs=[200]), "dtype torch.float16, expected 2 dimensions of"),
         (
             lambda: quantize(x, "mxfp8", power_of_two_scales=True),
             "powers of two for mxfp8, expected fp8_1x128",
         ),
         (lambda: grouped_mm(by_row, by_row.mT, offs=[32]), "unless both operands are 2-D and in fp8_1x128"),
-        (lambda: grouped_mm(mx, mx.mT, offs=[32]), "unless both operands are 2-D and in fp8_1x128"),
+        (lambda: grouped_mm(mx, rows.mT, offs=[32]), "mat_a is mxfp8 and mat_b is fp8_1x128"),
         (lambda: grouped_mm(rows, rows, offs=[32]), "blocks that do not run along the reduction"),
         (lambda: grouped_mm(rows, quantize(x[:32], SQUARES), offs=[32]), "or a 3-D mat_b in fp8_128x128"),
         (lambda: grouped_mm(rows, quantize(x[:, :16], ROWS).mT, offs=[16]), "a reduction of 16 elements"),

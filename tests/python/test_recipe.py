@@ -117,7 +117,7 @@ def test_each_gradient_s_error_against_fp64(outliers, device):
         for each in (inputs[0], grad):
             each[torch.rand(each.shape, generator=generator).to(device) < 1e-3] *= 100
     exact = exact_step(inputs, grad, sizes)
-    for name, recipe in {"BF16": None, **RECIPES}.items():
+    for name, recipe in {"BF16": None, **RECIPES, "MXFP8": raggedmm.MXFP8()}.items():
         errors = [
             ((each.cpu() - wanted).norm() / wanted.norm()).item()
             for each, wanted in zip(step(inputs, grad, sizes, recipe=recipe), exact, strict=True)

@@ -6,7 +6,7 @@ import pytest
 import raggedmm
 import torch
 from harness import watching_casts
-from raggedmm import BlockFP8
+from raggedmm import MXFP8, BlockFP8
 from raggedmm.integrations.transformers import accumulate_in_place, fuse_blocks, quantize_experts, set_recipe
 from test_transformers_models import token_ids
 from tiny_models import tiny_model
@@ -14,9 +14,9 @@ from tiny_models import tiny_model
 BF16 = torch.bfloat16
 
 
-def new_model(family, device):
+def new_model(family, device, **settings):
     raggedmm.register_transformers()
-    model = tiny_model(family, num_hidden_layers=1).to(device)
+    model = tiny_model(family, num_hidden_layers=1, **settings).to(device)
     model.set_experts_implementation("raggedmm")
     return model
 
@@ -32,16 +32,18 @@ def step(model):
 
 
 @pytest.mark.parametrize(
-    ("family", "dtype", "prepare"),
+    ("family", "dtype", "prepare", "recipe"),
     [
-        ("Qwen3Moe", torch.float32, None),
-        ("GptOss", BF16, accumulate_in_place),
-        ("DeepseekV3", BF16, fuse_blocks),
-        ("NemotronH", BF16, None),
+        ("Qwen3Moe", torch.float32, None, BlockFP8),
+        ("GptOss", BF16, accumulate_in_place, BlockFP8),
+        ("DeepseekV3", BF16, fuse_blocks, BlockFP8),
+        ("NemotronH", BF16, None, BlockFP8),
+        ("Qwen3Moe", BF16, fuse_blocks, MXFP8),
     ],
 )
-def test_the_switch_goes_both_ways_and_follows_a_copy(family, dtype, prepare, device):
-    model = new_model(family, device).to(dtype)
+def test_the_switch_goes_both_ways_and_follows_a_copy(family, dtype, prepare, recipe, device):
+    settings = {"moe_intermediate_size": 32} if recipe is MXFP8 else {}
+    model = new_model(family, device, **settings).to(dtype)
     names = list(model.state_dict())
     if prepare:
         prepare(model)
@@ -49,7 +51,7 @@ def test_the_switch_goes_both_ways_and_follows_a_copy(family, dtype, prepare, de
     assert expected
     assert not has_casts
 
-    set_recipe(model, BlockFP8(cache_weights=True))
+    set_recipe(model, recipe(cache_weights=True))
     for each in (model, copy.deepcopy(model)):
         found, has_casts = step(each)
         assert has_casts

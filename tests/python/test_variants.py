@@ -142,6 +142,8 @@ def test_no_variant_escapes_these_tests():
         *PORTABLE_FUSED_VARIANTS,
         "portable_fp32",
         "sm90_fp8_wgrad_pair",  # in test_fp8_gradients.py
+        "sm100_mxfp8_wgrad_single",  # these two in test_mxfp8_recipe.py
+        "sm100_mxfp8_wgrad_pair",
     }
 
 

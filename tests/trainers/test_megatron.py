@@ -134,7 +134,7 @@ def check_training(rank, fields, **options):
 def check_fp8(rank):
     config = new_config(params_dtype=BF16, bf16=True, moe_router_dtype="fp32")
     expected = two_micro_batches(new_layer(config, False, 0), rank)
-    for recipe in (raggedmm.BlockFP8(), None):
+    for recipe in (raggedmm.BlockFP8(), raggedmm.MXFP8(), None):
         layer = new_layer(config, True, 0, recipe)
         with watching_casts() as cast:
             assert_rows_near(two_micro_batches(layer, rank), expected, 0.25)

@@ -11,7 +11,7 @@ from raggedmm._bridge.operators import mark_changed
 from raggedmm._bridge.tuning import Tuning
 from raggedmm._gemm.buffers import DelayedGradients
 from raggedmm._gemm.operands import guard_cut_gradients
-from raggedmm._gemm.recipe import BlockFP8
+from raggedmm._gemm.recipe import Recipe
 from raggedmm._gemm.slots import Call
 from raggedmm._moe.arguments import (
     Activation,
@@ -63,7 +63,7 @@ def moe_experts(
     expert_map: Tensor | None = None,
     capacity: int | None = None,
     column_order: ColumnOrder | None = None,
-    recipe: BlockFP8 | None = None,
+    recipe: Recipe | None = None,
 ) -> Tensor:
     """Sends each token to its experts, and returns the weighted sum of their outputs: [T, H].
 
@@ -166,7 +166,7 @@ def grouped_mlp(
     addend: Tensor | None = None,
     capacity: int | None = None,
     column_order: ColumnOrder | None = None,
-    recipe: BlockFP8 | None = None,
+    recipe: Recipe | None = None,
 ) -> Tensor:
     """`moe_experts` for rows that are already sorted by expert. Rows that belong to no expert are zero.
 

@@ -19,10 +19,10 @@ from raggedmm._gemm.operands import (
     with_byte_scales,
 )
 from raggedmm._gemm.product import refuse_further_copies
-from raggedmm._gemm.recipe import FP8_PREACTIVATIONS, has_flag
+from raggedmm._gemm.recipe import FP8_PREACTIVATIONS, MXFP8_RECIPE, formats_of, has_flag
 from raggedmm._gemm.slots import BUFFER, OPERAND, SIZES, TENSOR, TUNING, Call, Slots
 from raggedmm._moe.dispatch import rows_within
-from raggedmm._quant.casts import as_squares
+from raggedmm._quant.casts import MX, as_quantized, backward_parts, cast_weights
 
 # Each has the name of its keyword, and of its field in the C structs. A gradient has its owner's.
 LAYER = Slots(
@@ -190,12 +190,24 @@ def _tensors_of_buffers(call: Call) -> list[Tensor]:
     return [each for name in BUFFERS if call.get(name) is not None for each in items_of(call[name])]
 
 
-def _cast_weights(call: Call, casts: list[Tensor] | None) -> Call:
+def _cast_weights(call: Call, casts: list[Tensor] | None, is_backward: bool = False) -> Call:
     if casts is not None:
         names = [name for name in WEIGHTS if call.get(name) is not None]
-        return {name: as_squares(*casts[2 * i : 2 * i + 2]) for i, name in enumerate(names)}
+        format = formats_of(call["recipe"])[1]
+        return {
+            name: as_quantized(casts[2 * i], casts[2 * i + 1], format, is_backward)
+            for i, name in enumerate(names)
+        }
     dtype = call.get("cast_to")
     return {name: cast(call.get(name), dtype) for name in WEIGHTS} if dtype else {}
+
+
+def _backward_casts(call: Call) -> list[Tensor] | None:
+    """A graph that was traced without gradients has made none. Square blocks serve both directions."""
+    if call.get("backward_casts") or not has_flag(call.get("recipe"), MXFP8_RECIPE):
+        return call.get("backward_casts") or call.get("casts")
+    masters = [call[name] for name in WEIGHTS if call.get(name) is not None]
+    return [part for each in masters for part in backward_parts(cast_weights(each, True, False, MX))]
 
 
 def _new_gradient(owner: Operand, dtype: torch.dtype | None) -> Tensor:
@@ -226,8 +238,11 @@ def _new_gradients(call: Call, wanted: list[str], in_fp32: list[str]) -> list[Te
 def _backward(
     call: Call, grad: Tensor, preactivations: Tensor, wanted: list[str], gradients: list[Tensor]
 ) -> list[Tensor]:
-    casts = call.get("backward_casts") or call.get("casts")
-    call = call | _cast_weights(call, casts) | {"preactivations": preactivations}
+    call = (
+        call
+        | _cast_weights(call, _backward_casts(call), is_backward=True)
+        | {"preactivations": preactivations}
+    )
     _launch(_native.layer_backward, call, dict(zip(wanted, gradients, strict=True), out=grad))
     mark_changed(_tensors_of_buffers(call))
     return gradients

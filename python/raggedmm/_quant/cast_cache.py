@@ -28,23 +28,23 @@ class CastCache:
         self._by_storage: Any = None
 
     def cast(
-        self, weights: Tensor | list[Tensor], transposes: bool, power_of_two_scales: bool
+        self, weights: Tensor | list[Tensor], transposes: bool, power_of_two_scales: bool, format: str
     ) -> list[Tensor]:
         """As `cast_weights`."""
         items = weights if isinstance(weights, list) else [weights]
         if not _can_see_changes(items):
-            return cast_weights(weights, transposes, power_of_two_scales)
+            return cast_weights(weights, transposes, power_of_two_scales, format)
         _watch_optimizers()
         if self._by_storage is None:
             self._by_storage = weakref.WeakKeyDictionary()
         entries = self._by_storage.setdefault(items[0].untyped_storage(), {})
-        place, count = (len(items), _view_of(items[0])), 3 if transposes else 2
+        place, least = (len(items), _view_of(items[0])), 3 if transposes else 2
         stamp = _optimizer_steps, [_state_of(each) for each in items]
-        if entries.get(place, (None,))[0] != stamp or len(entries[place][1]) < count:
+        if entries.get(place, (None,))[0] != stamp or len(entries[place][1]) < least:
             entries.pop(place, None)  # its memory can then take the new casts
-            entries[place] = stamp, cast_weights(weights, transposes, power_of_two_scales)
+            entries[place] = stamp, cast_weights(weights, transposes, power_of_two_scales, format)
         casts: list[Tensor] = entries[place][1]
-        return casts[:count]
+        return casts if transposes else casts[:least]
 
 
 def _can_see_changes(items: list[Tensor]) -> bool:

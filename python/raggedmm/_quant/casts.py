@@ -13,7 +13,7 @@ from raggedmm._quant.conversions import Codes
 from raggedmm._quant.formats import FORMATS
 from raggedmm._quant.tensor import QuantizedTensor, from_parts
 
-ROWS, SQUARES = "fp8_1x128", "fp8_128x128"
+ROWS, SQUARES, MX = "fp8_1x128", "fp8_128x128", "mxfp8"
 MASTER_DTYPES = (torch.bfloat16, torch.float32)
 _BLOCK = FORMATS[ROWS].block_columns
 
@@ -28,15 +28,15 @@ def quantize_columns(
 ) -> tuple[QuantizedTensor, Tensor]:
     """Quantizes an operand of a weight gradient, with blocks down its columns that never span two groups.
 
-    Each group is padded with zeros to whole blocks. So with `a, ends = quantize_columns(dy, offs=offs)` and
-    `b` likewise from x, `grouped_mm(a.mT, b, offs=ends)` is each group's `dy.T @ x`.
+    Each group is padded with zeros to a multiple of 128. So with `a, ends = quantize_columns(dy, offs=offs)`
+    and `b` likewise from x, `grouped_mm(a.mT, b, offs=ends)` is each group's `dy.T @ x`.
 
     Args:
         x: [R, C], in BF16; or in FP32, which is rounded to that first.
-        format: "fp8_1x128", or "fp8_128x128".
+        format: "fp8_1x128", "fp8_128x128" or "mxfp8".
         offs: Where each group's rows end, as for `grouped_mm`.
         counts: How many each has, in place of `offs`.
-        power_of_two_scales: Rounds the scales up to those.
+        power_of_two_scales: Rounds FP32 scales up to those.
 
     Returns:
         The padded rows, [at most R + 127 G, C], and where each group ends among them, as int32.
@@ -51,8 +51,8 @@ def quantize_columns(
             f"x has shape {list(x.shape)} and dtype {x.dtype}, expected 2 dimensions of bfloat16 or float32"
         )
     check_extents("x", x)
-    if format not in (ROWS, SQUARES):
-        raise ValueError(f"format is {format!r}, expected {ROWS!r} or {SQUARES!r}")
+    if format not in (ROWS, SQUARES, MX):
+        raise ValueError(f"format is {format!r}, expected {ROWS!r}, {SQUARES!r} or {MX!r}")
     if (offs is None) == (counts is None):
         raise ValueError(
             f"offs and counts are both {'missing' if offs is None else 'given'}, expected one of them"
@@ -73,16 +73,28 @@ def columns_of(
     return from_parts(parts, (format, False, True, False)), ends
 
 
-def cast_weights(weights: Tensor | list[Tensor], transposes: bool, power_of_two_scales: bool) -> list[Tensor]:
-    """The scales, the codes, and if it `transposes` those in column-major order. A list's are stacked."""
+def cast_weights(
+    weights: Tensor | list[Tensor], transposes: bool, power_of_two_scales: bool, format: str = SQUARES
+) -> list[Tensor]:
+    """The scales, the codes, and if it `transposes` those in column-major order. A list's are stacked.
+
+    In MXFP8 the last have blocks down their columns, and so are followed by scales of their own.
+    """
     items = [each.detach() for each in (weights if isinstance(weights, list) else [weights])]
     function = torch.ops.raggedmm.cast_weights.default if is_observed(items) else _cast_weights
-    parts: list[Tensor] = function(items, isinstance(weights, list), transposes, power_of_two_scales)
+    parts: list[Tensor] = function(items, isinstance(weights, list), transposes, power_of_two_scales, format)
     return parts
 
 
-def as_squares(scale: Tensor, data: Tensor) -> QuantizedTensor:
-    return from_parts((data, scale), (SQUARES, False, False, False))
+def backward_parts(parts: list[Tensor]) -> list[Tensor]:
+    """Of those, the scales and the codes for an input gradient."""
+    scale, _, codes, *own_scale = parts
+    return [own_scale[0] if own_scale else scale, codes]
+
+
+def as_quantized(scale: Tensor, data: Tensor, format: str, is_backward: bool = False) -> QuantizedTensor:
+    is_turned = is_backward and format == MX
+    return from_parts((data.mT if is_turned else data, scale), (format, False, is_turned, False))
 
 
 def _new_codes(like: Tensor, groups: int, rows: int, columns: int, *, is_column_major: bool) -> Tensor:
@@ -93,26 +105,41 @@ def _new_codes(like: Tensor, groups: int, rows: int, columns: int, *, is_column_
     return like.new_empty_strided((groups, rows, columns), strides, dtype=torch.float8_e4m3fn)
 
 
-def _new_casts(weights: list[Tensor], is_list: bool, transposes: bool, _: bool) -> list[Tensor]:
+def _new_scales(like: Tensor, format: str, shape: tuple[int, ...]) -> Tensor:
+    """E8M0 comes as bytes, which Inductor can handle, in rows of whole words, which a GPU loads fastest."""
+    sides = FORMATS[format].scale_shape(shape)
+    if format != MX:
+        return like.new_empty(sides, dtype=torch.float32)
+    pitch = (sides[-1] + 3) // 4 * 4
+    strides = (sides[-2] * pitch, pitch, 1)[-len(sides) :]
+    return like.new_empty_strided(sides, strides, dtype=torch.uint8)
+
+
+def _new_casts(
+    weights: list[Tensor], is_list: bool, transposes: bool, _: bool, format: str = SQUARES
+) -> list[Tensor]:
     first = weights[0]
-    shape = (len(weights), *first.shape) if is_list else tuple(first.shape)
+    groups, rows, columns = shape = (len(weights), *first.shape) if is_list else tuple(first.shape)
     orders = (False, True) if transposes else (False,)
     return [
-        first.new_empty(FORMATS[SQUARES].scale_shape(shape), dtype=torch.float32),
+        _new_scales(first, format, shape),
         *[_new_codes(first, *shape, is_column_major=each) for each in orders],
+        *([_new_scales(first, format, (groups, columns, rows))] if transposes and format == MX else []),
     ]
 
 
 def _cast_weights(
-    weights: list[Tensor], is_list: bool, transposes: bool, power_of_two_scales: bool
+    weights: list[Tensor], is_list: bool, transposes: bool, power_of_two_scales: bool, format: str = SQUARES
 ) -> list[Tensor]:
-    parts = _new_casts(weights, is_list, transposes, power_of_two_scales)
+    parts = _new_casts(weights, is_list, transposes, power_of_two_scales, format)
     _native.cast_weights(
         {
             "weights": weights if is_list else weights[0],
             "scale": parts[0],
             "data": parts[1],
             "transposed": parts[2].mT if transposes else None,
+            "transposed_scale": parts[3] if len(parts) > 3 else None,
+            "format": format,
             "power_of_two_scales": power_of_two_scales,
         }
     )
@@ -127,7 +154,10 @@ def _new_columns(
     lines, blocks = FORMATS[format].scale_shape(shape)
     return [
         x.new_empty(shape, dtype=torch.float8_e4m3fn),
-        x.new_empty_strided((lines, blocks), (1, lines), dtype=torch.float32),  # as a product reads them
+        # As a product reads them.
+        _new_scales(x, format, shape)
+        if format == MX
+        else x.new_empty_strided((lines, blocks), (1, lines), dtype=torch.float32),
         x.new_empty(groups, dtype=torch.int32),
     ]
 
@@ -155,7 +185,8 @@ def _quantize_columns(
 
 register(
     "cast_weights",
-    "(Tensor[] weights, bool is_list, bool transposes, bool power_of_two_scales) -> Tensor[]",
+    "(Tensor[] weights, bool is_list, bool transposes, bool power_of_two_scales, "
+    f'str format="{SQUARES}") -> Tensor[]',
     _cast_weights,
     _new_casts,
 )

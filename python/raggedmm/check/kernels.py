@@ -12,6 +12,7 @@ import raggedmm
 from raggedmm._bridge.library import Abilities, abilities
 from raggedmm._bridge.tuning import plain_form
 from raggedmm._gemm.product import product
+from raggedmm._gemm.recipe import Recipe
 from raggedmm._quant.formats import FORMATS
 from raggedmm.check import reference
 from raggedmm.check.reference import ENDS, ROWS, SIZES, exact, require_close
@@ -43,6 +44,7 @@ def checks(backend: str) -> Iterator[Check]:
     yield "the layer", functools.partial(_layer, torch.bfloat16, None)
     yield "the FP8 layer", functools.partial(_quantized_layer, "fp8_1x128", "fp8_128x128", None)
     yield "an FP8 training step", functools.partial(_layer, torch.bfloat16, None, recipe=raggedmm.BlockFP8())
+    yield "an MXFP8 training step", functools.partial(_layer, torch.bfloat16, None, recipe=raggedmm.MXFP8())
     yield "the block", _block
 
 
@@ -70,8 +72,10 @@ def _run(variant: Abilities, tuning: raggedmm.Tuning, device: torch.device) -> N
     elif variant.formats:
         if "nt" in variant.layouts:
             _quantized_products(variant.formats, variant.backend != "sm100", tuning, device, variant.dtype)
-        if "wgrad" in variant.layouts:
+        if "wgrad" in variant.layouts and ("fp8_1x128", "fp8_128x128") in variant.formats:
             _fp8_weight_gradients(tuning, device)
+        if "wgrad" in variant.layouts and ("mxfp8", "mxfp8") in variant.formats:
+            _mxfp8_weight_gradients(tuning, device)
         if "nn" in variant.layouts:
             _input_gradients(
                 [weights for rows, weights in variant.formats if rows is None], tuning, device, variant.dtype
@@ -163,6 +167,16 @@ def _fp8_weight_gradients(tuning: raggedmm.Tuning, device: torch.device) -> None
         require_close(f"the weight gradient by {format}", result, expected, 2**-7)
 
 
+def _mxfp8_weight_gradients(tuning: raggedmm.Tuning, device: torch.device) -> None:
+    """Each block of rows has a size of its own, so that a wrong scale shows."""
+    sizes = 2.0 ** (torch.arange(ROWS)[:, None] // 32 % 3)
+    grad, x = exact(ROWS, 264) * sizes, exact(ROWS, _COLUMNS) * sizes.flip(0)
+    (a, ends), (b, _) = (raggedmm.quantize_columns(each.to(device), "mxfp8", offs=ENDS) for each in (grad, x))
+    for out_dtype in (torch.bfloat16, torch.float32):
+        result = raggedmm.grouped_mm(a.mT, b, offs=ends, out_dtype=out_dtype, tuning=tuning)
+        require_close(f"the MXFP8 weight gradient into {out_dtype}", result, reference.by_depth(grad.mT, x))
+
+
 def _layer_inputs(dtype: torch.dtype) -> tuple[Tensor, list[Tensor]]:
     """The ids, and then x, the router weights, gate_up and down."""
     tokens, experts, hidden, features = 300, 3, 256, 192
@@ -179,7 +193,7 @@ def _layer(
     dtype: torch.dtype,
     tuning: raggedmm.Tuning | None,
     device: torch.device,
-    recipe: raggedmm.BlockFP8 | None = None,
+    recipe: Recipe | None = None,
 ) -> None:
     """A fused kernel suits one of the two orders of the weights."""
     ids, values = _layer_inputs(dtype)

@@ -16,9 +16,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from raggedmm._bridge import torch_private
-from raggedmm._bridge.checks import check_type
 from raggedmm._gemm.buffers import DelayedGradients
-from raggedmm._gemm.recipe import BlockFP8
+from raggedmm._gemm.recipe import Recipe, check_is_recipe
 from raggedmm._moe.layer import grouped_mlp
 from raggedmm.integrations.releases import known_release
 
@@ -50,7 +49,7 @@ _GATED = {(functional.silu, 0): "swiglu", (functional.gelu, 0): "geglu", (quick_
 _UNGATED = {squared_relu: "relu2", functional.silu: "silu", functional.gelu: "gelu"}
 
 
-def use_in(spec: Any, recipe: BlockFP8 | None = None) -> Any:
+def use_in(spec: Any, recipe: Recipe | None = None) -> Any:
     """Puts `Experts` into each MoE layer of a layer's or a block's spec, and returns that spec.
 
     With a `recipe` they train in FP8. The config's own `fp8`, which is Transformer Engine's, stays off.
@@ -64,7 +63,7 @@ def use_in(spec: Any, recipe: BlockFP8 | None = None) -> Any:
             f"spec is a {type(spec).__name__} with no MoE layer, expected one made with num_experts"
         )
     if recipe is not None:
-        check_type("recipe", recipe, BlockFP8)
+        check_is_recipe(recipe)
     experts = Experts if recipe is None else type("Experts", (Experts,), {"recipe": recipe})
     for each in layers:
         each.experts = experts
@@ -78,7 +77,7 @@ class Experts(SequentialMLP):  # type: ignore[misc]
     delays weight gradients.
     """
 
-    recipe: BlockFP8 | None = None
+    recipe: Recipe | None = None
 
     def __init__(self, num_local_experts: int, config: Any, **keywords: Any) -> None:
         _refuse_unknown(config)

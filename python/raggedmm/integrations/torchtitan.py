@@ -12,17 +12,16 @@ import torch
 from torch import Tensor
 
 from raggedmm._bridge import torch_private
-from raggedmm._bridge.checks import check_type
 from raggedmm._gemm.dtensor import is_dtensor
-from raggedmm._gemm.recipe import BlockFP8
+from raggedmm._gemm.recipe import Recipe, check_is_recipe
 from raggedmm._gemm.subclasses import is_wrapper
 from raggedmm._moe.layer import grouped_mlp
 from raggedmm.integrations.releases import known_release
 
-_recipe: BlockFP8 | None = None
+_recipe: Recipe | None = None
 
 
-def enable(recipe: BlockFP8 | None = None) -> None:
+def enable(recipe: Recipe | None = None) -> None:
     """Call it before the model is built. Calling it again only sets the `recipe`, which trains them in FP8.
 
     Experts with a product of their own, such as quantized or LoRA ones, keep that.
@@ -32,7 +31,7 @@ def enable(recipe: BlockFP8 | None = None) -> None:
     """
     global _recipe
     if recipe is not None:
-        check_type("recipe", recipe, BlockFP8)
+        check_is_recipe(recipe)
     _RELEASES[known_release("torchtitan", _RELEASES)]()
     _recipe = recipe
 

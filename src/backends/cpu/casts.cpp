@@ -1,6 +1,8 @@
 // The steps of FP8 training.
 #include <algorithm>
 #include <cmath>
+#include <type_traits>
+#include <utility>
 
 #include "backends/cpu/elements.hpp"
 #include "backends/cpu/steps.hpp"
@@ -10,11 +12,11 @@
 namespace raggedmm::cpu {
 namespace {
 
-// Some columns of a block of rows, which share a scale.
+// The values of a block of rows that share a scale.
 struct Cell {
   int32_t group, index;
   RowBlock block;
-  int32_t first_column, end_column;
+  int32_t first_row, end_row, first_column, end_column;
 };
 
 float value_of(const CastStep& step, const Cell& cell, int32_t row, int32_t column) {
@@ -28,7 +30,7 @@ float value_of(const CastStep& step, const Cell& cell, int32_t row, int32_t colu
 
 float largest_in(const CastStep& step, const Cell& cell) {
   float largest = 0;
-  for (int32_t row = 0; row < cell.block.rows; ++row) {
+  for (int32_t row = cell.first_row; row < cell.end_row; ++row) {
     for (int32_t column = cell.first_column; column < cell.end_column; ++column) {
       const float magnitude = std::fabs(value_of(step, cell, row, column));
       if (!is_finite(magnitude)) return magnitude;
@@ -38,20 +40,45 @@ float largest_in(const CastStep& step, const Cell& cell) {
   return largest;
 }
 
-void cast(const CastStep& step, const Cell& cell) {
-  const BlockScale<Format::kFp8Block1x128> scale(largest_in(step, cell), step.rounding);
-  const Scales& scales = step.transposed.scales;
-  static_cast<uint32_t*>(scales.blocks.data)[scales.offset(scales.blocks, cell.group, cell.first_column,
-                                                           cell.index * kFp8Block)] = scale.bits();
-  const auto put = [&](const Matrix& codes, int32_t line, int32_t place, uint32_t code) {
-    if (codes.data != nullptr)
-      static_cast<uint8_t*>(codes.data)[codes.offset(cell.group, line, place)] = code;
+template <Format kFormat>
+void cast(const CastStep& step, const Cell& cell, bool transposes) {
+  using Element = std::conditional_t<has_fp32_scales(kFormat), uint32_t, uint8_t>;
+  const auto& [codes, scales] = transposes ? step.transposed : step.straight;
+  const auto place_of = [&](int32_t row, int32_t column) {
+    const int32_t padded = cell.index * kFp8Block + row;
+    return transposes ? std::pair(column, padded) : std::pair(padded, column);
   };
-  for (int32_t row = 0; row < step.codes_in_line(cell.block); ++row) {
+  const BlockScale<kFormat> scale(largest_in(step, cell), step.rounding);
+  if (scales.blocks.data != nullptr) {
+    const auto [line, along] = place_of(cell.first_row, cell.first_column);
+    static_cast<Element*>(scales.blocks.data)[scales.offset(scales.blocks, cell.group, line, along)] =
+        static_cast<Element>(scale.bits());
+  }
+  for (int32_t row = cell.first_row; row < cell.end_row && codes.data != nullptr; ++row) {
     for (int32_t column = cell.first_column; column < cell.end_column; ++column) {
-      const uint32_t code = scale.is_nan() ? 0 : to_e4m3(scale.divide(value_of(step, cell, row, column)));
-      put(step.transposed.codes, column, cell.index * kFp8Block + row, code);
-      put(step.straight, cell.index * kFp8Block + row, column, code);
+      const auto [line, along] = place_of(row, column);
+      static_cast<uint8_t*>(codes.data)[codes.offset(cell.group, line, along)] =
+          scale.is_nan() ? kNanBlockByte<kFormat> : to_e4m3(scale.divide(value_of(step, cell, row, column)));
+    }
+  }
+}
+
+void cast_block(const CastStep& step, int32_t group, int32_t index, bool transposes) {
+  const RowBlock block = step.block(index);
+  if (!(transposes ? step.transposed : step.straight).has_data() || (block.rows == 0 && step.leaves_blanks))
+    return;
+  const Format format = step.transposed.scales.format;
+  const int32_t rows = step.codes_in_line(block);
+  const int32_t columns = step.extents.columns;
+  const int32_t height = transposes ? block_columns(format) : block_rows(format);
+  const int32_t width = transposes ? block_rows(format) : block_columns(format);
+  const auto cast_cell = step.is_mx() ? cast<Format::kMxFp8> : cast<Format::kFp8Block1x128>;
+  for (int32_t row = 0; row < rows; row += height) {
+    for (int32_t column = 0; column < columns; column += width) {
+      cast_cell(
+          step,
+          {group, index, block, row, std::min(row + height, rows), column, std::min(column + width, columns)},
+          transposes);
     }
   }
 }
@@ -71,14 +98,9 @@ void compute(const BlockRowsStep& step) {
 }
 
 void compute(const CastStep& step) {
-  const int32_t columns = step.extents.columns;
-  const int32_t width = block_rows(step.transposed.scales.format);
   for (int32_t group = 0; group < step.extents.groups; ++group) {
-    for_each_index(step.row_blocks(), int64_t{kFp8Block} * columns, [&](int32_t index) {
-      const RowBlock block = step.block(index);
-      if (block.rows == 0 && step.leaves_blanks) return;
-      for (int32_t first = 0; first < columns; first += width)
-        cast(step, {group, index, block, first, std::min(first + width, columns)});
+    for_each_index(step.row_blocks(), int64_t{kFp8Block} * step.extents.columns, [&](int32_t index) {
+      for (const bool transposes : {true, false}) cast_block(step, group, index, transposes);
     });
   }
 }

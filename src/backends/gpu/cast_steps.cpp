@@ -15,7 +15,7 @@ void enqueue(const BlockRowsStep& step, const Launcher& launcher) {
 void enqueue(const CastStep& step, const Launcher& launcher) {
   if (step.squares() == 0) return;
   CastStep params = step;
-  launcher.launch({"cast", cast_kernel(), kThreads, cast_shared_bytes(1)},
+  launcher.launch({"cast", cast_kernel(step.is_mx()), kThreads, cast_shared_bytes(1)},
                   launcher.allowed_blocks(step.squares()), &params);
 }
 

@@ -31,12 +31,13 @@ void allow_once(const Kernel& kernel, std::atomic<ContextId>& allowed_in, Contex
   allowed_in.store(context, std::memory_order_release);
 }
 
-constexpr std::array<std::pair<uint32_t, const char*>, 5> kCauses = {{
+constexpr std::array<std::pair<uint32_t, const char*>, 6> kCauses = {{
     {kBadGlobalScale, " global_scale was bad, expected a positive number that is finite."},
     {kBadOffsets, " offs decreased or left the tensor, expected ends that rise from 0 to its size."},
     {kBadCounts, " counts were negative or too large, expected sizes that fit in the tensor."},
     {kBadIds, " An id was outside expert_map, or mapped to neither an expert nor -1."},
     {kOverflow, " capacity was too small for the pairs, and tokens that lost one are NaN."},
+    {kUnpaddedGroups, " Groups split an mxfp8 reduction, expected each to end at a multiple of 128."},
 }};
 
 }  // namespace
@@ -128,6 +129,7 @@ void Device::check_errors() {
   std::string causes;
   for (const auto& [bit, cause] : kCauses) causes += (errors & bit) != 0 ? cause : "";
   const char* effect = (errors & (kBadIds | kOverflow)) != 0 ? "left out some pairs" : "wrote useless codes";
+  if (errors == kUnpaddedGroups) effect = "may have mixed groups";
   fail(RAGGEDMM_BAD_DEVICE_DATA, "a kernel on cuda:%d %s.%s", last_failed,
        (errors & (kBadOffsets | kBadCounts)) != 0 ? "clamped bad group sizes" : effect, causes.c_str());
 }

@@ -119,7 +119,7 @@ constexpr Abilities abilities_of(const portable::Geometry& own) {
                          .add(kTn, own.takes_any_layout())
                          .add(kTt, own.takes_any_layout())
                          .add(kWgrad, own.takes_ragged_depth()),
-          .methods = own.expands ? quantized : EnumSet{kPlain},
+          .methods = own.expands ? EnumSet(quantized).add(kMxFp8, own.takes_ragged_depth()) : EnumSet{kPlain},
           .fusions = {own.fusion},
           .feature_step = own.fusion == Fusion::kNone ? 1 : kOctet,
           .extras = {kLists, kAnyOutput, kRoughEdges},

@@ -105,6 +105,8 @@ inline constexpr std::array kVariants = [] {
       Variant{"sm100_fp16_tt_pair", {kFloat16, kMN, kK, false, 2, kNone, kPlain, true}},
       Variant{"sm100_mxfp8_single", {kBFloat16, kK, kK, false, 1, kNone, kMxFp8, true}},
       Variant{"sm100_mxfp8_pair", {kBFloat16, kK, kK, false, 2, kNone, kMxFp8, true}},
+      Variant{"sm100_mxfp8_wgrad_single", {kBFloat16, kK, kK, true, 1, kNone, kMxFp8, true}},
+      Variant{"sm100_mxfp8_wgrad_pair", {kBFloat16, kK, kK, true, 2, kNone, kMxFp8, true}},
       Variant{"sm100_mxfp4_single", {kBFloat16, kK, kK, false, 1, kNone, kMxFp4, true}},
       Variant{"sm100_mxfp4_pair", {kBFloat16, kK, kK, false, 2, kNone, kMxFp4, true}},
       Variant{"sm100_nvfp4_single", {kBFloat16, kK, kK, false, 1, kNone, kNvFp4, true}},

@@ -107,31 +107,55 @@ RAGGEDMM_DEVICE Corner corner_of(const CastStep& step, uint32_t index) {
   return corner(index / across / down, index / across % down, index % across);
 }
 
-__global__ void __launch_bounds__(kThreads, isa::kArchitecture < 89 ? 3 : 4)
+RAGGEDMM_DEVICE void write_blocks(const CastStep& step, const Corner& corner, const RowBlock& block,
+                                  const Square& square, WarpMaxima& maxima) {
+  const bool keeps_codes = step.dtype == DType::kE4M3;
+  const auto group = static_cast<uint32_t>(corner.group);
+  Lines columns = Lines::of(step.transposed, group, corner.first_column, corner.block, corner.columns_left(),
+                            step.codes_in_line(block), block.rows);
+  if (keeps_codes) columns.scales = nullptr;
+  square.quantize<Along::kColumns>(columns, step.rounding, maxima, keeps_codes);
+  if (step.straight.codes.data != nullptr) {
+    const QuantizedMatrix to{step.straight.codes, {.format = Format::kFp8Block128x128}};
+    square.quantize<Along::kRows>(Lines::of(to, group, block.first_row, corner.first_column / kFp8Block,
+                                            block.rows, corner.columns_left()),
+                                  step.rounding, maxima, keeps_codes);
+  }
+}
+
+// Writes `count` lines of `to` from `first` on, each with `length` codes from square `index` on.
+template <Along kAlong>
+RAGGEDMM_DEVICE void write_mx(const QuantizedMatrix& to, const Square& square, int32_t group, int32_t first,
+                              int32_t index, int32_t count, int32_t length) {
+  if (!to.has_data()) return;
+  Matrix scales = to.scales.blocks;
+  scales.data =
+      static_cast<uint8_t*>(scales.data) + to.scales.offset(scales, group, first, index * kFp8Block);
+  square.quantize_to_mx<kAlong>(Lines::of({to.codes}, group, first, index, count, length), scales);
+}
+
+template <bool kIsMx>
+__global__ void __launch_bounds__(kThreads, isa::kArchitecture < 89 || kIsMx ? 3 : 4)
     cast(const __grid_constant__ isa::KernelParameter<CastStep> step) {
   static_assert(sizeof(CastShared<1>) == cast_shared_bytes(1));
   isa::wait_for_previous_kernel();
   isa::let_next_kernel_launch();
   auto& shared = isa::shared_storage<CastShared<1>>();
   const Square square(shared.squares[0]);
-  const bool keeps_codes = step.dtype == DType::kE4M3;
   for (int32_t index = isa::block_index(); index < step.squares(); index += isa::block_count()) {
     const Corner corner = corner_of(step, index);
-    const auto group = static_cast<uint32_t>(corner.group);
     const RowBlock block = step.block(corner.block);
     if (block.rows == 0 && step.leaves_blanks) continue;
     fill(step, corner, block, square);
-    if (keeps_codes && isa::thread_index() == 0) move_scale(step, corner);
+    if (step.dtype == DType::kE4M3 && isa::thread_index() == 0) move_scale(step, corner);
     isa::sync_block();
-    Lines columns = Lines::of(step.transposed, group, corner.first_column, corner.block,
-                              corner.columns_left(), step.codes_in_line(block), block.rows);
-    if (keeps_codes) columns.scales = nullptr;
-    square.quantize<Along::kColumns>(columns, step.rounding, shared.maxima, keeps_codes);
-    if (step.straight.data != nullptr) {
-      const QuantizedMatrix to{step.straight, {.format = Format::kFp8Block128x128}};
-      square.quantize<Along::kRows>(Lines::of(to, group, block.first_row, corner.first_column / kFp8Block,
-                                              block.rows, corner.columns_left()),
-                                    step.rounding, shared.maxima, keeps_codes);
+    if constexpr (kIsMx) {
+      write_mx<Along::kColumns>(step.transposed, square, corner.group, corner.first_column, corner.block,
+                                corner.columns_left(), step.codes_in_line(block));
+      write_mx<Along::kRows>(step.straight, square, corner.group, block.first_row,
+                             corner.first_column / kFp8Block, block.rows, corner.columns_left());
+    } else {
+      write_blocks(step, corner, block, square, shared.maxima);
     }
     isa::sync_block();
   }
@@ -140,6 +164,8 @@ __global__ void __launch_bounds__(kThreads, isa::kArchitecture < 89 ? 3 : 4)
 }  // namespace
 
 const void* block_rows_kernel() { return reinterpret_cast<const void*>(&block_rows_of_groups); }
-const void* cast_kernel() { return reinterpret_cast<const void*>(&cast); }
+const void* cast_kernel(bool is_mx) {
+  return reinterpret_cast<const void*>(is_mx ? &cast<true> : &cast<false>);
+}
 
 }  // namespace raggedmm::quantized

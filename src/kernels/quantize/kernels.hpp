@@ -34,7 +34,7 @@ const void* block_rows_kernel();  // one block
 inline constexpr int kSquareBytes = kFp8Block * kFp8Block * size_of(DType::kBFloat16);
 inline constexpr int kGradientSquares = 3;
 constexpr int cast_shared_bytes(int squares) { return squares * kSquareBytes + kSharedBytes; }
-const void* cast_kernel();
+const void* cast_kernel(bool is_mx);
 const void* gradient_cast_kernel();
 
 // A block of these two writes one row block, a thread for each line.

@@ -104,7 +104,7 @@ class Square {
     float largest[kTurns];
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
-      quarters[turn] = kAlong == Along::kRows ? quarter_of_row(turn) : quarter_of_column(turn);
+      quarters[turn] = quarter_of<kAlong>(turn);
       largest[turn] = device::largest_over_lanes<4>(largest_in(quarters[turn]));
     }
     if (to.share_a_scale) {
@@ -127,6 +127,37 @@ class Square {
         const Codes codes = half == 0 || to.filled > kHalf ? encode(scale, quarters[turn], half) : Codes{};
         device::store_codes(to.codes + offset + int64_t{half} * kHalf, codes,
                             to.length - static_cast<int32_t>(first) - half * kHalf);
+      }
+    }
+  }
+
+  // The same for MXFP8, whose block is the pieces of two lanes. `scales` starts at the square's first one.
+  template <Along kAlong>
+  RAGGEDMM_DEVICE void quantize_to_mx(const Lines& to, const Matrix& scales) const {
+    constexpr int kBlock = block_columns(Format::kMxFp8);
+    Quarter quarters[kTurns];
+    float largest[kTurns][2];
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) {
+      quarters[turn] = quarter_of<kAlong>(turn);
+#pragma unroll
+      for (int half = 0; half < 2; ++half)
+        largest[turn][half] =
+            device::largest_over_lanes<kBlock / kPiece>(largest_in(quarters[turn], half, 1));
+    }
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const auto line = static_cast<int32_t>(line_of(turn));
+        const int32_t first = isa::lane_index() % 4 * kPiece + half * kHalf;
+        if (line >= to.count || first >= to.length) continue;
+        const BlockScale<Format::kMxFp8> scale(largest[turn][half], Rounding::kDefault);
+        if (first % kBlock == 0)
+          static_cast<uint8_t*>(scales.data)[scales.offset(0, line, first / kBlock)] = scale.bits();
+        if (to.codes != nullptr)
+          device::store_codes(to.codes + line * to.pitch + first, encode(scale, quarters[turn], half),
+                              kPiece);
       }
     }
   }
@@ -182,16 +213,24 @@ class Square {
     return quarter;
   }
 
-  // The greatest magnitude, or NaN.
-  static RAGGEDMM_DEVICE float largest_in(const Quarter& quarter) {
-    device::Packed<DType::kBFloat16, 2> two{quarter.words[0]};
+  template <Along kAlong>
+  [[nodiscard]] RAGGEDMM_DEVICE Quarter quarter_of(int turn) const {
+    return kAlong == Along::kRows ? quarter_of_row(turn) : quarter_of_column(turn);
+  }
+
+  // The greatest magnitude in some of its pieces, or NaN.
+  static RAGGEDMM_DEVICE float largest_in(const Quarter& quarter, int first = 0, int pieces = 2) {
+    constexpr int kWords = kPiece / 2;
+    const int start = first * kWords;
+    device::Packed<DType::kBFloat16, 2> two{quarter.words[start]};
 #pragma unroll
-    for (int i = 1; i < kPiece; ++i)
-      two.words[0] = isa::larger_of_pairs<DType::kBFloat16>(two.words[0], quarter.words[i]);
+    for (int i = 1; i < pieces * kWords; ++i)
+      two.words[0] = isa::larger_of_pairs<DType::kBFloat16>(two.words[0], quarter.words[start + i]);
     return isa::max_or_nan(std::fabs(two[0]), std::fabs(two[1]));
   }
 
-  static RAGGEDMM_DEVICE Codes encode(const Fp8Scale& scale, const Quarter& quarter, int half) {
+  template <Format kFormat>
+  static RAGGEDMM_DEVICE Codes encode(const BlockScale<kFormat>& scale, const Quarter& quarter, int half) {
     Codes codes;
 #pragma unroll
     for (int word = 0; word < kPiece / 4; ++word)

@@ -14,9 +14,10 @@ namespace raggedmm::portable {
 template <DType kDType, int kExtent, bool kHasNibbles, bool kIsKMajor = true>
 class CodeLoader {
  public:
-  // `first` is the tile's first row or column.
-  RAGGEDMM_DEVICE CodeLoader(const Source& source, const Scales& scales, int32_t group, int32_t first)
-      : source_(source), scales_(scales), group_(group), first_(first) {}
+  // `first` is the tile's first row or column, and `skipped` the codes of a line that come before the source.
+  RAGGEDMM_DEVICE CodeLoader(const Source& source, const Scales& scales, int32_t group, int32_t first,
+                             int32_t skipped = 0)
+      : source_(source), scales_(scales), group_(group), first_(first), skipped_(skipped) {}
 
   RAGGEDMM_DEVICE void load(isa::SharedAddress codes, int32_t first_k, int32_t depth) const {
     const Window window = window_at(first_k, depth);
@@ -51,9 +52,9 @@ class CodeLoader {
       for (int first = 0; first < kPieceCodes; first += kScaledTogether) {
         const int32_t code = own_code() + first;
         const bool is_scaled = takes_scales && line(pass) < window.lines && code < window.codes;
-        const float scale =
-            is_scaled ? scales_.of_block(group_, window.first_line + line(pass), window.first_code + code)
-                      : 1;
+        const float scale = is_scaled ? scales_.of_block(group_, window.first_line + line(pass),
+                                                         skipped_ + window.first_code + code)
+                                      : 1;
         const float zero_point =
             are_integers && is_scaled
                 ? scales_.zero_point_of(group_, window.first_line + line(pass), window.first_code + code)
@@ -139,6 +140,7 @@ class CodeLoader {
   const Scales& scales_;
   int32_t group_;
   int32_t first_;
+  int32_t skipped_;
 };
 
 }  // namespace raggedmm::portable

@@ -36,19 +36,20 @@ RAGGEDMM_DEVICE void add_scaled(const OperandScales& scales, const Tile& tile, i
   });
 }
 
-// The tile's first `leading` codes belong to other groups.
+// In a ragged reduction, `skipped` codes come before the tile's, of which the first `leading` belong to other
+// groups too.
 template <class Config, bool kIsLeftFp8, bool kHasNibbles, bool kIsKMajor = true>
 RAGGEDMM_DEVICE void multiply_codes(const Params& params, const Tile& tile, Sums<Config>& sums,
-                                    int32_t leading = 0) {
+                                    int32_t skipped = 0, int32_t leading = 0) {
   uint8_t* const ring = isa::shared_storage<typename Config::Shared>().bytes;
   uint8_t* const expanded = ring + Config::kRingBytes;
   const Source rows = Source::left(params.problem, tile, kIsLeftFp8 ? 1 : sizeof(uint16_t), true);
   PanelLoader<Config::kRows, true> plain_left(rows);
   const CodeLoader<Config::kDType, Config::kRows, false> left(rows, params.scales.left, tile.group,
-                                                              tile.first_row);
+                                                              tile.first_row, skipped);
   const Source columns = Source::codes(params.problem.right, tile, tile.first_column, kHasNibbles, kIsKMajor);
   const CodeLoader<Config::kDType, Config::kColumns, kHasNibbles, kIsKMajor> right(
-      columns, params.scales.right, tile.group, tile.first_column);
+      columns, params.scales.right, tile.group, tile.first_column, skipped);
   uint32_t written = 0;
   const auto load_stage = [&](int32_t k) {
     const isa::SharedAddress to = isa::shared_address(ring) + written;

@@ -1,6 +1,7 @@
 // The grouped GEMM for any GPU from sm_80 on, on mma.sync and cp.async. Its only barrier is the block's own.
 #pragma once
 
+#include "core/device_errors.hpp"
 #include "kernels/gemm/portable/epilogue.cuh"
 #include "kernels/gemm/portable/expanding_mainloop.cuh"
 #include "kernels/gemm/portable/fused_epilogue.cuh"
@@ -20,11 +21,13 @@ template <class Config, bool kRaggedDepth>
 RAGGEDMM_DEVICE void multiply_any(const Params& params, const Tile& tile, Sums<Config>& sums) {
   const Problem& problem = params.problem;
   if constexpr (kRaggedDepth && Config::kExpands) {
+    if (has_byte_scales(problem.left_format) && !tile.has_padded_depth())
+      isa::atomic_or(params.error_word, kUnpaddedGroups);
     const int32_t leading = tile.first_k % kFp8Block;
     Tile from_block = tile;
     from_block.first_k -= leading;
     from_block.depth += leading;
-    multiply_codes<Config, true, false>(params, from_block, sums, leading);
+    multiply_codes<Config, true, false>(params, from_block, sums, from_block.first_k, leading);
   } else if constexpr (kRaggedDepth) {
     multiply<Config, false, false>(problem, tile, sums);
   } else if constexpr (Config::kExpands && Config::kDType == DType::kFloat16) {

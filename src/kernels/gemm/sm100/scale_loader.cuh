@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "core/device_errors.hpp"
 #include "kernels/gemm/sm100/config.cuh"
 #include "kernels/isa/tma.cuh"
 
@@ -19,6 +20,7 @@ class ScaleLoader {
 
   RAGGEDMM_DEVICE void load(const Tile& tile) {
     if (tile.depth == 0) return;
+    if (Config::kRaggedDepth && !tile.has_padded_depth()) isa::atomic_or(params_.error_word, kUnpaddedGroups);
     ring_.template write<1>(Config::block_count(tile) * Config::kLinesInStage, [&](const Share& share) {
 #pragma unroll 1
       for (int strip = 0; strip < kStrips; ++strip) {
@@ -42,8 +44,11 @@ class ScaleLoader {
   // Past the reduction's end a scale must be zero, as NaN times a code of zero is NaN.
   static RAGGEDMM_DEVICE void copy(const Tile& tile, const Matrix& scales, int32_t first, int32_t rows,
                                    const Share& share, uint32_t to_row) {
-    const auto column = static_cast<int32_t>(share.line * kAtomColumns);
-    const int32_t bytes = std::clamp(tile.depth / Config::kScaleBlock - column, 0, int{kAtomColumns});
+    const int32_t first_k = Config::kRaggedDepth ? tile.first_k : 0;
+    const int32_t first_column = (first_k - Config::leading_codes(tile)) / Config::kScaleBlock;
+    const auto column = static_cast<int32_t>(first_column + share.line * kAtomColumns);
+    const int32_t bytes =
+        std::clamp((first_k + tile.depth) / Config::kScaleBlock - column, 0, int{kAtomColumns});
     const auto* from = static_cast<const uint8_t*>(scales.data) +
                        scales.offset(tile.group, first + Share::first_row(), bytes > 0 ? column : 0);
     const uintptr_t all_bits =
