@@ -357,6 +357,10 @@ typedef struct raggedmm_layer_args {
   const raggedmm_tensor*
       shared_gate; /* NULL, or [1, H]: the sigmoid of its product with x scales that expert */
   int64_t recipe;  /* raggedmm_recipe, or zero */
+  /* NULL, or an FP32 [2] for RAGGEDMM_NVFP4 rows: calibrated global scales for the inputs of gate_up and of
+   * down, in place of the batch's own. A quantized x and a shared expert keep theirs. A backward pass ignores
+   * it. */
+  const raggedmm_tensor* activation_scales;
 } raggedmm_layer_args;
 
 /* Each gradient has the shape of what it belongs to, and its dtype or, for the experts', FP32. One that is

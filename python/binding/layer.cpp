@@ -102,7 +102,8 @@ raggedmm_layer_args args_of(Call& call, const raggedmm_experts& experts) {
           .capacity = call.count("capacity"_slot),
           .slab_rows = call.count("slab_rows"_slot),
           .x_scales = given.scales,
-          .recipe = call.count("recipe"_slot)};
+          .recipe = call.count("recipe"_slot),
+          .activation_scales = call.tensor("activation_scales"_slot)};
 }
 
 const raggedmm_experts* shared_of(Call& call) {

@@ -64,6 +64,10 @@ struct TensorScale {
   float reciprocal = 1;
 };
 
+RAGGEDMM_HOST_DEVICE TensorScale given_scale(float scale) { return {scale, 1 / scale}; }
+// Block scales would take its sign, and Blackwell reads them without one.
+RAGGEDMM_HOST_DEVICE bool is_bad_global_scale(float scale) { return !(scale > 0) || !is_finite(scale); }
+
 // Of a block's scale. By default it is the least that clips no value.
 enum class Rounding : uint8_t {
   kDefault,

@@ -171,16 +171,12 @@ struct QuantizeStep {
     return has_place && is_counted(group, row);
   }
 
-  // Block scales would take its sign, and Blackwell reads them without one.
   [[nodiscard]] RAGGEDMM_HOST_DEVICE bool has_bad_global_scale(int32_t group) const {
-    if (!is_global_scale_given) return false;
-    const float scale = result.scales.of_group(group);
-    return !(scale > 0) || !is_finite(scale);
+    return is_global_scale_given && is_bad_global_scale(result.scales.of_group(group));
   }
 
   [[nodiscard]] RAGGEDMM_HOST_DEVICE TensorScale given_tensor_scale(int32_t group) const {
-    const float scale = result.scales.of_group(group);
-    return {scale, 1 / scale};
+    return given_scale(result.scales.of_group(group));
   }
 
   RAGGEDMM_HOST_DEVICE void store_tensor_scale(int32_t group, float scale) const {

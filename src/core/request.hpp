@@ -47,6 +47,7 @@ struct Request {
   Format out_format = Format::kNone;  // if `out` takes the activations' codes
   Rounding out_rounding = Rounding::kDefault;
   Matrix out_scales;
+  const float* out_global_scale = nullptr;
   const int32_t* left_rows = nullptr;  // see pipeline::Params
 
   void set_scales(const Scales& left, const Scales& right) {

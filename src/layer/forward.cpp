@@ -72,7 +72,10 @@ std::optional<Request> Forward::fused_product() const {
     problem.up = up.weights->matrix(pass_.arena(), true, up_row);
     problem.up_bias = bias_matrix(up, up_row, problem);
   }
-  if (layer_.activation_format != Format::kNone && layer_.activation.is_gated() &&
+  // A global scale that is not calibrated needs all of the activations first.
+  request.out_global_scale = static_cast<const float*>(layer_.activations_global_scale.data);
+  const bool knows_scale = !has_global_scale(layer_.activation_format) || request.out_global_scale != nullptr;
+  if (layer_.activation_format != Format::kNone && knows_scale && layer_.activation.is_gated() &&
       !layer_.experts.down.adapter.a) {
     request.out_format = layer_.activation_format;
     if (plan::fuses(request, layer_.fuse_activation)) return request;
@@ -113,6 +116,7 @@ void Forward::activate_in(Request product) {
   set_rows(product);
   if (product.out_format != Format::kNone) {
     activations_ = pass_.executor().new_quantized(layer_.rows(), layer_.features, product.out_format);
+    activations_.scales.global = layer_.activations_global_scale;
     product.problem.out = activations_.codes;
     product.out_scales = activations_.scales.blocks;
     pass_.multiply(product);

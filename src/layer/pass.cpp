@@ -3,6 +3,15 @@
 #include "core/failure.hpp"
 
 namespace raggedmm::layer {
+namespace {
+
+QuantizeStep with_global_scale(QuantizeStep step, const Matrix& calibrated) {
+  step.is_global_scale_given = calibrated.data != nullptr;
+  if (step.is_global_scale_given) step.result.scales.global = calibrated;
+  return step;
+}
+
+}  // namespace
 
 Pass::Pass(const LayerRequest& layer, Executor& executor, int32_t parts)
     : layer_(layer),
@@ -91,11 +100,13 @@ Matrix Pass::rows_of(const Matrix& tokens, const PairValues& scale) {
 }
 
 // A token is quantized once, and its codes are written to each of its rows.
-QuantizedMatrix Pass::quantize(const Matrix& values, int32_t columns, bool are_tokens, const Matrix& memory) {
-  return add({.extents = {.columns = columns},
-              .values = values,
-              .result = executor_.new_quantized(layer_.rows(), columns, layer_.activation_format, memory)},
-             are_tokens);
+QuantizedMatrix Pass::quantize(const Matrix& values, int32_t columns, bool are_tokens, const Matrix& memory,
+                               const Matrix& global_scale) {
+  const QuantizeStep step{
+      .extents = {.columns = columns},
+      .values = values,
+      .result = executor_.new_quantized(layer_.rows(), columns, layer_.activation_format, memory)};
+  return add(with_global_scale(step, global_scale), are_tokens);
 }
 
 QuantizedMatrix Pass::add(QuantizeStep step, bool are_tokens) {
@@ -134,14 +145,17 @@ QuantizedMatrix Pass::tokens() {
   const Extents extents{1, layer_.tokens, layer_.hidden};
   QuantizedMatrix tokens{layer_.x, layer_.x_scales};
   if (format != layer_.x_scales.format) {
-    tokens = executor_.new_quantized(layer_.tokens, layer_.hidden, format);
-    executor_.add(QuantizeStep{.extents = extents,
-                               .values = layer_.x,
-                               .dtype = layer_.dtype(),
-                               .result = tokens,
-                               .rounding = layer_.recipe.rounding,
-                               .routing = routing(),
-                               .keeps_tokens = true});
+    const QuantizeStep step =
+        with_global_scale({.extents = extents,
+                           .values = layer_.x,
+                           .dtype = layer_.dtype(),
+                           .result = executor_.new_quantized(layer_.tokens, layer_.hidden, format),
+                           .rounding = layer_.recipe.rounding,
+                           .routing = routing(),
+                           .keeps_tokens = true},
+                          layer_.x_global_scale);
+    executor_.add(step);
+    tokens = step.result;
   }
   if (!has_byte_scales(format)) return tokens;
   return {executor_.expand(tokens, extents), {.global = tokens.scales.global}};
@@ -152,12 +166,13 @@ QuantizedMatrix Pass::input_rows() {
   const PairValues scale = layer_.input_scale();
   if (layer_.activation_format == Format::kNone) return {rows_of(layer_.x, scale)};
   const bool is_scaled = scale.data != nullptr;
-  return quantize(is_scaled ? rows_of(layer_.x, scale) : layer_.x, layer_.hidden, !is_scaled);
+  return quantize(is_scaled ? rows_of(layer_.x, scale) : layer_.x, layer_.hidden, !is_scaled, {},
+                  layer_.x_global_scale);
 }
 
 QuantizedMatrix Pass::activation_rows(const Matrix& activations) {
   if (layer_.activation_format == Format::kNone) return {activations};
-  return quantize(activations, layer_.features, false);
+  return quantize(activations, layer_.features, false, {}, layer_.activations_global_scale);
 }
 
 QuantizedMatrix Pass::activation_rows(const Halves& pre) {

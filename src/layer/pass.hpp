@@ -47,8 +47,10 @@ class Pass {
   QuantizedMatrix input_rows();
   QuantizedMatrix activation_rows(const Matrix& activations);
   QuantizedMatrix activation_rows(const Halves& pre);  // in one kernel, for fp8_1x128 on a GPU
-  // Tokens go to the rows of their pairs. The codes lie in `memory`, if that has data.
-  QuantizedMatrix quantize(const Matrix& values, int32_t columns, bool are_tokens, const Matrix& memory = {});
+  // Tokens go to the rows of their pairs. The codes lie in `memory`, and take a calibrated `global_scale`, if
+  // those have data.
+  QuantizedMatrix quantize(const Matrix& values, int32_t columns, bool are_tokens, const Matrix& memory = {},
+                           const Matrix& global_scale = {});
   // For a product that gathers them itself: in that format too, or expanded from it.
   QuantizedMatrix tokens();
   // A column with each row's scale.

@@ -189,6 +189,24 @@ Argument read_codes(const raggedmm_layer_args& args, const Argument& codes, Laye
   return {"x", &values, 2, 2};
 }
 
+// A GPU's kernels report a bad value themselves.
+void read_activation_scales(const Argument& scales, const Argument& x, LayerRequest& layer) {
+  RAGGEDMM_REQUIRE(has_global_scale(layer.activation_format),
+                   "activation_scales is given and activation_format is %s, expected nvfp4",
+                   name_of(layer.activation_format));
+  scales.require_shape({2});
+  scales.require_dtype({DType::kFloat32});
+  scales.require_device_of(x);
+  auto* first = static_cast<float*>(scales.data());
+  for (int i = 0; i < 2 && !scales.is_on_gpu() && scales.has_memory(); ++i) {
+    const float value = first[i * scales.stride(0)];
+    RAGGEDMM_REQUIRE(!is_bad_global_scale(value),
+                     "activation_scales[%d] is %g, expected a positive number that is finite", i, value);
+  }
+  layer.x_global_scale = {first};
+  layer.activations_global_scale = {first + scales.stride(0)};
+}
+
 void require_plain_rows(const raggedmm_layer_args& args, const LayerRequest& layer) {
   const Experts& experts = layer.experts;
   const char* user = experts.gate_up.adapter.a || experts.up.adapter.a ? "an adapter on gate_up" : nullptr;
@@ -265,6 +283,8 @@ LayerRequest validate(const raggedmm_layer_args& args, const raggedmm_layer_grad
     layer.out = matrix_of(out);
     outputs.add(out);
     if (pre) outputs.add(*pre);
+    if (const Maybe scales = accesses.read(maybe("activation_scales", args.activation_scales, 1)))
+      read_activation_scales(*scales, x, layer);
     // Each element of these is last read before that of `out` is written.
     for (const Maybe& input : {Maybe(x), read_addends(args, x, layer, accesses)}) {
       if (input && !is_same_view(out, *input)) accesses.read(*input);

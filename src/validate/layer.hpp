@@ -59,6 +59,7 @@ struct LayerRequest {
   raggedmm_gate_up_order order = RAGGEDMM_GATE_FIRST;
   bool weight_on_input = false;
   Format activation_format = Format::kNone;
+  Matrix x_global_scale, activations_global_scale;  // with data if they are calibrated
   raggedmm_fusion fuse_gather = RAGGEDMM_FUSION_DEFAULT;
   raggedmm_fusion fuse_activation = RAGGEDMM_FUSION_DEFAULT;
   std::optional<Gradients> gradients;  // for a backward pass

@@ -27,7 +27,7 @@ template <> struct Released<raggedmm_grouped_mm_list_args> : SizeList<80> {};
 template <> struct Released<raggedmm_plan> : SizeList<32> {};
 template <> struct Released<raggedmm_lora> : SizeList<32> {};
 template <> struct Released<raggedmm_experts> : SizeList<80, 104, 128> {};
-template <> struct Released<raggedmm_layer_args> : SizeList<136, 144, 152, 232, 240> {};
+template <> struct Released<raggedmm_layer_args> : SizeList<136, 144, 152, 232, 240, 248> {};
 template <> struct Released<raggedmm_layer_gradients> : SizeList<40, 56> {};
 template <> struct Released<raggedmm_routing_args> : SizeList<80, 96> {};
 template <> struct Released<raggedmm_route_args> : SizeList<136> {};

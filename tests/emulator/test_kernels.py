@@ -26,6 +26,9 @@ from quantized_harness import PAIRS, QuantizedProduct
 from raggedmm import Tuning
 from raggedmm.check import hardware, kernels
 from raggedmm.check.reference import MismatchError
+from test_calibrated_nvfp4 import FUSIONS as CALIBRATED_FUSIONS
+from test_calibrated_nvfp4 import check_bad_scales_are_reported, check_by_the_rule
+from test_calibrated_nvfp4 import check_fusion as check_calibrated_fusion
 from test_int4 import check_values
 from test_layer import ACTIVATIONS
 from test_lists import check_lists_on_variant
@@ -218,7 +221,7 @@ def test_a_fused_portable_kernel_gives_the_bits_of_the_unfused_path(variant):
 
 
 def check_block_scaled_fusion(tuning):
-    """The tokens take one `quantize`. So do the activations, if they have a global scale or no gate."""
+    """The tokens take one `quantize`. So do the activations, if they lack a gate or their global scale."""
     format = tuning.variant.split("_")[1]
     for fields in (
         {"order": "up_first", "features": 160, "bias_dtype": torch.float32, "tokens": 300},
@@ -238,6 +241,18 @@ def check_block_scaled_fusion(tuning):
 @pytest.mark.parametrize("variant", FUSED_BLOCK_SCALED)
 def test_a_fused_block_scaled_kernel_gives_the_bits_of_the_unfused_path(variant):
     check_block_scaled_fusion(Tuning(variant=variant, max_sms=2))
+
+
+@pytest.mark.parametrize("fields", CALIBRATED_FUSIONS, ids=str)
+def test_calibrated_nvfp4_has_the_bits_of_the_unfused_path(fields):
+    names = check_calibrated_fusion(CPU, Tuning(max_sms=2, fuse_activation=True), **fields)
+    if GPU == "sm100":
+        assert "quantize" not in names[names.index("sm100_nvfp4_activation_pair") :]
+
+
+def test_calibrated_nvfp4_follows_the_rule_and_reports_bad_scales():
+    check_by_the_rule(CPU)
+    check_bad_scales_are_reported(CPU)
 
 
 @on_blackwell

@@ -14,6 +14,7 @@ from layer_harness import Layer
 from mutation import ROOT, compile_variant
 from quantized_harness import FP8_PAIRS, QuantizedProduct
 from raggedmm import Tuning
+from test_calibrated_nvfp4 import check_fusion as check_calibrated_fusion
 from test_kernels import check_block_scaled_fusion
 from test_lists import check_problems
 from test_mxfp8_recipe import check_weight_gradient as check_mxfp8_weight_gradient
@@ -88,6 +89,10 @@ def weight_gradient(tuning):
 
 def mxfp8_weight_gradient(tuning):
     check_mxfp8_weight_gradient("cpu", [128, 0, 256], tuning=tuning)
+
+
+def calibrated_layer(tuning):
+    check_calibrated_fusion("cpu", tuning, tokens=20)
 
 
 def one_wide_problem_and_many_narrow(tuning):
@@ -297,7 +302,7 @@ MUTANTS = [
         WRONG,
         [
             (
-                "kernels/gemm/sm100/mx_step.cuh",
+                "kernels/gemm/sm100/quantizing_step.cuh",
                 "<Config::kScaleBlock / kCount>",
                 "<Config::kScaleBlock / kCount / 2>",
             )
@@ -309,6 +314,13 @@ MUTANTS = [
         mxfp8_weight_gradient,
         WRONG,
         [("kernels/gemm/sm100/scale_loader.cuh", "(first_column + share.line", "(share.line")],
+    ),
+    blackwell(
+        "codes that ignore the global scale",
+        "nvfp4_activation_pair",
+        calibrated_layer,
+        WRONG,
+        [("kernels/gemm/sm100/quantizing_step.cuh", "Rounding::kDefault, global_)", "Rounding::kDefault)")],
     ),
 ]
 

@@ -14,6 +14,7 @@
 #include "kernels/device/expand.cuh"
 #include "kernels/gemm/variants.hpp"
 #include "plan/choice.hpp"
+#include "plan/launch_header.hpp"
 #include "raggedmm/raggedmm.hpp"
 #include "request.hpp"
 
@@ -120,6 +121,19 @@ TEST(Quantized, ReachesEveryUnfusedVariant) {
                              variant.abilities.fusions.has(Fusion::kNone);
     EXPECT_EQ(reached.contains(variant.name), is_expected) << variant.name;
   }
+}
+
+// The emulator cannot tell, as its kernels can read the host's memory.
+TEST(Quantized, SendsEveryTableOfAFusedListToTheDevice) {
+  const ListedMatrix on_host{};
+  Request request{.problem = {.shape = {.groups = 1}}};
+  for (Scales* scales : {&request.scales.right, &request.scales.up})
+    scales->blocks.list = scales->global.list = scales->zero_points.list = &on_host;
+  std::vector<std::byte> header(plan::launch_header_bytes(request));
+  plan::pack_launch_header(header, header.data(), request);
+  for (const Scales& scales : {request.scales.right, request.scales.up})
+    EXPECT_THAT((std::array{scales.blocks.list, scales.global.list, scales.zero_points.list}),
+                testing::Each(testing::Ne(&on_host)));
 }
 
 TEST(Quantized, RefusesMalformedScales) {

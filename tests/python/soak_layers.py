@@ -214,6 +214,19 @@ def _in_own_buffers(draw, function, keywords, expected):
     return Call(run, [expected], keywords, (out, workspace))
 
 
+def served_with_calibrated_scales(draw, device):
+    """Some of a batch's tokens, which must get the bits that they had in it."""
+    fields = _random_fields(draw, 32) | {"size_kind": None}
+    function, keywords = QuantizedLayer(**fields, pair=("nvfp4", "nvfp4")).call(device)
+    expected = function(**dequantized(keywords))
+    scales = [draw.uniform(4, 16) / (6 * 448), draw.uniform(2000, 4000) / (6 * 448)]
+    keywords["activation_scales"] = torch.tensor(scales, device=device)
+    whole, tokens = function(**keywords), draw.randint(1, fields["tokens"])
+    assert (whole - expected).float().norm() <= expected.float().norm() / 2  # FP4 rows keep two bits
+    keywords |= {name: keywords[name][-tokens:] for name in ("x", "topk_ids", "topk_weights")}
+    return _in_own_buffers(draw, function, keywords, whole[-tokens:])
+
+
 def served_share(draw, device):
     """The layer's experts lie among those of other ranks."""
     function, keywords = _served(draw, device, size_kind=None, routing="skewed")

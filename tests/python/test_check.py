@@ -26,7 +26,7 @@ def test_it_has_a_check_for_every_variant():
     assert not [name for name, _ in kernels.checks("portable") if name.startswith("sm")]
 
 
-@pytest.mark.parametrize(("function", "failures"), [("grouped_mm", 6), ("moe_experts", 3)])
+@pytest.mark.parametrize(("function", "failures"), [("grouped_mm", 6), ("moe_experts", 5)])
 def test_one_wrong_element_fails_every_check_that_sees_it(function, failures, monkeypatch, capsys):
     right = getattr(raggedmm, function)
 

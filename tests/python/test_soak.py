@@ -34,6 +34,7 @@ KINDS = [
     soak_layers.served_rows,
     soak_layers.block_step,
     soak_layers.served_block,
+    soak_layers.served_with_calibrated_scales,
 ]
 THREADS = 4
 DRAWS_OF_A_KIND = 12

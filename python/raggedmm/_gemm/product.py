@@ -33,6 +33,7 @@ PRODUCT = Slots(
     tuning=TUNING,
     # For the layer: quantizes mat_a first. The gradient passes as if that were exact.
     activation_format="str?",
+    activation_scale=TENSOR,  # a calibrated global scale for that
     # For the layer too: FP32 operands are rounded to this, and mat_b's gradient is added to that.
     cast_to="ScalarType?",
     grad_buffer=BUFFER,
@@ -84,8 +85,9 @@ def _computed(call: Call) -> Tensor:
         return found[0]
     out = _new_result(call)
     if format := call.get("activation_format"):
-        parts = quantize_parts(call["mat_a"], format, False, None, None)
-        call = call | {"mat_a": from_parts(parts, (format, False, False, False))}
+        given = call.get("activation_scale")
+        parts = quantize_parts(call["mat_a"], format, False, given, None)
+        call = call | {"mat_a": from_parts([*parts, given], (format, False, False, False))}
     _launch(call | {"out": out})
     return out
 

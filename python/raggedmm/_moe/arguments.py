@@ -29,7 +29,7 @@ from raggedmm._moe.recipe import check_recipe
 from raggedmm._moe.reordering import separate_orders
 from raggedmm._moe.workspace import WorkspaceQuery
 from raggedmm._native import MAX_EXTENT
-from raggedmm._quant.formats import format_named
+from raggedmm._quant.formats import FORMATS, format_named
 from raggedmm._quant.tensor import QuantizedTensor
 
 Activation = str | Callable[[Tensor], Tensor]
@@ -83,6 +83,8 @@ def check(call: Call, training: Training) -> None:
             call[weights], call[bias] = _as_weights(name, call[weights]), _as_bias(name + "_bias", call[bias])
     _check_options(call)
     _check_extras(call)
+    if call["activation_scales"] is not None:
+        _check_activation_scales(call)
     if call["column_order"] is not None:
         separate_orders(call)
     if torch_private.is_autocasting():
@@ -128,6 +130,22 @@ def _check_extras(call: Call) -> None:
         call["expert_map"] = expert_map.contiguous()
     if call["capacity"] is not None:
         call["capacity"] = as_count("capacity", call["capacity"])
+
+
+def _check_activation_scales(call: Call) -> None:
+    """The unfused layer takes them apart, so the library may never see them whole."""
+    scales = call["activation_scales"]
+    check_type("activation_scales", scales, Tensor)
+    format = call["x"].format if is_quantized(call["x"]) else call["activation_format"]
+    if format is None or not FORMATS[format].has_global_scale:
+        raise ValueError(f"activation_scales is given and activation_format is {format!r}, expected 'nvfp4'")
+    if scales.shape != (2,) or scales.dtype != torch.float32:
+        raise ValueError(
+            f"activation_scales has shape {list(scales.shape)} and dtype {scales.dtype}, "
+            "expected [2] and torch.float32"
+        )
+    if scales.requires_grad:
+        raise ValueError("activation_scales requires grad, expected constants: they get no gradient")
 
 
 def as_count(name: str, value: Any) -> int:

@@ -106,7 +106,8 @@ def moe_block(
     """The router's product, `route`, `moe_experts` and a shared expert, with gradients: [T, H].
 
     A token's result has the same bits in any batch, with or without gradients. The exceptions are an
-    `activation_format` of "fp8_tensor" or "nvfp4", whose scales span the batch.
+    `activation_format` of "fp8_tensor" or "nvfp4", whose scales span the batch. `activation_scales` fixes
+    NVFP4's for the routed experts.
 
     Args:
         x: [T, H].

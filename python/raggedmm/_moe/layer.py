@@ -64,12 +64,14 @@ def moe_experts(
     capacity: int | None = None,
     column_order: ColumnOrder | None = None,
     recipe: Recipe | None = None,
+    activation_scales: Tensor | None = None,
 ) -> Tensor:
     """Sends each token to its experts, and returns the weighted sum of their outputs: [T, H].
 
     An expert computes `down @ activation(gate_up @ x + gate_up_bias) + down_bias`. On a GPU the call only
     enqueues kernels, and a token's result has the same bits in every run. It has them in any batch too,
-    unless `activation_format` is "fp8_tensor" or "nvfp4", which take a scale from the whole batch.
+    unless `activation_format` is "fp8_tensor", or "nvfp4" without `activation_scales`, which take a scale
+    from the whole batch.
 
     Args:
         x: [T, H], in BF16, FP16 or FP32. Without gradients it may be a `QuantizedTensor`, whose format is
@@ -106,7 +108,10 @@ def moe_experts(
         column_order: (gate_up's [E, H], down's [E, I]), for weights whose columns are stored in another order
             for each expert, as `load_experts` gives for GPTQ's `desc_act`. Column j of expert e multiplies
             element `order[e, j]`. Either may be None, and the first a pair. The layer then runs unfused.
-        recipe: Runs the products in FP8, forward and backward. x is then BF16, and the weights BF16 or FP32.
+        recipe: A `BlockFP8` or an `MXFP8`, which runs the products in FP8, forward and backward. x is then
+            BF16, and the weights BF16 or FP32.
+        activation_scales: FP32 [2], for "nvfp4" rows: calibrated global scales for the inputs of gate_up
+            and of down, in place of the batch's own. Values beyond 6 * 448 times one saturate.
 
     Raises:
         TypeError: An argument has the wrong type.
@@ -135,6 +140,7 @@ def moe_experts(
             "capacity": capacity,
             "column_order": column_order,
             "recipe": recipe,
+            "activation_scales": activation_scales,
         },
         (gate_up_lora, down_lora, grad_buffers, delay),
     )
@@ -167,6 +173,7 @@ def grouped_mlp(
     capacity: int | None = None,
     column_order: ColumnOrder | None = None,
     recipe: Recipe | None = None,
+    activation_scales: Tensor | None = None,
 ) -> Tensor:
     """`moe_experts` for rows that are already sorted by expert. Rows that belong to no expert are zero.
 
@@ -204,6 +211,7 @@ def grouped_mlp(
         "capacity": capacity,
         "column_order": column_order,
         "recipe": recipe,
+        "activation_scales": activation_scales,
     }
     training = gate_up_lora, down_lora, grad_buffers, delay
     if not isinstance(x, Tensor | QuantizedTensor) or len(x.shape) != 3:
@@ -230,6 +238,7 @@ def try_binding(call: Call, training: Training) -> Tensor | None:
         or training[3] is not None
         or call["column_order"] is not None
         or call["recipe"] is not None
+        or getattr(call["activation_scales"], "requires_grad", False)
         or is_compiling()
     ):
         return None

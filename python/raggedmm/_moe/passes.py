@@ -40,6 +40,7 @@ LAYER = Slots(
     down_bias=TENSOR,
     activation="str",
     activation_format="str?",
+    activation_scales=TENSOR,
     gate_up_order="str",
     weight_on_input="bool",
     alpha="float?",

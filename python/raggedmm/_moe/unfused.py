@@ -26,6 +26,7 @@ def unfused_layer(call: Call) -> Tensor:
     refuse_overlaps(call)
     call = with_ids_for_slabs(call)
     x, weight_on_input = call["x"], call["weight_on_input"]
+    scales = call.get("activation_scales")
     experts, _, features = shape_of(call["down"])
     shared = {name: call.get(name) for name in ("offs", "counts", "activation_format")}
     shared["tuning"] = without_variant(call["tuning"])
@@ -37,6 +38,7 @@ def unfused_layer(call: Call) -> Tensor:
         own |= {
             "cast_to": call.get("cast_to") if call.get("recipe") is None else x.dtype,
             "recipe": call.get("recipe"),
+            "activation_scale": None if scales is None else scales[1 if name == "down" else 0],
             "grad_buffer": _buffer_of(call, name),
             "delay": call.get("delay"),
         }

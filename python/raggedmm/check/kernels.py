@@ -43,6 +43,7 @@ def checks(backend: str) -> Iterator[Check]:
         yield "quantize gives the CPU's bytes", _quantizing
     yield "the layer", functools.partial(_layer, torch.bfloat16, None)
     yield "the FP8 layer", functools.partial(_quantized_layer, "fp8_1x128", "fp8_128x128", None)
+    yield "the NVFP4 layer", functools.partial(_quantized_layer, "nvfp4", "nvfp4", None)
     yield "an FP8 training step", functools.partial(_layer, torch.bfloat16, None, recipe=raggedmm.BlockFP8())
     yield "an MXFP8 training step", functools.partial(_layer, torch.bfloat16, None, recipe=raggedmm.MXFP8())
     yield "the block", _block
@@ -246,6 +247,21 @@ def _quantized_layer(
     if tuning is not None and tuning.variant is not None and tuning.variant.startswith("sm100"):
         unfused = layer(tuning=raggedmm.Tuning(fuse_activation=False))
         require_close("the result, beside an unfused one", result, unfused.float().cpu(), 0)
+    if of_rows is not None and FORMATS[of_rows].has_global_scale:
+        _calibrated_layer(layer, tuning, expected, device)
+
+
+def _calibrated_layer(
+    layer: Callable[..., Tensor], tuning: raggedmm.Tuning | None, expected: Tensor, device: torch.device
+) -> None:
+    """Only with given scales can a product write NVFP4."""
+    scales = torch.tensor([7.3, 41.0], device=device) / (6 * 448)
+    result, unfused = (
+        layer(tuning=each, activation_scales=scales)
+        for each in (tuning, raggedmm.Tuning(fuse_activation=False))
+    )
+    require_close("the calibrated result", result, expected, 2**-1)
+    require_close("the calibrated result, beside an unfused one", result, unfused.float().cpu(), 0)
 
 
 def _block(device: torch.device) -> None:

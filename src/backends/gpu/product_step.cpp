@@ -111,7 +111,8 @@ void enqueue(const ProductStep& step, const Launcher& launcher) {
                           .out_rounding = request.out_rounding,
                           .scales = request.scales,
                           .staging = choice.staging,
-                          .are_scales_skewed = choice.are_scales_skewed};
+                          .are_scales_skewed = choice.are_scales_skewed,
+                          .out_global_scale = request.out_global_scale};
   set_tensor_maps(request, choice, params);
   launcher.launch(kernel, blocks, &params);
 }

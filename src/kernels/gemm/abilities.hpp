@@ -92,7 +92,7 @@ constexpr Abilities abilities_of(const pipeline::Geometry& own) {
           .fusions = {own.fusion},
           .out_formats = EnumSet{Format::kNone}
                              .add(Format::kFp8Block1x128, own.quantizes_result())
-                             .add(own.format(), own.writes_mx_codes()),
+                             .add(own.format(), own.writes_own_format()),
           // A strip has one scale of square blocks.
           .feature_step = own.quantizes_result() || own.method == pipeline::Method::kExpandBytes
                               ? pipeline::kMmaRows

@@ -39,30 +39,14 @@ class FusedStep {
 
   RAGGEDMM_DEVICE void activate(const Tile& tile, int32_t line, const Octet (&pre)[kStrips]) const {
     if (!is_inside(tile, line, 0)) return;
-    const uint32_t row = tile.first_row + line;
-    const bool has_second = is_inside(tile, line, 1);
-    const uint32_t columns[] = {column_in(tile, 0), column_in(tile, 1)};
-    if (step_.pre.gate.data != nullptr) {
-      *at(step_.pre.gate, row, columns[0]) = pre[0];
-      if (has_second) *at(problem_.has_up ? step_.pre.up : step_.pre.gate, row, columns[1]) = pre[1];
-    }
+    const Spot spot = spot_in(tile, line);
+    keep(spot, pre);
     if (step_.activations.data == nullptr) return;  // an adapter's product, which is here for the gather
-    const auto activated = [&](const Pair& pair) {
-      return device::activate_octet<kFormula>(step_.activation, pair);
-    };
     if constexpr (!kIsGated) {
-      *at(step_.activations, row, columns[0]) = activated({pre[0], {}});
-      if (has_second) *at(step_.activations, row, columns[1]) = activated({pre[1], {}});
+      *at(step_.activations, spot.row, spot.columns[0]) = activated({pre[0], {}});
+      if (spot.has_second) *at(step_.activations, spot.row, spot.columns[1]) = activated({pre[1], {}});
     } else {
-      using Quad = device::Packed<Config::kDType, kOctet / 2>;
-      const Pair pair{pre[0], pre[1]};
-      const Octet result = activated(problem_.has_up ? pair : pair.separated());
-      if (problem_.has_up) {
-        *at(step_.activations, row, columns[0]) = result;
-        return;
-      }
-      *at<Quad>(step_.activations, row, columns[0] / 2) = {result.words[0], result.words[1]};
-      if (has_second) *at<Quad>(step_.activations, row, columns[1] / 2) = {result.words[2], result.words[3]};
+      store_gated(spot, gated(pre));
     }
   }
 
@@ -117,6 +101,45 @@ class FusedStep {
   }
   [[nodiscard]] RAGGEDMM_DEVICE bool is_inside(const Tile& tile, int32_t line, int strip) const {
     return line < tile.rows && column_in(tile, strip) < static_cast<uint32_t>(tile.columns);
+  }
+
+  // Where a thread's two octets lie in the product. The first is inside it.
+  struct Spot {
+    uint32_t row;
+    bool has_second;
+    uint32_t columns[kStrips];
+  };
+
+  [[nodiscard]] RAGGEDMM_DEVICE Spot spot_in(const Tile& tile, int32_t line) const {
+    return {static_cast<uint32_t>(tile.first_row + line),
+            is_inside(tile, line, 1),
+            {column_in(tile, 0), column_in(tile, 1)}};
+  }
+
+  RAGGEDMM_DEVICE void keep(const Spot& spot, const Octet (&pre)[kStrips]) const {
+    if (step_.pre.gate.data == nullptr) return;
+    *at(step_.pre.gate, spot.row, spot.columns[0]) = pre[0];
+    if (spot.has_second)
+      *at(problem_.has_up ? step_.pre.up : step_.pre.gate, spot.row, spot.columns[1]) = pre[1];
+  }
+
+  [[nodiscard]] RAGGEDMM_DEVICE Octet activated(const Pair& pair) const {
+    return device::activate_octet<kFormula>(step_.activation, pair);
+  }
+  [[nodiscard]] RAGGEDMM_DEVICE Octet gated(const Octet (&pre)[kStrips]) const {
+    const Pair pair{pre[0], pre[1]};
+    return activated(problem_.has_up ? pair : pair.separated());
+  }
+
+  RAGGEDMM_DEVICE void store_gated(const Spot& spot, const Octet& values) const {
+    using Quad = device::Packed<Config::kDType, kOctet / 2>;
+    if (problem_.has_up) {
+      *at(step_.activations, spot.row, spot.columns[0]) = values;
+      return;
+    }
+    *at<Quad>(step_.activations, spot.row, spot.columns[0] / 2) = {values.words[0], values.words[1]};
+    if (spot.has_second)
+      *at<Quad>(step_.activations, spot.row, spot.columns[1] / 2) = {values.words[2], values.words[3]};
   }
 
   // The host has checked that rows are aligned, and under 2^32 bytes apart.

@@ -81,9 +81,9 @@ struct Geometry {
     if (method == Method::kMxFp4) return Format::kMxFp4;
     return method == Method::kMxFp8 ? Format::kMxFp8 : Format::kNone;
   }
-  // Whether it can write its activations in that format. NVFP4's global scale would need all of them first.
-  [[nodiscard]] constexpr bool writes_mx_codes() const {
-    return fusion == Fusion::kActivation && is_block_scaled() && !has_global_scale(format());
+  // Whether it can write its activations in that format.
+  [[nodiscard]] constexpr bool writes_own_format() const {
+    return fusion == Fusion::kActivation && is_block_scaled();
   }
   [[nodiscard]] constexpr bool expands() const {
     return method == Method::kExpandBytes || expands_4_bits(method);

@@ -69,7 +69,8 @@ struct Params {
   // For quantized operands.
   OperandScales scales;
   ScaleStaging staging;
-  bool are_scales_skewed;  // some row of the weights' one-byte scales is not aligned to 4 bytes
+  bool are_scales_skewed;         // some row of the weights' one-byte scales is not aligned to 4 bytes
+  const float* out_global_scale;  // of NVFP4 codes in `out`
 };
 
 }  // namespace raggedmm::pipeline

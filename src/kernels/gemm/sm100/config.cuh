@@ -41,7 +41,7 @@ struct Config : Layout<kGeometry> {
   using Base::kMaxRows, Base::kStagingBuffers, Base::kStagingBytes, Base::stage_bytes;
 
   static constexpr bool kIsBlockScaled = kGeometry.is_block_scaled();
-  static constexpr bool kWritesMxCodes = kGeometry.writes_mx_codes();
+  static constexpr bool kWritesCodes = kGeometry.writes_own_format();
   static constexpr int kEpilogueWarps = Base::kFusion == Fusion::kNone ? 0 : 4;
   static constexpr int kFirstCopier = kIssuerWarp + 1 + kEpilogueWarps;
   static constexpr int kExpanders = Base::kLoadsStrips ? 0 : 4 * kStrips;
@@ -88,6 +88,10 @@ struct Config : Layout<kGeometry> {
   static RAGGEDMM_DEVICE int32_t stage_count(const Params& params, const Tile& tile) {
     return Base::block_count(tile) +
            static_cast<int32_t>(ceil_div<uint32_t>(Base::rank_in(params, tile), kBlockDepth));
+  }
+
+  static RAGGEDMM_DEVICE bool is_up(const Problem& problem, int strip) {
+    return Base::has_up(problem) && strip == 1;
   }
 
   static RAGGEDMM_DEVICE uint32_t thread_in_strip() {

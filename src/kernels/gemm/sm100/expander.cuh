@@ -38,7 +38,7 @@ class Expander {
   RAGGEDMM_DEVICE void expand(const Tile& tile) {
     const Problem& problem = params_.problem;
     const int32_t first = Config::strip_column(problem, tile, strip_);
-    const Matrix& weights = Config::has_up(problem) && strip_ == 1 ? problem.up : problem.right;
+    const Matrix& weights = Config::is_up(problem, strip_) ? problem.up : problem.right;
     const portable::CodeLoader<Config::kDType, kStripColumns, kHasNibbles, kIsKMajor> codes(
         portable::Source::codes(weights, tile, first, kHasNibbles, kIsKMajor),
         scales_of_strip<Config>(params_, strip_), tile.group, first);

@@ -26,7 +26,7 @@
 #include "kernels/gemm/sm100/config.cuh"
 #include "kernels/gemm/sm100/expander.cuh"
 #include "kernels/gemm/sm100/issuer.cuh"
-#include "kernels/gemm/sm100/mx_step.cuh"
+#include "kernels/gemm/sm100/quantizing_step.cuh"
 #include "kernels/gemm/sm100/relay.cuh"
 #include "kernels/gemm/sm100/scale_loader.cuh"
 #include "kernels/gemm/sm100/unloader.cuh"
@@ -100,8 +100,8 @@ RAGGEDMM_DEVICE void play_role(const Params& params, typename Config::Shared& sh
     is_first ? issue_tiles<Config>(params, shared, memory) : relay_tiles<Config>(params, shared);
   } else if (warp >= Config::kFirstCopier) {
     copy<Config>(params, shared, warp - Config::kFirstCopier);
-  } else if constexpr (Config::kWritesMxCodes) {
-    run_epilogues<Config, Config::kEpilogueWarps, MxStep>(params, shared);
+  } else if constexpr (Config::kWritesCodes) {
+    run_epilogues<Config, Config::kEpilogueWarps, QuantizingStep>(params, shared);
   } else if constexpr (Config::kEpilogueWarps > 0) {
     run_epilogues<Config, Config::kEpilogueWarps>(params, shared);
   }

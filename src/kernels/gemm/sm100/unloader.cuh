@@ -34,8 +34,8 @@ class Unloader {
     if (problem.out.list != nullptr) drain();  // the slot of the last tile's map will be rewritten
     Strip rest{maps_.out(), Config::slab_in(problem.out, tile), Config::strip_column(problem, tile, strip_),
                tile.first_row, tile.rows};
-    const Bias<Config> bias(problem, Config::has_up(problem) && strip_ == 1 ? problem.up_bias : problem.bias,
-                            tile, rest.column);
+    const Bias<Config> bias(problem, Config::is_up(problem, strip_) ? problem.up_bias : problem.bias, tile,
+                            rest.column);
     const float global_scale = global_scale_of(tile);
 
     isa::wait(shared_.sums_full[state_.slot()], state_.parity());

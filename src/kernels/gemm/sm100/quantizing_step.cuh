@@ -1,10 +1,11 @@
-// A fused step that may write its activations as MX codes, with the bytes that `quantize` would give. A
-// block's 32 features lie in neighbouring lanes.
+// A fused step that may write its activations in its operands' format, with the bytes that `quantize` would
+// give. A block's features lie in neighbouring lanes.
 #pragma once
 
 #include <cstdint>
 #include <type_traits>
 
+#include "core/device_errors.hpp"
 #include "kernels/device/encode.cuh"
 #include "kernels/gemm/pipeline/fused_step.cuh"
 #include "kernels/gemm/sm100/config.cuh"
@@ -12,23 +13,30 @@
 namespace raggedmm::sm100 {
 
 template <class Config, Formula kFormula>
-class MxStep : public FusedStep<Config, kFormula> {
+class QuantizingStep : public FusedStep<Config, kFormula> {
   using Base = FusedStep<Config, kFormula>;
 
  public:
   using typename Base::Octet;
 
-  explicit RAGGEDMM_DEVICE MxStep(const Params& params) : Base(params), scales_(params.out_scales) {}
+  explicit RAGGEDMM_DEVICE QuantizingStep(const Params& params) : Base(params), scales_(params.out_scales) {
+    if (!has_global_scale(kFormat) || scales_.data == nullptr) return;
+    global_ = given_scale(*params.out_global_scale);
+    if (is_bad_global_scale(global_.scale)) isa::atomic_or(params.error_word, kBadGlobalScale);
+  }
 
   RAGGEDMM_DEVICE void activate(const Tile& tile, int32_t line, const Octet (&pre)[kStrips]) const {
-    Base::activate(tile, line, pre);
-    if constexpr (kFormula.is_gated) {
+    if constexpr (!kFormula.is_gated) {
+      Base::activate(tile, line, pre);
+    } else {
+      const Octet values = Base::gated(pre);
+      if (Base::is_inside(tile, line, 0)) {
+        const auto spot = Base::spot_in(tile, line);
+        Base::keep(spot, pre);
+        if (Base::step_.activations.data != nullptr) Base::store_gated(spot, values);
+      }
       if (scales_.data == nullptr) return;
-      const typename Base::Pair pair{pre[0], pre[1]};
-      const bool has_up = Base::problem_.has_up;
-      const Octet values =
-          device::activate_octet<kFormula>(Base::step_.activation, has_up ? pair : pair.separated());
-      if (has_up) return write<kOctet>(tile, line, 0, values);
+      if (Base::problem_.has_up) return write<kOctet>(tile, line, 0, values);
 #pragma unroll
       for (int strip = 0; strip < kStrips; ++strip) write<kOctet / 2>(tile, line, strip, values);
     }
@@ -46,7 +54,7 @@ class MxStep : public FusedStep<Config, kFormula> {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) largest = isa::max_or_nan(largest, std::fabs(value(i)));
     const BlockScale<kFormat> scale(device::largest_over_lanes<Config::kScaleBlock / kCount>(largest),
-                                    Rounding::kDefault);
+                                    Rounding::kDefault, global_);
     if (!Base::is_inside(tile, line, strip)) return;
 
     const int64_t row = tile.first_row + line;
@@ -65,6 +73,7 @@ class MxStep : public FusedStep<Config, kFormula> {
   }
 
   const Matrix& scales_;
+  TensorScale global_;
 };
 
 }  // namespace raggedmm::sm100
