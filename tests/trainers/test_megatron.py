@@ -134,11 +134,21 @@ def check_training(rank, fields, **options):
 def check_fp8(rank):
     config = new_config(params_dtype=BF16, bf16=True, moe_router_dtype="fp32")
     expected = two_micro_batches(new_layer(config, False, 0), rank)
-    for recipe in (raggedmm.BlockFP8(), raggedmm.MXFP8(), None):
+    for recipe in (raggedmm.BlockFP8(), None):
         layer = new_layer(config, True, 0, recipe)
         with watching_casts() as cast:
             assert_rows_near(two_micro_batches(layer, rank), expected, 0.25)
         assert cast.called == (recipe is not None)
+
+
+def check_mxfp8(rank):
+    """Scales that are powers of two round all but tiny values alike, whatever their blocks."""
+    config = new_config(params_dtype=BF16, bf16=True, moe_router_dtype="fp32", moe_ffn_hidden_size=32)
+    found, expected = (
+        two_micro_batches(new_layer(config, True, 0, recipe), rank)
+        for recipe in (raggedmm.MXFP8(), raggedmm.BlockFP8(power_of_two_scales=True))
+    )
+    assert_rows_near(found, expected, 0.01)
 
 
 def check_checkpoints(rank, folder):
@@ -165,6 +175,7 @@ def with_expert_parallelism(rank, folder):
         for fields in CASES:
             check_training(rank, fields)
         check_fp8(rank)
+        check_mxfp8(rank)
         check_checkpoints(rank, folder)
         check_that_hooks_of_the_linears_run()
 
