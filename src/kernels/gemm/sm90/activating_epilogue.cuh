@@ -65,7 +65,8 @@ class ActivatingEpilogue {
     return Config::strip_column(params_.problem, tile, strip);
   }
   static RAGGEDMM_DEVICE Octet octet_of(const Words& words, int index) {
-    const uint32_t* own = &words[4 * index];
+    const int first = 4 * index;
+    const uint32_t* own = &words[first];
     return {{own[0], own[1], own[2], own[3]}};
   }
 
