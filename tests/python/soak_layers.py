@@ -5,11 +5,13 @@ an engine's buffers.
 """
 
 import dataclasses
+import functools
 
 import raggedmm
 import torch
+import torch.distributed as dist
 from block_harness import DEEPSEEK, SCORES, Block, check_routing
-from harness import LAYOUTS, NAN, SIZE_KINDS, Guarded
+from harness import LAYOUTS, NAN, SIZE_KINDS, Guarded, assert_same
 from layer_harness import UNGATED, Layer, assert_rows_close
 from raggedmm import MXFP8, BlockFP8, QuantizedTensor
 from recipe_harness import BF16, FP32, Trained, check_against_products, sorted_inputs
@@ -99,6 +101,16 @@ def layer_step(draw, device):
     function, keywords = _checked_arguments(_random_layer(draw), device)
     addend = torch.randn(keywords["x"].shape).to(keywords["x"]) if draw.random() < 0.3 else None
     return _step(draw, function, keywords | {"addend": addend})
+
+
+def sharded_step(draw, device):
+    """Over the one rank that there is, in a group that no other thread uses."""
+    layer = Layer(**_random_fields(draw, 8) | {"size_kind": None})
+    function, keywords = _checked_arguments(layer, device)
+    capacity = layer.tokens * layer.top_k + draw.randint(0, 9)
+    sharded = functools.partial(raggedmm.sharded_moe_experts, group=dist.new_group(), capacity=capacity)
+    assert_same(sharded(**keywords), function(**keywords))
+    return _step(draw, sharded, keywords)
 
 
 def step_over_masters(draw, device):

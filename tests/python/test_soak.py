@@ -16,6 +16,7 @@ import raggedmm
 import soak_layers
 import soak_products
 import torch
+import torch.distributed as dist
 
 PRODUCTS = [soak_products.plain_product, soak_products.quantized_product] * 3
 KINDS = [
@@ -38,6 +39,7 @@ KINDS = [
 ]
 THREADS = 4
 DRAWS_OF_A_KIND = 12
+SHARDED_DRAWS = 4  # each has a communicator
 CALLS = {"cpu": 400, "cuda": 200_000}
 LONG_RUN_CALLS = int(os.environ.get("SOAK_CALLS", "0"))
 MAX_SECONDS_FOR_A_CALL = {"cpu": 0.5, "cuda": 2.4e-3}
@@ -78,8 +80,21 @@ def assert_all_were_right(cases):
 @pytest.fixture(scope="module")
 def cases(device):
     """A GPU makes so many calls that only a long run has time for layers."""
-    kinds = KINDS if device == "cpu" or LONG_RUN_CALLS else PRODUCTS * 2
-    return [Case(kind, seed, device) for seed, kind in enumerate(kinds * DRAWS_OF_A_KIND)]
+    has_layers = device == "cpu" or LONG_RUN_CALLS
+    kinds = KINDS * DRAWS_OF_A_KIND if has_layers else PRODUCTS * 2 * DRAWS_OF_A_KIND
+    kinds += [soak_layers.sharded_step] * (SHARDED_DRAWS if has_layers else 0)
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            patch.setenv(name, "lo")
+        dist.init_process_group(
+            "nccl" if device == "cuda" else "gloo", store=dist.HashStore(), rank=0, world_size=1
+        )
+        drawn = [Case(kind, seed, device) for seed, kind in enumerate(kinds)]
+    yield drawn
+    for case in drawn:
+        case.run = None  # NCCL waits for the graphs that hold its work
+    gc.collect()
+    dist.destroy_process_group()
 
 
 def resident_bytes():
