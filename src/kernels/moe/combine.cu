@@ -133,8 +133,8 @@ RAGGEDMM_DEVICE void combine_stretch(const CombineStep& step, int32_t token, int
   }
   Own* to = &Own::at(step.tokens, token * step.tokens.row_stride + column);
 #pragma unroll
-  for (int vector = 0; vector < kStretchVectors; ++vector) {
-    if (is_inside(vector)) to[vector * isa::kWarpSize] = sums[vector].rounded();
+  for (int vector = 0; vector < kStretchVectors; ++vector, to += isa::kWarpSize) {
+    if (is_inside(vector)) *to = sums[vector].rounded();
   }
 }
 

@@ -17,7 +17,8 @@ template <DType kDType>
 inline constexpr int kVectorSize = kVectorBytes / size_of(kDType);  // NOLINT(modernize-avoid-c-style-cast)
 
 template <DType kDType>
-inline constexpr int kWarpColumns = isa::kWarpSize * kVectorSize<kDType>;
+inline constexpr int kWarpColumns =
+    isa::kWarpSize * kVectorSize<kDType>;  // NOLINT(modernize-avoid-c-style-cast)
 
 template <DType kDType>
 using Vector = device::Packed<kDType, kVectorSize<kDType>>;
