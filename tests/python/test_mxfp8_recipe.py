@@ -134,6 +134,12 @@ def test_a_weight_is_cast_in_each_direction(layout, device):
     check_casts(device, (2, 32, 96), FP32, layout, is_list=True)
 
 
+def test_a_cast_s_last_row_of_scales_is_whole_words():
+    """A GPU copies them a word at a time, and memcheck counts all of it."""
+    scale, *_, its_scale = cast_weights(torch.ones(2, 96, 160, dtype=BF16), True, False, MX)
+    assert [each.untyped_storage().nbytes() for each in (scale, its_scale)] == [2 * 96 * 8, 2 * 160 * 4]
+
+
 def test_columns_are_those_of_the_padded_transpose(device):
     check_columns(device, MX, 200)
     check_columns(device, MX, 77, FP32, "spread", "counts list")

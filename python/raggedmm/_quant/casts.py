@@ -110,9 +110,7 @@ def _new_scales(like: Tensor, format: str, shape: tuple[int, ...]) -> Tensor:
     sides = FORMATS[format].scale_shape(shape)
     if format != MX:
         return like.new_empty(sides, dtype=torch.float32)
-    pitch = (sides[-1] + 3) // 4 * 4
-    strides = (sides[-2] * pitch, pitch, 1)[-len(sides) :]
-    return like.new_empty_strided(sides, strides, dtype=torch.uint8)
+    return like.new_empty((*sides[:-1], (sides[-1] + 3) // 4 * 4), dtype=torch.uint8)[..., : sides[-1]]
 
 
 def _new_casts(
