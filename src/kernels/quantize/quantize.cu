@@ -246,7 +246,7 @@ class LargeBlock {
 
 // A scale's elements fill a block of threads. Each keeps its first pieces, and reads any others twice.
 template <DType kDType, Format kFormat>
-__global__ void __launch_bounds__(kThreads, size_of(kDType) == 2 ? (isa::kArchitecture < 89 ? 3 : 4) : 2)
+__global__ void __launch_bounds__(kThreads, size_of(kDType) == 2 ? 4 : 2)
     large_blocks(const __grid_constant__ isa::KernelParameter<QuantizeStep> step) {
   constexpr int kKept = 8 / size_of(kDType);
   constexpr bool kKeepsAll = has_square_blocks(kFormat) && kKept * kThreads * kPiece == kFp8Block * kFp8Block;
