@@ -13,6 +13,7 @@ from raggedmm.bench.workloads import Workload, read_workloads
 from safetensors.torch import load_file
 
 FIRST = Path(__file__).parents[1] / "released/1"
+SECOND = FIRST.with_name("2")
 STORED = load_file(FIRST / "tensors.safetensors")
 
 
@@ -49,6 +50,21 @@ def test_pickled_tensors_open(weights_only, device):
     assert_holds(stored["nvfp4"].to(device), STORED["nvfp4.values"])
 
 
+@pytest.mark.parametrize("source", ["pickle", "state_dict"])
+def test_prepared_int4_weights_open_and_are_still_written_so(source, device):
+    saved = load_file(SECOND / "int4.safetensors")
+    weights = saved.pop("weights")  # INT4 holds them exactly
+    if source == "pickle":
+        stored = torch.load(SECOND / "int4.pt", weights_only=True)
+    else:
+        blank = raggedmm.quantize(torch.zeros_like(weights), "int4", symmetric=False).prepare()
+        model = torch.nn.ModuleDict({"module": raggedmm.QuantizedWeights(blank)})
+        model.load_state_dict(saved)
+        stored = model["module"]()
+    assert_holds(stored.to(device), weights.float())
+    assert torch.equal(raggedmm.quantize(weights, "int4", symmetric=False).prepare().data, stored.data)
+
+
 def test_swizzled_scales_are_still_written_so(device):
     scales = STORED["scales"].to(device)
     assert_same(raggedmm.swizzle_scales(scales), STORED["scales.swizzled"])
@@ -59,4 +75,7 @@ def test_workloads_open():
     assert read_workloads(FIRST / "workloads.json") == [
         Workload("mine", "train", 32, 16, (2, 1, 3), top_k=2),
         Workload("a share", "prefill", 32, 16, (5, 0)),
+    ]
+    assert read_workloads(SECOND / "workloads.json") == [
+        Workload("plain", "decode", 32, 16, (1, 3), gated=False, top_k=2)
     ]
