@@ -58,14 +58,18 @@ int32_t tile_rows_of(const Problem& problem, const Geometry& geometry) {
   return static_cast<int32_t>(std::min<int64_t>(rows, geometry.max_rows()));
 }
 
+bool can_store_columns(const Problem& problem, const Geometry& geometry) {
+  return geometry.can_store_columns() && problem.out_dtype == geometry.dtype && !problem.accumulate &&
+         problem.out.list == nullptr && problem.out.row_stride == 1;
+}
+
 // Where the time goes into FP32 sums' traffic, loading them is faster than TMA's adding. A bias must join the
 // sums before the old values do.
 void choose_store_path(const Problem& problem, const Geometry& geometry, Choice& choice) {
   constexpr int64_t kMaxLoadingDepth = 384;  // of the mean group
   choice.store_path = store_path_of(problem);
-  choice.stores_columns = choice.store_path == pipeline::StorePath::kScatter &&
-                          geometry.can_store_columns() && problem.out_dtype == geometry.dtype &&
-                          !problem.accumulate && problem.out.list == nullptr && problem.out.row_stride == 1;
+  if (!is_by_tma(choice.store_path) && can_store_columns(problem, geometry))
+    choice.store_path = pipeline::StorePath::kColumns;
   const bool can_load = problem.bias.data == nullptr && geometry.can_load_old(problem.out_dtype);
   if (!problem.accumulate || !(can_load || geometry.fetches_old(problem.out_dtype))) return;
   if (problem.out_dtype == DType::kFloat32 && problem.shape.depth > kMaxLoadingDepth * problem.shape.groups)
@@ -73,7 +77,7 @@ void choose_store_path(const Problem& problem, const Geometry& geometry, Choice&
   Problem overwriting = problem;
   overwriting.accumulate = false;
   choice.store_path = store_path_of(overwriting);
-  choice.loads_old_output = can_load && choice.store_path != pipeline::StorePath::kScatter;
+  choice.loads_old_output = can_load && is_by_tma(choice.store_path);
 }
 
 // A band's rows of `left` are read again for each column, so they should stay in L2.

@@ -24,7 +24,6 @@ struct Choice {
   int variant = -1;  // its index in kVariants; none if an operand needs a copy
   TileShape tile_shape;
   pipeline::StorePath store_path = pipeline::StorePath::kScatter;
-  bool stores_columns = false;
   bool loads_old_output = false;
   CachePolicy out_policy = CachePolicy::kEvictNormal;
   bool draws_tiles = false;  // from a counter, rather than round robin

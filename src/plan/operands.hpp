@@ -35,6 +35,6 @@ TensorMapSpec operand_map_spec(const Problem& problem, Side side, const pipeline
 TensorMapSpec weights_map_spec(const Problem& problem, Side side, int box_lines);
 // For the operands of Request::low_rank_part.
 TensorMapSpec low_rank_map_spec(const Problem& part, Side side, const pipeline::Geometry& geometry);
-TensorMapSpec out_map_spec(const Problem& problem, int box_rows);  // for any path but kScatter
+TensorMapSpec out_map_spec(const Problem& problem, int box_rows);  // for a path by TMA
 
 }  // namespace raggedmm::plan

@@ -139,6 +139,15 @@ TEST(Choice, StoresByTmaWhereverItCan) {
   EXPECT_EQ(path(true), std::pair(StorePath::kScatter, false));
 }
 
+TEST(Choice, StoresContiguousColumnsWithoutScattering) {
+  Call call = Call::forward(4, 4096, 256, 64);
+  call.out = transposed(gpu_tensor(3, {256, 4096}));
+  GroupedMmArgs args = call.args();
+  EXPECT_EQ(choose(request_of(args)).store_path, StorePath::kColumns);
+  args.accumulate = 1;
+  EXPECT_EQ(choose(request_of(args)).store_path, StorePath::kScatter);
+}
+
 TEST(Choice, GivesANarrowProductEnoughTiles) {
   const auto tile_rows = [](int64_t rows, int64_t columns) {
     return choose(request_of(Call::forward(8, rows, columns, 4096).args())).tile_shape.max_rows;

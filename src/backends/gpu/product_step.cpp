@@ -38,7 +38,7 @@ void set_tensor_maps(const Request& request, const Choice& choice, pipeline::Par
     params.low_rank_right = own_map(Side::kRight);
     if (problem.has_up) params.low_rank_up = own_map(Side::kUp);
   }
-  if (request.fusion == Fusion::kNone && choice.store_path != pipeline::StorePath::kScatter) {
+  if (request.fusion == Fusion::kNone && is_by_tma(choice.store_path)) {
     const auto out_map = [&](int rows) { return cached_map(out_map_spec(problem, rows), 0, request.device); };
     params.out = out_map(geometry.staged_rows(problem.out_dtype));
     if (problem.accumulate)
@@ -104,7 +104,6 @@ void enqueue(const ProductStep& step, const Launcher& launcher) {
                           .store_path = choice.store_path,
                           .loads_old_output = choice.loads_old_output,
                           .starts_early = request.starts_early,
-                          .stores_columns = choice.stores_columns,
                           .step = request.step,
                           .left_rows = request.left_rows,
                           .out_scales = request.out_scales,

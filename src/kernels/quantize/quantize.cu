@@ -244,9 +244,15 @@ class LargeBlock {
   Place corner_;
 };
 
+// Without an instruction that rounds to FP8, four would spill.
+constexpr int blocks_on_sm(DType dtype) {
+  if (size_of(dtype) > 2) return 2;
+  return isa::kArchitecture < 89 ? 3 : 4;
+}
+
 // A scale's elements fill a block of threads. Each keeps its first pieces, and reads any others twice.
 template <DType kDType, Format kFormat>
-__global__ void __launch_bounds__(kThreads, size_of(kDType) == 2 ? 4 : 2)
+__global__ void __launch_bounds__(kThreads, blocks_on_sm(kDType))
     large_blocks(const __grid_constant__ isa::KernelParameter<QuantizeStep> step) {
   constexpr int kKept = 8 / size_of(kDType);
   constexpr bool kKeepsAll = has_square_blocks(kFormat) && kKept * kThreads * kPiece == kFp8Block * kFp8Block;

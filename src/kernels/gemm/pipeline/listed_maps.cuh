@@ -121,7 +121,7 @@ class MapUpdater {
   // See kClipExtent.
   RAGGEDMM_DEVICE void prepare_out(const Tile& tile, const TensorMap& pattern) {
     const Problem& problem = params_.problem;
-    if (problem.out.list == nullptr || params_.store_path == StorePath::kScatter) return;
+    if (problem.out.list == nullptr || !is_by_tma(params_.store_path)) return;
     const Matrix own = problem.out.of(tile.group);
     const uint32_t rows = problem.rows_of(tile.group);
     const uint64_t pitch = pitch_of(rows, own.row_stride, problem.out_dtype);

@@ -62,7 +62,7 @@ class Loader {
     }
     if constexpr (Config::kTakesLowRank) load_low_rank(tile, strips);
     if ((Config::kCanLoadOld || Config::kFetchesOld) && params_.problem.accumulate &&
-        params_.store_path != StorePath::kScatter)
+        is_by_tma(params_.store_path))
       params_.store_path == StorePath::k16Bit ? load_old_output<false>(tile, strips)
                                               : load_old_output<true>(tile, strips);
   }
@@ -270,7 +270,7 @@ RAGGEDMM_DEVICE void prefetch_maps(const Params& params) {
     if constexpr (Config::kLoadsStrips) isa::prefetch(&params.right);
   }
   if constexpr (Config::kFusion == Fusion::kNone) {
-    if (params.store_path != StorePath::kScatter) isa::prefetch(&params.out);
+    if (is_by_tma(params.store_path)) isa::prefetch(&params.out);
   } else if constexpr (Config::kLoadsStrips) {
     if (Config::has_up(params.problem)) isa::prefetch(&params.up);
   }

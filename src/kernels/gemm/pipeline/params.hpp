@@ -17,7 +17,10 @@ enum class StorePath : int32_t {
   kFp32,     // FP32, by TMA
   kFp32Add,  // FP32, added by TMA
   kScatter,  // element by element: any strides
+  kColumns,  // 16-bit, where each column is contiguous
 };
+
+constexpr bool is_by_tma(StorePath path) { return path < StorePath::kScatter; }
 
 // A store must stop at its group's last row, but TMA clips only at the edge of a map. So the output's map
 // has three dimensions for its rows, with pitch s:
@@ -60,7 +63,6 @@ struct Params {
   StorePath store_path;
   bool loads_old_output;  // it comes through the ring, and joins the sums before they are stored
   bool starts_early;      // only `left` comes from the previous kernel, so the rest need not wait for it
-  bool stores_columns;    // a faster way than kScatter, for contiguous 16-bit columns
   // For a fused product.
   ActivationStep step;
   const int32_t* left_rows;  // if not null, the row of `left` that each row of the product takes

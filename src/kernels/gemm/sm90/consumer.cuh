@@ -102,7 +102,7 @@ RAGGEDMM_DEVICE void compute_with(const Params& params, typename Config::Shared&
     compute_tiles<Config, Loop, HandoverEpilogue<Config>>(params, shared, warp);
   } else if constexpr (Config::kExpandsAcross) {
     compute_tiles<Config, Loop, Epilogue16Bit<Config>>(params, shared, warp);
-  } else if (Config::kCanStoreColumns && params.stores_columns) {
+  } else if (Config::kCanStoreColumns && params.store_path == StorePath::kColumns) {
     if constexpr (Config::kCanStoreColumns)
       compute_tiles<Config, Loop, EpilogueColumns<Config>>(params, shared, warp);
   } else if (params.store_path != StorePath::k16Bit) {

@@ -45,7 +45,7 @@ RAGGEDMM_DEVICE void start_fp8_block(float (&product)[kCount], Fragments& a,
 template <class Config>
 RAGGEDMM_DEVICE float scale_of_column(const Params& params, const Tile& tile, int strip, uint32_t column) {
   const Matrix own = scales_of_strip<Config>(params, strip).blocks.of(tile.group);
-  const int32_t row = first_scale_row<Config>(params, strip, std::min<uint32_t>(column, tile.columns - 1));
+  const int32_t row = first_scale_row<Config>(params, strip, column);
   return static_cast<const float*>(own.data)[own.offset(tile.group, row, 0)];
 }
 
@@ -81,10 +81,12 @@ class Fp8Mainloop {
     float of_column[2] = {};
     if (!has_squares) {
 #pragma unroll
-      for (int i = 0; i < 2; ++i)
-        of_column[i] = scale_of_column<Config>(
-            params_, tile, warpgroup_,
-            Config::strip_column(params_.problem, tile, warpgroup_) + column_of_sum(2 * i));
+      for (int i = 0; i < 2; ++i) {
+        const uint32_t column =
+            Config::strip_column(params_.problem, tile, warpgroup_) + column_of_sum(2 * i);
+        of_column[i] =
+            scale_of_column<Config>(params_, tile, warpgroup_, std::min<uint32_t>(column, tile.columns - 1));
+      }
     }
     const uint32_t stage_bytes = Config::stage_bytes(tile.rows);
     float product[kCount] = {};
