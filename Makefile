@@ -44,12 +44,14 @@ inspect: build .venv/.linters
 	$(BIN)/python -m pytest -q tests/machine_code $(PYTEST_FLAGS)
 
 # Without its caching allocator, PyTorch gives every tensor an allocation that memcheck can watch.
+# Graphs, and so the benchmarks, need that allocator. No tool follows xdist's workers.
 # docs/testing.md gives the reasons for each tool's settings.
 SANITIZER = $(if $(filter initcheck,$(TOOL)),RAGGEDMM_BACKEND=portable compute-sanitizer,compute-sanitizer --kernel-name kns=raggedmm)
 memcheck: build
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(SANITIZER) --tool $(TOOL) --error-exitcode 1 \
 		--target-processes application-only --launch-timeout 60 \
-		$(BIN)/python -m pytest -q -m 'gpu and not slow' --ignore tests/python/test_streams.py -k 'not graph' $(PYTEST_FLAGS)
+		$(BIN)/python -m pytest -q -p no:xdist -m 'gpu and not slow' -k 'not graph' \
+		--ignore tests/python/test_streams.py --ignore tests/python/test_bench.py $(PYTEST_FLAGS)
 
 # The C++ tests without CUDA. ThreadSanitizer cannot see OpenMP's own locks, so its build has none.
 # It skips the tests of the schedule, which take it minutes and start no thread.
