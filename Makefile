@@ -49,7 +49,7 @@ inspect: build .venv/.linters
 SANITIZER = $(if $(filter initcheck,$(TOOL)),RAGGEDMM_BACKEND=portable compute-sanitizer,compute-sanitizer --kernel-name kns=raggedmm)
 memcheck: build
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(SANITIZER) --tool $(TOOL) --error-exitcode 1 \
-		--target-processes application-only --launch-timeout 60 \
+		--target-processes application-only --launch-timeout 60 --show-backtrace no \
 		$(BIN)/python -m pytest -q -p no:xdist -m 'gpu and not slow' -k 'not graph' \
 		--ignore tests/python/test_streams.py --ignore tests/python/test_bench.py $(PYTEST_FLAGS)
 
