@@ -145,10 +145,10 @@ RAGGEDMM_HOST_DEVICE Activated activate(const Activation& activation, float gate
 }
 
 // The next row whose formula no earlier row has, or the number of rows.
-consteval int next_formula_row(int row, bool is_gated_only) {
+consteval int next_formula_row(int row) {
   while (++row < std::ssize(kActivations)) {
     const Formula own = kActivations[row].defaults.formula;
-    bool is_new = own.is_gated || !is_gated_only;
+    bool is_new = true;
     for (int earlier = 0; earlier < row; ++earlier) is_new &= kActivations[earlier].defaults.formula != own;
     if (is_new) break;
   }
@@ -162,12 +162,12 @@ struct FormulaOfRow {
 inline constexpr int kActivationCount = kActivations.size();
 
 // Calls body(tag), where decltype(tag)::value is the formula. Each one is compiled once.
-template <bool kIsGatedOnly = false, int kRow = 0, class Body>
+template <int kRow = 0, class Body>
 RAGGEDMM_HOST_DEVICE void with_formula(Formula formula, const Body& body) {
-  constexpr int kNext = next_formula_row(kRow, kIsGatedOnly);
+  constexpr int kNext = next_formula_row(kRow);
   constexpr Formula kOwn = FormulaOfRow<kRow>::value;
   if constexpr (kNext < kActivationCount) {
-    if (formula != kOwn) return with_formula<kIsGatedOnly, kNext>(formula, body);
+    if (formula != kOwn) return with_formula<kNext>(formula, body);
   }
   body(FormulaOfRow<kRow>{});
 }
